@@ -1,0 +1,1 @@
+"""Pretrain causal language models from scratch."""

@@ -1,0 +1,1 @@
+"""Derived defaults, and estimates of memory and time."""

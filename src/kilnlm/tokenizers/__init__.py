@@ -1,0 +1,1 @@
+"""One tokenizer protocol and its implementations."""
