@@ -11,6 +11,8 @@ from kilnlm.config.values import CONTENT, FREE, Count, Fraction, Positive, Secti
 class ReadOptions(Section):
     """Set under `data` for all sources, or on one source for it alone."""
 
+    format: Literal["text", "json", "csv"] | None = None
+    """How to read files whose content misleads. Recognised by default."""
     text_field: str | None = None
     """The field or column that holds the text. Found when that is unambiguous."""
     encoding: str | None = None
