@@ -1,11 +1,15 @@
 """What every tokenizer offers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
+"""The ids of several texts end to end, and the offsets between the texts: one more than there are texts."""
+BulkEncoder = Callable[[list[str]], Encoded]
 
 
 class Tokenizer(Protocol):
@@ -23,6 +27,9 @@ class Tokenizer(Protocol):
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone. No marks are added, and special-token strings stay text."""
+
+    def bulk_encoder(self, *, parse_special: bool = False) -> BulkEncoder:
+        """A thread-safe `encode` for many texts. `parse_special` gives special-token strings their ids."""
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         """Never fails: unknown ids are dropped and broken UTF-8 is replaced. `special` shows the marks."""
