@@ -59,7 +59,8 @@ def chunks(file: IO[bytes], name: str) -> Iterator[tuple[bytes, int]]:
 
 
 def _decompress(file: IO[bytes], codec: _Codec, name: str) -> Iterator[tuple[bytes, int]]:
-    frame, used = None, 0
+    frame: Any = None
+    used = 0
     while data := file.read(codec.feed):
         used += len(data)
         # Frames may follow one another, with zeros between them.

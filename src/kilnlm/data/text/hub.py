@@ -85,7 +85,9 @@ def _explain(error: Exception, repo: str, revision: str | None) -> str:
             f"Cannot reach the Hub for the data set {repo} ({remote.describe(error)}). "
             "Check the connection, or supply other data with --data."
         )
-    if remote.is_a(error, "GatedRepoError"):
+    if remote.is_a(error, "GatedRepoError") or "is a gated dataset" in str(
+        error
+    ):  # `datasets` drops the cause
         return f"The Hub data set {repo} is gated. {remote.ASK_FOR_ACCESS}"
     if remote.is_a(error, "RevisionNotFoundError"):
         return f"The Hub data set {repo} has no revision {revision!r}. Check data.revision."

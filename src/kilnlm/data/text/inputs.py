@@ -54,7 +54,7 @@ class FileInput:
         with _explained(str(path)):
             stat = path.stat()
         stamp = f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-        return cls(str(path), stat.st_size, stamp, partial(path.absolute().open, "rb"), source)
+        return cls(str(path), stat.st_size, stamp, partial(_open_local, path.absolute()), source)
 
     def layout(self) -> Layout:
         if self._layout is None:
@@ -117,3 +117,7 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot read {name}: {error.strerror or error}. Check the file.") from None
+
+
+def _open_local(path: Path) -> IO[bytes]:
+    return path.open("rb")

@@ -42,7 +42,7 @@ def one_record_a_line(head: bytes, declared: bool) -> bool | None:
     lines = [line for line in head.split(b"\n", _SAMPLE)[:_SAMPLE] if line.strip()]
     if len(head) == HEAD and b"\n" not in head.strip() and _OPENING.match(head):
         return head.lstrip().startswith(b"{")
-    if head.lstrip().startswith(b"[") and _OPENING.match(head):
+    if _OPENING.match(head) and (head.lstrip().startswith(b"[") or lines[0].strip() == b"{"):
         return False
     starts = (b"{", b'"') if declared else b"{"
     records = sum(
@@ -50,7 +50,7 @@ def one_record_a_line(head: bytes, declared: bool) -> bool | None:
     )
     if records and 2 * records >= len(lines):
         return True
-    if _OPENING.match(head) and not (declared and records and lines[0].strip() != b"{"):
+    if _OPENING.match(head) and not (declared and records):
         return False
     return (not head.lstrip().startswith(b"[") or records > 0) if declared else None
 

@@ -1,5 +1,6 @@
 """What a file holds, judged by its content. Its name only breaks ties."""
 
+import codecs
 import re
 from dataclasses import dataclass, replace
 from typing import IO, Literal
@@ -9,9 +10,9 @@ from kilnlm.data.text.fields import NoTextField, TextField
 from kilnlm.data.text.json_records import JsonReader, UnreadableJson, json_field, one_record_a_line
 from kilnlm.data.text.place import Place
 from kilnlm.data.text.records import Skipped
-from kilnlm.data.text.stream import TextStream
+from kilnlm.data.text.stream import HEAD, TextStream
 from kilnlm.data.text.tables import Table, find_table
-from kilnlm.data.text.unicode import decode, is_foreign, is_valid
+from kilnlm.data.text.unicode import is_foreign, is_valid
 from kilnlm.runtime.errors import UserError
 
 _COLUMNAR = re.compile(rb"PAR1[\x00-\x1f]|ARROW1\0\0|\xff{4}..[\0-\3]\0", re.DOTALL)
@@ -33,11 +34,11 @@ class Layout:
     """Text that starts in some other encoding."""
 
 
-def _is_binary(head: bytes) -> bool:
+def _is_binary(head: bytes, text: str) -> bool:
     controls = len(head) - len(head.translate(None, _CONTROLS))
     if controls > 1 + len(head) / 100 or head.startswith(b"%PDF-") or head[257:263] == b"ustar\0":
         return True
-    return b"\0" in head and (len(head) < 16 or not is_valid(decode(head[:-3])[:-3]))
+    return b"\0" in head and (len(head) < 16 or not is_valid(text))
 
 
 def find_layout(file: IO[bytes], name: str, size: int, options: ReadOptions) -> Layout:
@@ -52,7 +53,8 @@ def find_layout(file: IO[bytes], name: str, size: int, options: ReadOptions) -> 
         raise UserError(f"{name} is a Git LFS pointer, and not the data. Fetch it with: git lfs pull")
     if _COLUMNAR.match(stream.magic):
         raise UserError(f"{name} is Parquet or Arrow inside an archive. Decompress it first.")
-    if _is_binary(head):
+    text, _ = codecs.utf_8_decode(head, "surrogateescape", len(head) < HEAD)  # HEAD may cut a character
+    if _is_binary(head, text):
         return Layout(
             "binary",
             problem=f"{name} is a binary file, and not text, JSON, CSV, Parquet or Arrow. If it is a zip or "
@@ -68,7 +70,11 @@ def find_layout(file: IO[bytes], name: str, size: int, options: ReadOptions) -> 
                 return Layout("table", table.field(wanted, name), table=replace(table, rows=[]))
             except NoTextField as error:
                 return Layout("table", problem=str(error))
-    return Layout("text", foreign=is_foreign(decode(head)[:-3]))
+        if declared == "csv" and head.strip():
+            return Layout(
+                "table", problem=f"{name} is not a table. To read it whole, set data.format to text."
+            )
+    return Layout("text", foreign=is_foreign(text))
 
 
 def _json(stream: TextStream, name: str, wanted: str | None, declared: bool) -> Layout | None:
@@ -82,7 +88,8 @@ def _json(stream: TextStream, name: str, wanted: str | None, declared: bool) -> 
     objects = sum(isinstance(value, dict) for value in sample)
     if not (declared or lines) and any(isinstance(value, Skipped) for value in sample):
         return None  # code or prose that opens like JSON
-    layout = replace(layout, single=objects < 2)
+    records = objects if lines else sum(isinstance(value, dict | str) for value in sample)
+    layout = replace(layout, single=records < 2 and ".jsonl" not in name)
     try:
         field = json_field(sample, wanted, name)
     except NoTextField as error:

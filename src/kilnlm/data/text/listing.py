@@ -36,7 +36,8 @@ def list_files(path: str) -> list[Path]:
 
 
 def _walk(pending: list[Path]) -> tuple[list[Path], list[Path], list[Path]]:
-    files, hidden, special = set(), [], []
+    hidden: list[Path] = []
+    files, special = set(), []
     entered = set()  # links may lead in a circle
     while pending:
         path = pending.pop()

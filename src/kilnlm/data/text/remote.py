@@ -52,19 +52,19 @@ def describe(error: BaseException) -> str:
 
 
 def retrying(request: Callable[[], T], name: str, *, at_start: bool = False) -> T:
-    """At the start, a Hub that does not answer is soon given up; one that asks for patience gets it."""
+    """At the start, a Hub that fails is soon given up; one that asks for patience gets it."""
     for attempt, wait in enumerate(WAITS):
         try:
             return request()
         except Exception as error:
-            unanswered = is_a(error, *_NETWORK_ERRORS)
-            if at_start and unanswered and (attempt >= _RETRIES_AT_START or is_a(error, *_TIMEOUTS)):
+            hasty = at_start and status_of(error) != 429
+            if hasty and (attempt >= _RETRIES_AT_START or is_a(error, *_TIMEOUTS)):
                 raise
             if not is_transient(error) or is_a(error, "OfflineModeIsEnabled"):
                 raise
             asked = getattr(_response(error), "headers", {}).get("Retry-After", "")
             wait = max(wait, min(float(asked), _LONGEST_WAIT)) if asked.isdecimal() else wait
-            if not (at_start and unanswered):
+            if not hasty:
                 console.say(f"The Hub failed on {name} ({describe(error)}). Trying again in {wait:g} s.")
             time.sleep(wait)
     return request()

@@ -52,19 +52,19 @@ def _encoding(start: bytes, declared: str | None) -> tuple[str, bytes]:
 
 def _normalised(source: Iterable[tuple[bytes, int]], encoding: str, size: int) -> Iterator[tuple[bytes, int]]:
     decoder = codecs.getincrementaldecoder(encoding)(_SPOIL)
-    carried, only_returns = b"", None
+    carried, returns_end_lines = b"", None  # as on a classic Mac
     for data, used in chain(source, [(b"", size)]):
         last = not data
         if encoding != "utf-8":
             data = decoder.decode(data, last).encode(errors=_SPOIL)
         data, carried = carried + data, b""
-        if only_returns is None:
-            only_returns = b"\r" in data and b"\n" not in data
+        if returns_end_lines is None:
+            returns_end_lines = b"\r" in data and data.count(b"\r") - data.count(b"\r\n") > data.count(b"\n")
         if b"\r" in data:
             if data.endswith(b"\r") and not last:
                 data, carried = data[:-1], b"\r"
             data = data.replace(b"\r\n", b"\n")
-            if only_returns:
+            if returns_end_lines:
                 data = data.replace(b"\r", b"\n")
         if data:
             yield data, used
