@@ -4,6 +4,7 @@ import bz2
 import gzip
 import lzma
 import random
+import struct
 import subprocess
 import sys
 import tracemalloc
@@ -94,6 +95,13 @@ def test_a_file_cut_in_half_is_an_error(tmp_path, form):
     data = FORMATS[form](rows(prose(400)))
     with pytest.raises(UserError, match=r"cut\.json.*truncated"):
         read(write(tmp_path / "cut.json", data[: len(data) // 2]))
+
+
+def test_a_damaged_arrow_file_does_not_crash_the_process(tmp_path):
+    data = FORMATS["arrow stream"](rows(["abc", "defg"]))
+    damaged = data.replace(struct.pack("<3i", 0, 3, 7), struct.pack("<3i", 0, 1 << 30, 7))
+    with pytest.raises(UserError, match="damaged"):
+        read(write(tmp_path / "data", damaged))
 
 
 @pytest.mark.parametrize("form", [form for form in FORMATS if form != "separated"])

@@ -95,11 +95,12 @@ class ColumnReader:
         with _explained(place.name):
             for batch, fraction in self._batches(columns):
                 start, end, first_row, rows = end, fraction, place.number, max(len(batch), 1)
+                arrays = [batch.column(batch.schema.names.index(name)) for name in columns]
+                if not isinstance(self._reader, pq.ParquetFile):
+                    for array in arrays:  # Arrow trusts the file's offsets, and a damaged one would crash it
+                        array.validate(full=True)
                 for at in range(0, len(batch), _BATCH_ROWS):
-                    part = [
-                        batch.column(batch.schema.names.index(name))[at : at + _BATCH_ROWS]
-                        for name in columns
-                    ]
+                    part = [array[at : at + _BATCH_ROWS] for array in arrays]
                     yield from self._token_rows(part, columns) if field == IDS else self._texts(part[0])
 
     def _token_rows(self, part: list[Any], columns: list[str]) -> Iterator[Record]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
 
+from kilnlm.data.text.place import reading
 from kilnlm.runtime.errors import UserError, first_line
 
 CHUNK = 1 << 18
@@ -18,7 +19,7 @@ _MOST_AT_ONCE = 1 << 22
 def _zstd() -> Any:
     import zstandard
 
-    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj(write_size=1 << 15)
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class _Codec:
 
 
 _CODECS = (
-    _Codec("gzip", rb"\x1f\x8b\x08", partial(zlib.decompressobj, wbits=31), 4096),
+    _Codec("gzip", rb"\x1f\x8b\x08", partial(zlib.decompressobj, wbits=31), 8192),
     _Codec("zstd", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _zstd, 256),  # the second: a skippable frame
     _Codec("bzip2", rb"BZh[1-9](1AY&SY|\x17\x72\x45\x38\x50\x90)", bz2.BZ2Decompressor, 1024),
     _Codec("xz", rb"\xfd7zXZ\x00", lzma.LZMADecompressor, 1024),
@@ -40,6 +41,11 @@ _CODECS = (
 
 def chunks(file: IO[bytes], name: str) -> Iterator[tuple[bytes, int]]:
     """Yield chunks from the file's start, each with the number of stored bytes used up to its end."""
+    with reading(name):  # a long document is read outside its Input's own guard
+        yield from _chunks(file, name)
+
+
+def _chunks(file: IO[bytes], name: str) -> Iterator[tuple[bytes, int]]:
     file.seek(0)
     magic = file.read(10)
     file.seek(0)

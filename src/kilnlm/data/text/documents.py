@@ -58,6 +58,9 @@ def documents(rows: Iterable[Record], options: ReadOptions, place: Place) -> Ite
     """Readers give texts of any length in either form; here each gets the form that its length calls for."""
     shortest = options.min_chars
     for row in rows:
+        if type(row) is str and shortest < len(row) <= PIECE_CHARS and not row.isspace():
+            yield row  # nearly every row
+            continue
         if isinstance(row, LongText):
             row, rest = gather(row.pieces, max(PIECE_CHARS, shortest))
             if rest is not None:

@@ -1,7 +1,6 @@
 """One file of a source, local or remote, read on its own."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Protocol
@@ -11,7 +10,7 @@ from kilnlm.data.text.documents import documents, join_articles, limit_bad
 from kilnlm.data.text.json_records import JsonReader
 from kilnlm.data.text.layout import Layout, find_layout
 from kilnlm.data.text.notices import say_once
-from kilnlm.data.text.place import Place
+from kilnlm.data.text.place import Place, reading
 from kilnlm.data.text.plain import read_plain
 from kilnlm.data.text.records import Record
 from kilnlm.data.text.stream import TextStream
@@ -51,14 +50,14 @@ class FileInput:
 
     @classmethod
     def local(cls, path: Path, source: Source) -> "FileInput":
-        with _explained(str(path)):
+        with reading(str(path)):
             stat = path.stat()
         stamp = f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
         return cls(str(path), stat.st_size, stamp, partial(_open_local, path.absolute()), source)
 
     def layout(self) -> Layout:
         if self._layout is None:
-            with _explained(self.name), self._open() as file:
+            with reading(self.name), self._open() as file:
                 self._layout = find_layout(file, self.name, self.size, self._source)
         return self._layout
 
@@ -77,7 +76,7 @@ class FileInput:
 
     def _records(self, place: Place) -> Iterator[Record]:
         source = self._source
-        with _explained(self.name), self._open() as file:
+        with reading(self.name), self._open() as file:
             layout = self._layout = self._layout or find_layout(file, self.name, self.size, source)
             rows = self._rows(file, layout, place)
             if self._judged_alone or source.max_bad_fraction == 0:
@@ -109,14 +108,6 @@ class FileInput:
         if layout.table:
             return read_table(stream, layout.table, field.name, place)
         return JsonReader(stream, place, lines=layout.kind == "json lines").records(field.name)
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot read {name}: {error.strerror or error}. Check the file.") from None
 
 
 def _open_local(path: Path) -> IO[bytes]:

@@ -19,7 +19,7 @@ from kilnlm.data.text.token_rows import token_row
 from kilnlm.data.text.unicode import INVALID, decode, is_valid, mended
 from kilnlm.runtime.errors import UserError
 
-_LONGEST_WHOLE_LINE = 1 << 22
+_LONGEST_WHOLE_LINE = 1 << 21
 _SAMPLE = 100
 _OPENING = re.compile(rb'\s*(\[\s*"|(\[\s*)?\{\s*"[^"\n]*"\s*:)')
 _UNREADABLE = object()

@@ -1,9 +1,11 @@
-"""Where a reader stands in its file."""
+"""Where a reader stands, for progress and for messages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kilnlm.data.text.records import Skipped
+from kilnlm.runtime.errors import UserError
 
 
 @dataclass(slots=True)
@@ -22,3 +24,11 @@ class Place:
 
     def unwanted(self, reason: str) -> Skipped:
         return Skipped(reason, str(self), bad=False)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {name}: {error.strerror or error}. Check the file.") from None

@@ -18,6 +18,7 @@ from kilnlm.runtime.errors import UserError
 
 MAX_ROW_BYTES = 32 << 20
 _TITLE_LINES = 20
+_QUOTE = ord('"')
 _NAME = re.compile(r"\s*(?!\d+\s*$)([\w#][\w#.:/()%-]*( [\w#.:/()%-]+){0,3}(?<!\.))?\s*")
 _NUMBER_OR_DATE = re.compile(r"[\d\s.,:/+%eETZ-]*|(?i:true|false|nan|null|n/a)")
 
@@ -108,18 +109,21 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        line = self.again.popleft() if self.again else self.stream.readline(MAX_ROW_BYTES + 1)
-        if not line:
-            self.ended = True
-            raise StopIteration
-        self.row.append(line)
-        self.size += len(line)
-        if self.size > MAX_ROW_BYTES:
-            raise UserError(
-                f"The row at {self.place} is over {MAX_ROW_BYTES >> 20} MiB. Close its quotation mark, or "
-                "store documents this long as JSON Lines."
-            )
-        return decode(line)
+        row, again, readline = self.row, self.again, self.stream.readline
+        first = len(row)
+        while line := again.popleft() if again else readline(MAX_ROW_BYTES + 1):
+            row.append(line)
+            self.size += len(line)
+            if self.size > MAX_ROW_BYTES:
+                raise UserError(
+                    f"The row at {self.place} is over {MAX_ROW_BYTES >> 20} MiB. Close its quotation mark, "
+                    "or store documents this long as JSON Lines."
+                )
+            # Only an open quotation asks for a second line, and it cannot end before the next mark.
+            if first == 0 or _QUOTE in line:
+                return decode(b"".join(row[first:]))
+        self.ended = True
+        raise StopIteration
 
 
 def read_table(stream: TextStream, table: Table, field: str, place: Place) -> Iterator[Record]:
