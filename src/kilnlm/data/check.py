@@ -39,10 +39,8 @@ def inspect(
     tokenizer: Tokenizer | None,
 ) -> dict[str, Any]:
     digest = _read_through(train + val, summary, cutter.vocab_size, tokenizer)
-    trained = Store(span for source in train for span in source.train.spans)
-    held = Store(
-        span for store in [one.held for one in train] + [one.train for one in val] for span in store.spans
-    )
+    trained = Store.joined(source.train for source in train)
+    held = Store.joined([one.held for one in train] + [one.train for one in val])
     # A document that the tail cuts in two is counted, by its end, as held out.
     repeats, leaked = count_repeats(trained, held) if any(one.shards for one in train) else (None, None)
     if train and not cutter.count(trained):

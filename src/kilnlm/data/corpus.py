@@ -91,7 +91,7 @@ class Corpus:
         if not train:
             raise UserError("There is no training data. Name it with --data.")
         if not self._weights and not self._streams:
-            store = Store(span for source in train for span in source.train.spans)
+            store = Store.joined(source.train for source in train)
             names = [source.name for source in train]
             return MixedSampler(
                 [_feed(store, ", ".join(names), cutter, f"{seed} 0")], [names], [1], [1], cutter

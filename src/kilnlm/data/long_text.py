@@ -8,8 +8,8 @@ from kilnlm.data.text.records import PIECE_CHARS
 from kilnlm.runtime import console
 from kilnlm.tokenizers import Tokenizer
 
-# Their difference is prime, so that a rule which counts from the start of a run (digits in threes, a
-# repeated letter) gives the two contexts different ids, and the cut is rejected.
+# They have no common factor, so that a rule which counts from either end of a run (digits in threes, a
+# repeated letter) cannot break at the same place under both, and the cut is rejected.
 _CONTEXT, _WIDER_CONTEXT = 256, 513
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)\W")
 _TRIES = 24
@@ -43,9 +43,9 @@ def _candidates(text: str) -> Iterator[int]:
 def _is_safe(text: str, at: int, tokenizer: Tokenizer) -> bool:
     """Whether the ids break at `at`, and neither side's ids depend on how much of the other is seen."""
     after = []
-    for size in (_CONTEXT, _WIDER_CONTEXT):
-        before = tokenizer.encode(text[at - size : at])
-        across = tokenizer.encode(text[at - size : at + _WIDER_CONTEXT])
+    for left, right in ((_CONTEXT, _CONTEXT), (_WIDER_CONTEXT, _CONTEXT), (_CONTEXT, _WIDER_CONTEXT)):
+        before = tokenizer.encode(text[at - left : at])
+        across = tokenizer.encode(text[at - left : at + right])
         if across[: len(before)] != before:
             return False
         after.append(across[len(before) :])

@@ -50,6 +50,7 @@ class Cutter:
                 if self.mask_documents:
                     places = span.boundaries(low, high) + shift
                     begins[row, places[(places > 0) & (places < stop - start)]] = True
+                    begins[row, low + shift] |= span.opens_source and shift > 0
         if len(rows) and ids.view(np.uint64).max() >= self.vocab_size:
             for (store, _), (start, stop), row_ids in zip(rows, bounds, ids, strict=True):
                 check_ids(store, start, row_ids[: stop - start], self.vocab_size)

@@ -31,6 +31,8 @@ class Span:
     separator: int | None = None
     """The id that bounds documents where there are no `ends`."""
     separator_leads: bool = False
+    opens_source: bool = False
+    """Another source comes before it, whose last document may have been cut short."""
 
     def cut(self, start: int, stop: int) -> Self:
         if (start, stop) == (0, len(self.ids)):
@@ -70,6 +72,14 @@ class Store:
         self.indexed = all(span.ends is not None for span in self.spans)
         # A loss mask beside token files is not labels: it goes with packing.
         self.has_labels = any(span.counted and span.hashes for span in self.spans)
+
+    @classmethod
+    def joined(cls, stores: Iterable["Store"]) -> "Store":
+        return cls(
+            span if index else replace(span, opens_source=True)
+            for store in stores
+            for index, span in enumerate(store.spans)
+        )
 
     @property
     def text_bytes(self) -> int | None:

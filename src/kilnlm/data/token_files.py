@@ -49,14 +49,21 @@ def find_token_files(source: Source, *, validation: bool) -> dict[Path, Format]:
             return {}
         paths = [path for path in list_files(source.path) if path.suffix not in _SIDE_SUFFIXES]
         declared = source.token_dtype is not None
-        if not any(identify(path, declared) for path in spread(paths, _PROBED_FILES - 1)):
+        probed = {identify(path, declared) for path in spread(paths, _PROBED_FILES)}
+        if not any(probed):
             return {}
-        found = {path: kind for path in paths if (kind := identify(path, declared))}
+        found = {path: kind for path in paths if (kind := identify(path, declared, "raw" in probed))}
         # OLMo lists each part's documents in a .csv.gz of the same name.
         indexes = {path.with_suffix(".csv.gz") for path in found}
         others = [path for path in paths if path not in found and path not in indexes]
         if sum(path.stat().st_size for path in others) > sum(path.stat().st_size for path in found):
             return {}
+    suffixes = {path.suffix for path in found} - {""}
+    for path in (path for path in others if path.suffix in suffixes):
+        raise UserError(
+            f"{path} is named like the token files beside it, but is not one. If it is a Git LFS pointer, "
+            "run git lfs pull; otherwise unpack it, or move it away."
+        )
     say_files("Skipped", "file{} beside the token files", others)
     suspects = [path for path in found if _FOR_VALIDATION.search(path.name.lower())]
     if not validation and len(suspects) < len(found):

@@ -28,11 +28,11 @@ _CONTAINERS = re.compile(
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh[1-9]1AY|\xfd7zXZ"
     rb"|PAR1|ARROW1|\xff{4}|PK\x03\x04"
 )
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\ufffd]")
 _AGAIN = "Download or write it again."
 
 
-def identify(path: Path, width_declared: bool) -> Format | None:
+def identify(path: Path, width_declared: bool, among_raw: bool = False) -> Format | None:
     """By content. Raw ids have no signature, so they also need a usual name or a declared width."""
     with path.open("rb") as file:
         head = file.read(4096)
@@ -43,12 +43,12 @@ def identify(path: Path, width_declared: bool) -> Format | None:
     if path.suffix == ".bin" and path.with_suffix(".idx").is_file():
         return "megatron"
     named = path.suffix in _RAW_SUFFIXES
-    if _CONTAINERS.match(head) or head.startswith(b"version https://"):
+    if head.startswith(b"version https://") or (_CONTAINERS.match(head) and not (named and width_declared)):
         return None
-    if named and width_declared:
+    if named and (width_declared or among_raw):
         return "raw"
     plausible = named or (width_declared and path.suffix not in _TEXT_SUFFIXES)
-    return "raw" if plausible and _CONTROL.search(head) else None
+    return "raw" if plausible and _NOT_TEXT.search(head.decode(errors="replace")[:-1]) else None
 
 
 def ids_in(path: Path, dtype: Any, files: OpenFiles, offset: int = 0, count: int | None = None) -> Column:
