@@ -1,5 +1,6 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kilnlm.data.batch import IGNORE
+from kilnlm.data.columns import Column, OpenFiles
 from kilnlm.data.order import Interleave, Permutation
 from kilnlm.runtime.errors import UserError
 
@@ -58,6 +60,14 @@ def test_an_interleave_is_seekable_and_true_in_every_stretch(weights, start):
     assert counts == interleave.counts(start + 200)
     shares = 200 * np.array(weights) / sum(weights)
     assert np.abs(np.subtract(counts, before) - shares).max() <= len(weights)
+
+
+@given(st.integers(0, 3000), st.integers(-1, 1001), st.floats(0, 1))
+def test_a_sorted_column_is_searched_from_any_guess(tmp_path_factory, count, value, near):
+    ends = np.arange(count) // 3
+    path = write_ids(tmp_path_factory.getbasetemp() / "sorted", ends, "<u8")
+    with closing(OpenFiles()) as files:
+        assert Column(files, str(path), 0, np.dtype("<u8"), count).rank(value, near) == (ends <= value).sum()
 
 
 def test_targets_are_shifted_once_and_each_row_comes_once_an_epoch(counting, capsys):

@@ -155,6 +155,13 @@ def test_a_trained_bpe_has_the_rules_that_llama_cpp_knows(tmp_path):
     )
 
 
+@pytest.mark.parametrize("tokenizer", ["bpe", "llama", GPT2, SMOL], indirect=True)
+def test_the_usual_tokenizers_stay_on_the_fast_encoder(tokenizer, monkeypatch, capsys):
+    monkeypatch.setattr(bulk, "_WORTH_LOADING_CHARS", 0)
+    tokenizer.bulk_encoder()(["a </s> <unk> <|endoftext|> b", *documents(20)])
+    assert not capsys.readouterr().err
+
+
 def test_a_fast_encoder_that_goes_wrong_is_dropped(monkeypatch, capsys):
     import fastokens
 

@@ -25,7 +25,7 @@ class ReadOptions(Section):
     """Skip documents with fewer characters."""
     max_rows: Count | None = None
     """Use only the first so many documents of a source, counted after skips."""
-    max_bad_fraction: Share = Field(0.05, json_schema_extra=FREE)
+    max_bad_fraction: Share = Field(default=0.05, json_schema_extra=FREE)
     """Stop when more than this share of a file's records cannot be read."""
     token_dtype: Literal["uint16", "uint32"] | None = None
     """The width of ids in token files that do not record it."""
@@ -55,9 +55,9 @@ Sources = Annotated[list[Source], BeforeValidator(_sources)]
 
 
 class DataConfig(ReadOptions):
-    train: Sources = Field([], json_schema_extra=CONTENT)
+    train: Sources = Field(default=[], json_schema_extra=CONTENT)
     """The training sources; `--data` for short."""
-    val: Sources = Field([], json_schema_extra=CONTENT)
+    val: Sources = Field(default=[], json_schema_extra=CONTENT)
     """The validation sources; `--val` for short."""
     weights: Annotated[list[Positive], BeforeValidator(comma_list)] | None = None
     """One weight a training source, such as `3,1`. Without weights each source counts by its size."""
@@ -78,9 +78,9 @@ class DataConfig(ReadOptions):
     """Start training after the first shard, and read no more than the run needs."""
     shuffle_window: Count = 4_000_000
     """The tokens that a stream shuffles together."""
-    workers: Whole = Field(0, json_schema_extra=FREE)
+    workers: Whole = Field(default=0, json_schema_extra=FREE)
     """Threads that tokenise. 0 uses every core."""
-    cache_dir: str | None = Field(None, json_schema_extra=FREE)
+    cache_dir: str | None = Field(default=None, json_schema_extra=FREE)
     """Where token stores are kept: `KILNLM_CACHE`, else the platform's cache folder."""
 
     @model_validator(mode="after")

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from kilnlm.runtime.errors import UserError
 
 _MOST_OPEN = 64
+_SEARCH_BLOCK = 512
 
 
 class OpenFiles:
@@ -63,6 +63,16 @@ class Column:
     def cut(self, start: int, stop: int) -> Self:
         return replace(self, offset=self.offset + start * self.dtype.itemsize, count=stop - start)
 
-    def rank(self, value: int, start: int = 0, stop: int | None = None) -> int:
-        """How many entries of a sorted column are at most `value`."""
-        return bisect_right(self, value, start, self.count if stop is None else min(stop, self.count))
+    def rank(self, value: int, near: float) -> int:
+        """How many entries of a sorted column are at most `value`. `near` guesses that, as a share."""
+        low, high, middle = 0, self.count, int(near * self.count)
+        while low < high:
+            start = max(low, min(middle, high) - _SEARCH_BLOCK // 2)
+            block = self.read(start, min(high, start + _SEARCH_BLOCK))
+            below = int(block.searchsorted(value, "right"))
+            if below > 0:
+                low = start + below
+            if below < len(block):
+                high = start + below
+            middle = (low + high) // 2
+        return low

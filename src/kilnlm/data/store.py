@@ -37,7 +37,7 @@ class Span:
     def cut(self, start: int, stop: int) -> Self:
         if (start, stop) == (0, len(self.ids)):
             return self
-        first, last = (self.ends.rank(self.origin + at) if self.ends and at else 0 for at in (start, stop))
+        first, last = start and self._ended_by(start), self._ended_by(stop)
         return replace(
             self,
             ids=self.ids.cut(start, stop),
@@ -56,10 +56,13 @@ class Span:
                 + start
                 + (not self.separator_leads)
             )
-        first = self.ends.rank(self.origin + start)
+        first = self._ended_by(start)
         # Unless documents are empty, no more of them than ids can end in the range.
-        ends = self.ends.read(first, first + stop - start).astype(np.int64) - self.origin
-        return ends[ends <= stop]
+        ends = self.ends.read(first, first + stop - start)
+        return ends[: ends.searchsorted(self.origin + stop, "right")].astype(np.int64) - self.origin
+
+    def _ended_by(self, position: int) -> int:
+        return self.ends.rank(self.origin + position, position / max(1, len(self.ids))) if self.ends else 0
 
 
 class Store:

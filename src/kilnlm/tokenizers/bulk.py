@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -21,8 +22,8 @@ _AWKWARD = "a\t's  I'LL\r\n\n  x\u00a0y\u2028 1234567 ٣½ e\u0301 İß 中文�
 
 
 class CheckedEncoder:
-    def __init__(self, reference: tokenizers.Tokenizer) -> None:
-        self._reference = reference
+    def __init__(self, reference: tokenizers.Tokenizer, fast_json: Callable[[], str]) -> None:
+        self._reference, self._fast_json = reference, fast_json
         self._fast: Any = None
         self._tried = False
         self._chars = 0
@@ -46,7 +47,7 @@ class CheckedEncoder:
         try:
             import fastokens
 
-            self._fast = fastokens.Tokenizer.from_json_str(self._reference.to_str())
+            self._fast = fastokens.Tokenizer.from_json_str(self._fast_json())
         except (ImportError, ValueError) as error:
             self._fall_back(f"cannot run this tokenizer ({first_line(error)})")
             return
@@ -57,7 +58,7 @@ class CheckedEncoder:
     def _checked(self, fast: Any, texts: list[str], sample: list[str]) -> Encoded | None:
         """The ids of `texts`, if the sample comes out right in the same call."""
         try:
-            flat, cuts = fast.encode_batch_flat(sample + texts, False, self._reference.encode_special_tokens)
+            flat, cuts = fast.encode_batch_flat(sample + texts)
         except ValueError as error:
             self._fall_back(f"failed on this text ({first_line(error)})")
             return None

@@ -59,35 +59,42 @@ class JsonTokenizer:
         Turning off the added tokens is not enough where the model's own vocabulary spells them, as T5's does.
         """
         unknown = getattr(self._backend.model, "unk_token", None)
-        spelled = {
-            token: f"\U0010fffe{index}\U0010fffe"
+        if not any(
+            token != unknown and index in self._backend.encode(token).ids
             for index, token in self._special.items()
-            if token != unknown and index in self._backend.encode(token, add_special_tokens=False).ids
-        }
-        if not spelled:
+        ):
             return self._backend
+        return tokenizers.Tokenizer.from_str(self._json_without_special_strings())
+
+    def _json_without_special_strings(self) -> str:
+        """The same ids, with the special ones spelled in noncharacters."""
+        names = {token: f"\U0010fffe{index}\U0010fffe" for index, token in self._special.items()}
         spec = orjson.loads(self._json)
         model = spec["model"]
         for added in spec["added_tokens"]:
-            added["content"] = spelled.get(added["content"], added["content"])
+            added["content"] = names.get(added["content"], added["content"])
         if isinstance(model["vocab"], dict):
-            model["vocab"] = {spelled.get(token, token): index for token, index in model["vocab"].items()}
+            for token in names.keys() & model["vocab"].keys():
+                model["vocab"][names[token]] = model["vocab"].pop(token)
         else:
-            model["vocab"] = [[spelled.get(token, token), score] for token, score in model["vocab"]]
+            model["vocab"] = [[names.get(token, token), score] for token, score in model["vocab"]]
+        if model.get("unk_token") in names:
+            model["unk_token"] = names[model["unk_token"]]
         if "merges" in model:
             model["merges"] = [
-                pair for pair in model["merges"] if not spelled.keys() & {*pair, "".join(pair)}
+                pair for pair in model["merges"] if names.keys().isdisjoint((*pair, "".join(pair)))
             ]
-        backend = tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
-        backend.encode_special_tokens = True
-        return backend
+        return orjson.dumps(spec).decode()
 
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # a lone surrogate, as from a command line
         return self._text_only.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def bulk_encoder(self, *, parse_special: bool = False) -> BulkEncoder:
-        return CheckedEncoder(tokenizers.Tokenizer.from_str(self._json) if parse_special else self._text_only)
+        if parse_special:
+            return CheckedEncoder(tokenizers.Tokenizer.from_str(self._json), lambda: self._json)
+        # Under Llama 2's rules `fastokens` finds special tokens in text even when told not to.
+        return CheckedEncoder(self._text_only, self._json_without_special_strings)
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         known = [int(index) for index in ids if 0 <= index < self.vocab_size]

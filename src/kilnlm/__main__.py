@@ -1,0 +1,3 @@
+from kilnlm.cli.main import main
+
+main()

@@ -1,0 +1,86 @@
+"""Loss, perplexity and bits per byte over held-out data, on one rank or many."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kilnlm.data.batch import IGNORE, Batch, HeldOut, spans
+from kilnlm.models.protocol import LanguageModel, model_arguments
+from kilnlm.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Score:
+    nats: float
+    tokens: int
+    text_bytes: float | None
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens if self.tokens else math.nan
+
+    @property
+    def perplexity(self) -> float:
+        return perplexity(self.loss)
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        return self.nats / math.log(2) / self.text_bytes if self.text_bytes else None
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def overall(scores: Mapping[str, Score]) -> Score:
+    sizes = [score.text_bytes for score in scores.values()]
+    return Score(
+        sum(score.nats for score in scores.values()),
+        sum(score.tokens for score in scores.values()),
+        None if None in sizes else sum(size or 0 for size in sizes),
+    )
+
+
+def micro_batches(
+    read: Callable[[range], Batch], rows: range, world: World, most: int
+) -> Iterator[tuple[range, Batch]]:
+    """This rank's share of `rows`. Every rank gets as many pieces, of one shape, filled up with empty rows."""
+    share = -(-len(rows) // world.size)
+    size = -(-share // -(-share // most)) if share else 1
+    mine = rows[world.rank * share : (world.rank + 1) * share]
+    for places in spans(range(share), size):
+        piece = mine[places.start : places.stop]
+        yield piece, _filled(read(piece), size)
+
+
+def _filled(batch: Batch, size: int) -> Batch:
+    if not (missing := size - len(batch.lengths)):
+        return batch
+    below = ((0, missing), (0, 0))
+    return Batch(
+        np.pad(batch.inputs, below),
+        np.pad(batch.targets, below, constant_values=IGNORE),
+        np.pad(batch.lengths, (0, missing)),
+        None if batch.documents is None else np.pad(batch.documents, below),
+    )
+
+
+@torch.no_grad()
+def score(
+    model: LanguageModel,
+    held_out: HeldOut,
+    world: World,
+    micro_batch_size: int,
+    report: Callable[[float], None] = lambda done: None,
+) -> Score:
+    losses, tokens = [torch.zeros((), device=world.device)], 0
+    for rows, batch in micro_batches(held_out.batch, range(len(held_out)), world, micro_batch_size):
+        losses.append(model(**model_arguments(batch, world.device)).loss)
+        tokens += int((batch.targets != IGNORE).sum())
+        report(rows.stop / len(held_out))
+    totals = torch.tensor([torch.stack(losses).cpu().double().sum().item(), tokens], dtype=torch.float64)
+    nats, counted = world.sum(totals).tolist()
+    return Score(nats, int(counted), held_out.text_bytes())

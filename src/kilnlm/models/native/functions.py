@@ -1,0 +1,106 @@
+"""The kernels as autograd functions. What is cheap to compute again is not kept for the backward pass."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+
+from kilnlm.models.native.library import address, call
+
+_ROWS_PER_GAIN_SUM = 64
+
+
+def _norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    y, scales = torch.empty_like(x), x.new_empty(len(x))
+    call("norm_forward", x, gain, y, scales, *x.shape, eps)
+    return y, scales
+
+
+def _norm_backward(gradient: Tensor, x: Tensor, gain: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of x, written over `gradient`, and of the gain."""
+    parts = x.new_empty(-(-len(x) // _ROWS_PER_GAIN_SUM), len(gain))
+    call("norm_backward", gradient, x, gain, scales, parts, *x.shape, _ROWS_PER_GAIN_SUM)
+    return gradient, parts.sum(0)
+
+
+class Norm(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        y, scales = _norm(x, gain, eps)
+        ctx.save_for_backward(x, gain, scales)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *_norm_backward(dy.clone(memory_format=torch.contiguous_format), *ctx.saved_tensors), None
+
+
+class NormedLinear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x, gain, *weights)
+        ctx.eps = eps
+        return _norm(x, gain, eps)[0] @ torch.cat(weights).T
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain, *weights = ctx.saved_tensors
+        normed, scales = _norm(x, gain, ctx.eps)
+        dweights = (dy.T @ normed).split([len(weight) for weight in weights])
+        return *_norm_backward(dy @ torch.cat(weights), x, gain, scales), None, *dweights
+
+
+class GatedLinear(Function):
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, both: Tensor, weight: Tensor) -> Tensor:
+        gated = both.new_empty(len(both), weight.shape[1])
+        call("swiglu_forward", both, gated, *gated.shape)
+        ctx.save_for_backward(both, weight)
+        return torch.addmm(residual, gated, weight.T)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
+        both, weight = ctx.saved_tensors
+        gated, dboth = dy @ weight, torch.empty_like(both)
+        call("swiglu_backward", gated, both, dboth, *gated.shape)
+        return dy, dboth, dy.T @ gated
+
+
+class _AttentionArguments(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("qkv", "cos", "sin", "first", "out", "log_sums", "scratch")),
+        *((name, ctypes.c_int64) for name in ("batch", "length", "heads", "kv_heads", "dim", "rope_stride")),
+    )
+
+
+def _attention(kernel: str, tensors: tuple[Any, ...], *gradients: Tensor) -> None:
+    qkv, cos, _, _, out, _ = tensors
+    batch, length, heads, dim = out.shape
+    threads = torch.get_num_threads()
+    scratch = qkv.new_empty(threads, call("attention_scratch", length, dim))
+    sizes = (batch, length, heads, (qkv.shape[2] - heads) // 2, dim, cos.stride(0) if len(cos) > 1 else 0)
+    call(kernel, _AttentionArguments(*map(address, (*tensors, scratch)), *sizes), *gradients, threads)
+
+
+class RotaryAttention(Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, first: Tensor | None, heads: int) -> Tensor:
+        batch, length, _, dim = qkv.shape
+        out = qkv.new_empty(batch, length, heads, dim)
+        tensors = (qkv, cos, sin, first, out, qkv.new_empty(batch, heads, length))
+        _attention("attention_forward", tensors)
+        ctx.save_for_backward(*tensors)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        dqkv = torch.empty_like(tensors[0])
+        _attention("attention_backward", tensors, dout.contiguous(), dqkv)
+        return dqkv, None, None, None, None

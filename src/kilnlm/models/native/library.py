@@ -1,0 +1,90 @@
+"""Compiles `kernels.c` for this CPU on first use, and calls into it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+
+from kilnlm.runtime import console
+from kilnlm.runtime.errors import first_line
+from kilnlm.runtime.files import atomic_file
+
+_SOURCE = Path(__file__).with_name("kernels.c")
+_FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fwrapv", "-shared", "-fPIC")
+
+
+def _processor() -> str:
+    """Machines that share a home folder must not share code built for another CPU."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+
+
+def _build_and_load() -> ctypes.CDLL:
+    key = hashlib.sha256(_SOURCE.read_bytes() + repr((_FLAGS, _processor())).encode()).hexdigest()[:16]
+    # Code is kept in the user's own cache, never in a data cache that others may write to.
+    kept = platformdirs.user_cache_path("kilnlm-kernels") / f"{key}.so"
+    try:
+        return ctypes.CDLL(str(kept))
+    except OSError:
+        pass
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch) / kept.name
+        command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, str(_SOURCE), "-o", str(built), "-lm"]
+        subprocess.run(command, check=True, capture_output=True, timeout=120)
+        try:
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(kept) as file:
+                file.write(built.read_bytes())
+        except OSError:  # a read-only home costs a build each time, no more
+            return ctypes.CDLL(str(built))
+    return ctypes.CDLL(str(kept))
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    if os.environ.get("KILNLM_KERNELS") == "0" or platform.system() != "Linux":
+        return None
+    try:
+        return _build_and_load()
+    except (OSError, subprocess.SubprocessError) as error:
+        console.warn(
+            f"The CPU kernels could not be built ({first_line(error)}), so steps take the slower plain path. "
+            "Install a C compiler with OpenMP, such as gcc, or set KILNLM_KERNELS=0 to silence this."
+        )
+        return None
+
+
+def serves(*tensors: torch.Tensor) -> bool:
+    """Whether the kernels can take these tensors. Under compilation the plain path is fused anyway."""
+    return (
+        not torch.compiler.is_compiling()
+        and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+        and not torch.is_autocast_enabled("cpu")
+        and library() is not None
+    )
+
+
+def address(tensor: torch.Tensor | None) -> ctypes.c_void_p:
+    assert tensor is None or (tensor.is_cpu and tensor.is_contiguous())
+    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return address(value)
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.byref(value)
+
+
+def call(kernel: str, *arguments: Any) -> int:
+    return getattr(library(), kernel)(*map(_argument, arguments))

@@ -1,0 +1,116 @@
+"""A run's folder: what it holds, and the lock that keeps a second job out."""
+
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from kilnlm.config.files import read_keys, write_config
+from kilnlm.config.tree import Config
+from kilnlm.runs.logs import JsonLines
+from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.files import check_version, read_json, sweep_unfinished, write_json
+
+FORMAT_VERSION = 1
+_LOCK_WAIT_SECONDS = 2  # the ranks of a job that was just killed may need a moment to go
+
+
+@dataclass
+class Record:
+    """`run.json`: how `config.yaml` came about, and what it was trained on."""
+
+    given: dict[str, Any]
+    """The keys that the user set."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why each derived key has its value."""
+    content: dict[str, str] = field(default_factory=dict)
+    """Digests of the data and the tokenizer."""
+    hardware: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    parameters: int = 0
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.yaml"
+        self.record_file = self.path / "run.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.tokenizer = self.path / "tokenizer"
+        self.model = self.path / "model"
+        self.metrics = JsonLines(self.path / "metrics.jsonl")
+        self.events = JsonLines(self.path / "events.jsonl")
+        self.samples = JsonLines(self.path / "samples.jsonl")
+
+    def exists(self) -> bool:
+        return self.config_file.is_file() and self.record_file.is_file()
+
+    def existing(self) -> "RunFolder":
+        if not self.exists():
+            raise UserError(
+                f"{self.path} is not a run: it lacks config.yaml or run.json. Name a run's --out folder."
+            )
+        return self
+
+    def resume_command(self) -> str:
+        return f"kilnlm resume {shlex.quote(str(self.path))}"
+
+    def config(self) -> Config:
+        return Config(**read_keys(self.config_file))
+
+    def record(self) -> Record:
+        stored = read_json(self.record_file)
+        check_version(stored.get("format_version"), FORMAT_VERSION, self.record_file)
+        return Record(**{key.name: stored[key.name] for key in fields(Record) if key.name in stored})
+
+    def write(self, config: Config, record: Record) -> None:
+        write_json(self.record_file, {"format_version": FORMAT_VERSION, **asdict(record)})
+        write_config(self.config_file, config)
+
+    def note(self, event: str, step: int, **details: Any) -> None:
+        self.events.append({"event": event, "step": step, "time": round(time.time(), 3), **details})
+        self.events.flush()
+
+    def _refuse_strangers(self) -> None:
+        """A run writes over these names and deletes within them, so they must be its own."""
+        ours = (
+            self.config_file,
+            self.checkpoints,
+            self.tokenizer,
+            self.model,
+            self.metrics.path,
+            self.events.path,
+        )
+        if not self.record_file.exists() and (found := [path.name for path in ours if path.exists()]):
+            raise UserError(
+                f"{self.path} is not a kilnlm run, yet holds {', '.join(found)}. Choose another --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self._refuse_strangers()
+        new = not self.path.exists()
+        lock = FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another job is using {self.path}. Stop it first, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        try:
+            sweep_unfinished(self.path)
+            sweep_unfinished(self.checkpoints)
+            yield
+        finally:
+            if new and {path.name for path in self.path.iterdir()} <= {".lock"}:  # refused before it began
+                Path(lock.lock_file).unlink(missing_ok=True)
+                self.path.rmdir()
+            lock.release()

@@ -1,0 +1,111 @@
+"""How ranks share a model. Sharding, recomputation and compilation are applied to it here, from outside."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kilnlm.config.tree import TrainConfig
+from kilnlm.models.loss import HeadLoss
+from kilnlm.models.protocol import LanguageModel
+from kilnlm.runtime.devices import DTYPES
+from kilnlm.runtime.world import World
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's storage of a tensor, sharded or not."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each run of `shards` consecutive ranks holds one copy of the model, split by rows."""
+
+    world: World
+    shards: int = 1
+
+    @classmethod
+    def of(cls, train: TrainConfig, world: World) -> "Layout":
+        return cls(world, {"fsdp": world.size, "hsdp": train.shard_size or 1}.get(train.parallel, 1))
+
+    @property
+    def replicas(self) -> int:
+        return self.world.size // self.shards
+
+    def rows(self, count: int, rank: int) -> range:
+        """Those of `count` rows that `rank` holds."""
+        each = -(-count // self.shards)
+        return range(count)[rank % self.shards * each :][:each]
+
+    def share(self, tensor: Tensor) -> tuple[range | None, Tensor]:
+        """The rows of `tensor` that this rank holds (None for all), and their storage."""
+        return self.rows(len(tensor), self.world.rank) if hasattr(tensor, "to_local") else None, local(tensor)
+
+    def placer(self, precision: str) -> Callable[[nn.Module], object]:
+        """Moves a block, or at last the whole model, to its place on the device."""
+        device = self.world.device
+        if self.shards == 1:
+            return lambda unit: unit.to(device)
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        shape = (
+            {"replicate": self.replicas, "shard": self.shards}
+            if self.replicas > 1
+            else {"shard": self.shards}
+        )
+        mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        # Inputs are not cast, as RoPE's angles are among them.
+        policy = MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False)
+        return partial(fully_shard, mesh=mesh, mp_policy=policy)
+
+    def replicated(self, model: LanguageModel) -> nn.Module:
+        """The module to call in a training step."""
+        if self.shards > 1 or self.world.size == 1:
+            return model
+        return nn.parallel.DistributedDataParallel(
+            model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+        )
+
+    @contextmanager
+    def exchanging(self, module: Any, now: bool) -> Iterator[None]:
+        """Replicas exchange gradients only in the last micro batch. Shards always do, to stay shards."""
+        if self.shards > 1 and self.replicas > 1:
+            module.set_requires_all_reduce(now)
+        if now or not isinstance(module, nn.parallel.DistributedDataParallel):
+            yield
+        else:
+            with module.no_sync():
+                yield
+
+
+def recompute_blocks(model: LanguageModel) -> None:
+    from torch.utils.checkpoint import checkpoint
+
+    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    for block in model.blocks():
+        block.forward = partial(recomputed, block.forward)
+
+
+def compile_blocks(model: LanguageModel, **options: Any) -> None:
+    """Blocks share their code, so one compilation serves them all. No module is wrapped, so no name changes."""
+
+    def for_training(plain: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = torch.compile(plain, **options)
+        # Evaluation and generation come in many shapes, and each would be compiled anew.
+        return lambda *args, **kwargs: (compiled if model.training else plain)(*args, **kwargs)
+
+    for block in model.blocks():
+        block.forward = for_training(block.forward)
+    for module in model.modules():
+        if isinstance(module, HeadLoss):
+            module.score = for_training(module.score)
