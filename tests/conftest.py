@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from running import TINY, write_corpus
 
 # Tests run side by side, each on one core, and talk to nothing but loopback and the model hub.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -28,3 +29,30 @@ def real_data():
     if not folder:
         pytest.skip("KILNLM_TEST_DATA does not name a folder of real text")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "corpus.jsonl")
+
+
+@pytest.fixture
+def tiny(corpus, tmp_path):
+    """The keys of a run that takes a moment."""
+    return TINY | {"data": str(corpus), "out": str(tmp_path / "run")}
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A finished run, with a BPE tokenizer and grouped heads. Tests must not change it."""
+    import kilnlm
+
+    keys = {
+        "tokenizer": "bpe:300",
+        "train.seq_len": 64,
+        "train.steps": 80,
+        "checkpoint.every": 40,
+        "eval.every": 20,
+    }
+    out = tmp_path_factory.mktemp("trained") / "run"
+    return kilnlm.train(TINY | keys, data=str(corpus), out=str(out), log={"prompts": ["the cat"]}).out

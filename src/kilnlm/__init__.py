@@ -4,9 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kilnlm.api.evaluating import evaluate
+    from kilnlm.api.exporting import export
+    from kilnlm.api.plans import plan, recipes
     from kilnlm.api.preparing import prepare
+    from kilnlm.api.reports import report
+    from kilnlm.api.tasks import evaluate_tasks
     from kilnlm.api.training import Result, resume, train
-    from kilnlm.api.using import evaluate, export, generate, load, stream
+    from kilnlm.api.using import generate, load, stream
     from kilnlm.config.tree import Config
     from kilnlm.runtime.errors import KilnError, Stopped, UserError
 
@@ -18,19 +23,28 @@ __all__ = [
     "Stopped",
     "UserError",
     "evaluate",
+    "evaluate_tasks",
     "export",
     "generate",
     "load",
+    "plan",
     "prepare",
+    "recipes",
+    "report",
     "resume",
     "stream",
     "train",
 ]
 
 _HOMES = {
+    "api.evaluating": ("evaluate",),
+    "api.exporting": ("export",),
+    "api.plans": ("plan", "recipes"),
     "api.preparing": ("prepare",),
+    "api.reports": ("report",),
+    "api.tasks": ("evaluate_tasks",),
     "api.training": ("Result", "resume", "train"),
-    "api.using": ("evaluate", "export", "generate", "load", "stream"),
+    "api.using": ("generate", "load", "stream"),
     "config.tree": ("Config",),
     "runtime.errors": ("KilnError", "Stopped", "UserError"),
 }

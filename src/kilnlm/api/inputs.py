@@ -9,8 +9,10 @@ from kilnlm.config.files import read_keys
 from kilnlm.config.keys import flatten
 from kilnlm.config.tree import Config, overlay
 from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
+from kilnlm.data.sources import is_virtual
 from kilnlm.data.text import is_hub_source
 from kilnlm.planning import sizes
+from kilnlm.planning.architecture import choose_vocabulary
 from kilnlm.planning.choices import Choices
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
@@ -35,11 +37,14 @@ def anchored(config: Config) -> Config:
 
     keys = config.given()
     for source in (*keys.get("data.train", ()), *keys.get("data.val", ())):
-        if not is_hub_source(source["path"]):
+        if not is_hub_source(source["path"]) and not is_virtual(source["path"]):
             source["path"] = absolute(source["path"])
-    for key in ("tokenizer", "data.cache_dir"):
+    for key in ("tokenizer", "data.cache_dir", "model.init_from", "model.config", "model.overrides"):
         if keys.get(key) and (key == "data.cache_dir" or Path(keys[key]).expanduser().exists()):
             keys[key] = absolute(keys[key])
+    file, _, name = keys.get("model.arch", "").rpartition(":")
+    if file.endswith(".py"):
+        keys["model.arch"] = f"{absolute(file)}:{name}"
     return Config(**keys)
 
 
@@ -64,8 +69,8 @@ def find_tokenizer(choices: Choices, found: Survey) -> Tokenizer | None:
 
 def open_data(choices: Choices, tokenizer: Tokenizer | None) -> AbstractContextManager[Corpus]:
     if tokenizer:
+        choose_vocabulary(choices, tokenizer.vocab_size)
         sizes.check_vocabulary(choices, tokenizer.vocab_size)
-        choices.fill("model.vocab_size", tokenizer.vocab_size, "the tokenizer's")
     elif not choices["model.vocab_size"]:
         raise UserError("The data is token ids. Give the --tokenizer that made them, or --model.vocab_size.")
     needed = choices["train.tokens"]

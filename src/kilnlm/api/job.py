@@ -11,10 +11,12 @@ from kilnlm.config.tree import Config
 from kilnlm.config.values import seconds
 from kilnlm.data.corpus import Survey, resolve_tokenizer
 from kilnlm.exporters.hf import export_hf
+from kilnlm.planning.architecture import adopt_architecture
 from kilnlm.planning.choices import Choices
 from kilnlm.planning.continuing import content_differences, inherited_keys, refuse_another_run
 from kilnlm.planning.derive import derive
 from kilnlm.planning.hardware import describe_hardware
+from kilnlm.reporting import leave_report
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import Record, RunFolder
 from kilnlm.runs.saved import SavedModel
@@ -26,6 +28,7 @@ from kilnlm.runtime.world import World, join
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from kilnlm.training.engine import Engine
 from kilnlm.training.loop import train_to_the_end
+from kilnlm.training.preflight import preflight
 from kilnlm.training.recovery import RolledBack, newest_good, recorded
 from kilnlm.training.sizing import find_micro_batch
 from kilnlm.training.state import State
@@ -51,6 +54,8 @@ class _Job:
         earlier = world.by_leader(lambda: run.record() if run.exists() else None)
         keys = world.by_leader(lambda: inherited_keys(run, config, hardware) if earlier else config.given())
         self.choices = choices = Choices(keys)
+        if not earlier:
+            adopt_architecture(choices)
         tokenizer = self._stored_tokenizer(earlier) if earlier else find_tokenizer(choices, found)
         corpus = stack.enter_context(open_data(choices, tokenizer))
         content = corpus.identity() | ({"the tokenizer": tokenizer.fingerprint} if tokenizer else {})
@@ -105,6 +110,8 @@ class _Job:
     def _train_from(self, checkpoint: Checkpoint | None, state: State) -> None:
         try:
             engine = Engine(self.choices.config(), self.world, checkpoint)
+            if not checkpoint:
+                preflight(engine, self.data.sampler.batch(range(1)))
             self._choose_micro_batch(engine)
             engine.config = self.choices.config()
             self.world.by_leader(partial(self._begin, engine.config, state))
@@ -180,8 +187,9 @@ class _Job:
             )
         exported = recorded(run, "export")
         if not run.model.exists() or not exported or exported[-1]["step"] != source.step:
-            export_hf(SavedModel(source.path), run.model)
+            export_hf(SavedModel(source.path, trusted=True), run.model)
             run.note("export", source.step)
+        leave_report(run)
         skipped = f", {state.step - state.updates} of them skipped" if state.step > state.updates else ""
         console.say(
             f"Trained for {state.step} steps{skipped}: {console.count(state.tokens)} tokens, "

@@ -9,6 +9,7 @@ from typing import Any
 import kilnlm
 from kilnlm.config.options import parse_options
 from kilnlm.runtime import console
+from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.launch import placement
 
 
@@ -48,9 +49,31 @@ def prepare(arguments: Namespace, options: list[str]) -> None:
     _print_once(json.dumps(check, indent=2) if arguments.json else describe(check))
 
 
+def _eval_tasks(arguments: Namespace, options: list[str]) -> None:
+    keys = parse_options(options)
+    device = keys.pop("train.device", "auto")
+    if keys or arguments.seq_len:
+        raise UserError(
+            f"eval --tasks has no use for --{next(iter(keys), 'seq-len')}. Leave out one of the two."
+        )
+    settings = {key: getattr(arguments, key) for key in ("task_path", "limit", "shots", "trust_remote_code")}
+    result = kilnlm.evaluate_tasks(arguments.subject, arguments.tasks, device=device, **settings)
+    if arguments.json:
+        _print_json(result)
+        return
+    for task, figures in result["tasks"].items():
+        shown = (f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float))
+        _print(f"{task}: {'  '.join(shown)}")
+
+
 def eval(arguments: Namespace, options: list[str]) -> None:
+    if arguments.tasks:
+        _eval_tasks(arguments, options)
+        return
     window = {"train.seq_len": arguments.seq_len} if arguments.seq_len else {}
-    result = kilnlm.evaluate(arguments.subject, **parse_options(options) | window)
+    result = kilnlm.evaluate(
+        arguments.subject, trust_remote_code=arguments.trust_remote_code, **parse_options(options) | window
+    )
     if arguments.json:
         _print_json(result)
         return
@@ -73,6 +96,10 @@ def generate(arguments: Namespace, options: list[str]) -> None:
 def export(arguments: Namespace, options: list[str]) -> None:
     settings = {key: value for key, value in vars(arguments).items() if key not in ("verb", "subject")}
     _print(str(kilnlm.export(arguments.subject, **settings)))
+
+
+def report(arguments: Namespace, options: list[str]) -> None:
+    _print(str(kilnlm.report(*arguments.runs, to=arguments.to)))
 
 
 def cache(arguments: Namespace, options: list[str]) -> None:

@@ -12,6 +12,7 @@ _KEYS = """Every config key is an option, and beats the recipe. `kilnlm keys` li
   --data PATH          text or token files, a folder, a glob or a Hub data set; may repeat
   --val PATH           validation data; by default a small share is held out
   --out FOLDER         the run's folder
+  --budget 10m         the time to spend; model and settings are chosen to fit
   --train.tokens N     the length of the run; or --train.steps, --train.epochs
   --tokenizer NAME     bpe:N, bytes, a Hub name, a folder or a tokenizer.json
   --devices N          local processes to start"""
@@ -51,16 +52,34 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             added.add_argument(
                 "subject", metavar=subject, help=_MODEL if subject == "MODEL" else "a run's folder"
             )
+        if subject == "MODEL":
+            added.add_argument(
+                "--trust-remote-code", action="store_true", help="run code that comes with the model"
+            )
         if name in ("prepare", "plan", "eval"):
             added.add_argument("--json", action="store_true", help="print one JSON object")
         return added
 
-    verb("train", "prepare, train and export; the same command again resumes")
+    verb("train", "prepare, train and export; the same command again resumes").add_argument(
+        "--from",
+        dest="branch_from",
+        metavar="CHECKPOINT",
+        help="branch a run: cool it down now, or extend it",
+    )
     verb("resume", "go on from a run's stored config", "RUN")
     verb("prepare", "tokenise only, and describe the data")
+    verb("plan", "parameters, tokens, steps, memory, disk and time; trains nothing").add_argument(
+        "--gpu", metavar="NAME", help="estimate for this GPU, such as H100, times --devices"
+    )
 
     scoring = verb("eval", "loss, perplexity and bits per byte on the data given by --data PATH", "MODEL")
     scoring.add_argument("--seq-len", metavar="N", help="tokens in a window (default: the trained length)")
+    scoring.add_argument(
+        "--tasks", metavar="A,B", help="run these lm-evaluation-harness tasks in place of --data"
+    )
+    scoring.add_argument("--task-path", metavar="FOLDER", help="where your own task files are")
+    scoring.add_argument("--limit", type=whole_number, metavar="N", help="examples of each task")
+    scoring.add_argument("--shots", type=whole_number, metavar="N", help="solved examples in each prompt")
 
     text = verb("generate", "continue a prompt", "MODEL")
     text.add_argument(
@@ -79,10 +98,20 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     text.add_argument("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto")
 
     export = verb("export", "write a model for other programs", "MODEL")
-    export.add_argument("--format", choices=("hf",), default="hf")
+    export.add_argument("--format", choices=("hf", "gguf"), default="hf")
     export.add_argument("--to", required=True, metavar="PATH")
-    export.add_argument("--dtype", default="float32", help="float32 (default), bfloat16 or float16")
+    export.add_argument("--dtype", default="float32", help="f32 (default), f16, bf16; for gguf also q8_0")
+    export.add_argument(
+        "--shard-size", type=whole_number, metavar="BYTES", help="of each hf file (default: 5G)"
+    )
     export.add_argument("--verify", action="store_true", help="also check the result in transformers")
+
+    report = verb("report", "one offline HTML page; several runs are overlaid")
+    report.add_argument("runs", nargs="+", metavar="RUN")
+    report.add_argument("--to", metavar="PATH", help="(default: the run's report.html, or comparison.html)")
+
+    recipes = verb("recipes", "list the built-in recipes, or print one")
+    recipes.add_argument("name", nargs="?", metavar="NAME")
 
     cache = verb("cache", "list the cached token stores and tokenizers, or clear them")
     cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")

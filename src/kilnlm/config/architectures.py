@@ -79,6 +79,3 @@ class LlamaShape(DecoderShape):
     """Llama 3's scaling of the rotary frequencies."""
     initializer_range: Positive | None = None
     """Draw every matrix with this standard deviation, as transformers does, in place of the tuned scheme."""
-
-
-SHAPES: dict[str, type[Section]] = {"llama": LlamaShape, "qwen3": LlamaShape}

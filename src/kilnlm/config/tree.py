@@ -1,13 +1,12 @@
 """The config tree. A key left at None or `auto` is derived from the data, the hardware and the model's size."""
 
-import os
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError
 
-from kilnlm.config.architectures import SHAPES
 from kilnlm.config.data import DataConfig
-from kilnlm.config.keys import explain, flatten, loosely_typed, nest
+from kilnlm.config.keys import explain, flatten, nest
+from kilnlm.config.model import SHAPES, ModelConfig
 from kilnlm.config.values import (
     CONTENT,
     FREE,
@@ -16,6 +15,7 @@ from kilnlm.config.values import (
     Duration,
     Fraction,
     Interval,
+    PathText,
     Positive,
     Real,
     Section,
@@ -23,49 +23,16 @@ from kilnlm.config.values import (
     Whole,
     comma_list,
 )
-from kilnlm.runtime.errors import UserError, did_you_mean
+from kilnlm.runtime.errors import UserError
 
 FORMAT_VERSION = 1
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs", "budget")
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-PathText = Annotated[
-    str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
-]
 AutoCount = Annotated[Count | None, BeforeValidator(lambda value: None if value == "auto" else value)]
 Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(lambda name: _PRECISIONS.get(str(name), name))
 ]
-
-
-class ModelConfig(Section):
-    """Beside these keys, the architecture's own."""
-
-    model_config = ConfigDict(extra="allow")
-
-    arch: str = "llama"
-    """`llama` or `qwen3`."""
-
-    @model_validator(mode="after")
-    def _own_keys(self) -> Self:
-        own = self.own
-        if self.arch not in SHAPES:
-            raise ValueError(
-                f"model.arch is {self.arch!r}, which is none of {', '.join(SHAPES)}."
-                + did_you_mean(self.arch, SHAPES)
-            )
-        shape = SHAPES.get(self.arch)
-        try:
-            own.update(shape(**own).model_dump(exclude_unset=True) if shape else loosely_typed(own))
-        except ValidationError as error:
-            raise explain(error, known_keys(self.arch), within="model") from None
-        return self
-
-    @property
-    def own(self) -> dict[str, Any]:
-        """The architecture's own keys."""
-        assert self.model_extra is not None
-        return self.model_extra
 
 
 class TrainConfig(Section):
@@ -79,6 +46,8 @@ class TrainConfig(Section):
     """The length of the run, in tokens; rounded up to whole steps."""
     epochs: Positive | None = None
     """The length of the run, in passes over the data. One pass, where no length is given."""
+    context_warmup: Fraction | None = None
+    """The first share of the run, in which each row is cut into pieces that double in length up to `seq_len`."""
     micro_batch_size: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
     """Sequences that a rank computes at once. Found by a trial step; it never changes what a step sees."""
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(default="auto", json_schema_extra=HARDWARE)
@@ -153,6 +122,10 @@ class EvalConfig(Section):
 class LogConfig(Section):
     every: Interval = 10
     """Steps, or a duration, between rows of `metrics.jsonl`."""
+    trackers: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(comma_list)] = Field(
+        default=[]
+    )
+    """`wandb`, `tensorboard` or both: where each row is sent too."""
     prompts: Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = (
         Field(default=[])
     )
@@ -181,8 +154,10 @@ class Config(Section):
     """Decides the first weights, the order of the data and dropout."""
     devices: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
     """Local processes to start. By default one for each GPU, or one on a CPU."""
+    budget: Duration | None = None
+    """The length of the run as wall-clock time, from the command's start to its exit: `90s`, `10m`, `8h`."""
     tokenizer: PathText | None = Field(default=None, json_schema_extra=CONTENT)
-    """`bpe:N` (trained on the data), `bytes`, a Hub name, a folder or a `tokenizer.json`.
+    """`bpe:N` (trained on the data), `bytes`, `byt5`, `bits`, a Hub name, a folder or a `tokenizer.json`.
     By default `bpe:N`, with N to suit the amount of text."""
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)

@@ -1,5 +1,6 @@
 """Values as people type them (3e-4, 20B, 152_587, 10m), and the base of every config section."""
 
+import os
 import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
@@ -95,3 +96,6 @@ Fraction = Annotated[float, BeforeValidator(parse_real), Field(ge=0, lt=1)]
 Share = Annotated[float, BeforeValidator(parse_real), Field(ge=0, le=1)]
 Duration = Annotated[str, BeforeValidator(_duration)]
 Interval = Annotated[int | str, BeforeValidator(_interval)]
+PathText = Annotated[
+    str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
+]

@@ -75,3 +75,8 @@ def survey(data: DataConfig) -> Survey:
         text_bytes=None if None in sizes else sum(filter(None, sizes)),
         needs_tokenizer=any(source.is_text for source in train or val),
     )
+
+
+def is_virtual(path: str) -> bool:
+    """Whether a source names data that is generated, and so is no path to make absolute."""
+    return False

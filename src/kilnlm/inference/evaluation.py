@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ class Score:
     nats: float
     tokens: int
     text_bytes: float | None
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Further figures, as JSON values. Each is logged as `val_NAME`."""
 
     @property
     def loss(self) -> float:

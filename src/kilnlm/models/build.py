@@ -1,5 +1,6 @@
 """From a `config.json` to a model with weights."""
 
+import importlib
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -7,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kilnlm.config.architectures import LlamaShape
-from kilnlm.config.tree import ModelConfig
-from kilnlm.models.llama import Llama, shape_from_saved
+from kilnlm.config.model import ModelConfig
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime.errors import UserError
+
+# Each of these modules has `build(config)` and `from_saved(config_json)`, and is imported only when it is used.
+_MODULES = {"llama": "llama", "qwen3": "llama", "pmnet": "pmnet", "bit": "bit"}
 
 
 def build_model(config: ModelConfig) -> LanguageModel:
     """The model of a resolved config, with no storage yet."""
+    module = importlib.import_module(f"kilnlm.models.{_MODULES[config.arch]}")
     with torch.device("meta"):
-        return Llama(LlamaShape(**config.own), config.arch)
+        return module.build(config)
 
 
 def config_from_saved(saved: dict[str, Any]) -> ModelConfig:
-    shape = shape_from_saved(saved)
-    if shape is None:
-        raise UserError(
-            f"kilnlm cannot build a model of type {saved.get('model_type')} with this config.json."
-        )
-    return ModelConfig(arch=saved["model_type"], **shape.model_dump(exclude_unset=True))
+    name = _MODULES.get(str(saved.get("model_type")).lower().removeprefix("kilnlm_"))
+    if name and (config := importlib.import_module(f"kilnlm.models.{name}").from_saved(saved)):
+        return config
+    raise UserError(f"kilnlm cannot build a model of type {saved.get('model_type')} with this config.json.")
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

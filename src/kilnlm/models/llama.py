@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kilnlm.config.architectures import LlamaShape
+from kilnlm.config.model import ModelConfig
 from kilnlm.models.attention import Angles, KeyValues, Rotary, rotary_attention
 from kilnlm.models.layers import Embedding, Linear, RMSNorm, add_gated_linear, normed_linear
 from kilnlm.models.loss import HeadLoss
@@ -66,16 +67,17 @@ class Llama(LanguageModel):
         self.shape = shape
         self.model_type, self.vocab_size, width = model_type, shape.vocab_size, shape.hidden_size
         blocks = [Block(shape, qk_norm=model_type == "qwen3") for _ in range(shape.num_hidden_layers)]
+        embedding = Embedding(self.vocab_size, width)
         self.model: Any = nn.ModuleDict(
             {
-                "embed_tokens": Embedding(self.vocab_size, width),
+                "embed_tokens": embedding,
                 "layers": nn.ModuleList(blocks),
                 "norm": RMSNorm(width, shape.rms_norm_eps),
             }
         )
         self.lm_head = Linear(width, self.vocab_size, bias=False)
         if shape.tie_word_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight
+            self.lm_head.weight = embedding.weight
         self.rotary = Rotary(shape.head_dim, shape.rope_theta, shape.rope_scaling)
         self.head_loss = HeadLoss()
 
@@ -129,8 +131,12 @@ class Llama(LanguageModel):
         return header | keys | _STOCK | {"rope_parameters": rope}
 
 
-def shape_from_saved(config: dict[str, Any]) -> LlamaShape | None:
-    """The shape in a transformers `config.json`; None where it has a feature that this model lacks."""
+def build(config: ModelConfig) -> Llama:
+    return Llama(LlamaShape(**config.own), config.arch)
+
+
+def from_saved(config: dict[str, Any]) -> ModelConfig | None:
+    """The model of a transformers `config.json`; None where it has a feature that this model lacks."""
     rope = {"rope_theta": config.get("rope_theta", 10000.0)}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = rope.pop("rope_type", rope.pop("type", "default"))
@@ -157,6 +163,5 @@ def shape_from_saved(config: dict[str, Any]) -> LlamaShape | None:
     given = {
         key: config[key] for key in LlamaShape.model_fields.keys() - _OURS if config.get(key) is not None
     }
-    return LlamaShape.model_validate(
-        defaults | given | {"rope_theta": theta, "rope_scaling": rope if kind == "llama3" else None}
-    )
+    keys = defaults | given | {"rope_theta": theta, "rope_scaling": rope if kind == "llama3" else None}
+    return ModelConfig(arch=config["model_type"], **keys)

@@ -1,6 +1,7 @@
 """What the loop, evaluation and generation ask of a model, whatever its architecture."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -62,6 +63,15 @@ class LanguageModel(nn.Module):
     def saved_config(self) -> dict[str, Any]:
         """The `config.json` that builds this model again."""
         raise NotImplementedError
+
+    def save_code(self, folder: Path) -> None:
+        """Put beside `config.json` any Python files that it names."""
+
+    @property
+    def width(self) -> int:
+        """What the default learning rates, context and precision follow."""
+        tables = (module for module in self.modules() if isinstance(module, nn.Embedding))
+        return next((table.embedding_dim for table in tables), 128)
 
     def blocks(self) -> list[nn.Module]:
         """The repeated units, each of which is sharded, compiled and recomputed as a whole."""

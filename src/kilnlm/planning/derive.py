@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from kilnlm.config.architectures import DecoderShape
+from kilnlm.config.model import SHAPES
 from kilnlm.data.batch import HeldOut, Sampler
 from kilnlm.data.corpus import Corpus
 from kilnlm.models.build import build_model
@@ -36,9 +38,14 @@ def derive(choices: Choices, corpus: Corpus, text_bytes: int | None, world: Worl
     supply = sizes.Supply(corpus.train_tokens if exact else estimate, exact, corpus.longest_row)
     choices.fill("data.layout", corpus.layout, "suits the data")
     tokens = sizes.expected_tokens(choices, supply)
-    width = sizes.choose_shape(choices, tokens)
-    length = sizes.choose_seq_len(choices, supply, width, None)
-    choices.fill("model.max_position_embeddings", length, "the trained length")
+    decoder = issubclass(SHAPES.get(choices["model.arch"] or "llama", object), DecoderShape)
+    if decoder:
+        sizes.choose_shape(choices, tokens)
+    model = build_model(choices.config().model)
+    width = model.width
+    length = sizes.choose_seq_len(choices, supply, width, model.max_length)
+    if decoder:
+        choices.fill("model.max_position_embeddings", length, "the trained length")
     sampler = corpus.sampler(length, choices["seed"] or 0)
     rows = sampler.rows_per_epoch
     sizes.choose_batch_and_steps(choices, tokens, rows)
@@ -52,7 +59,6 @@ def derive(choices: Choices, corpus: Corpus, text_bytes: int | None, world: Worl
     choices.fill("checkpoint.export", "last", "the schedule ends at its best")
 
     config = choices.config()
-    model = build_model(config.model)
     flops = model.flops_per_token(length) * steps * step_tokens
     choose_hardware(
         choices, world, width=width, state_bytes=state_bytes(model, config.optim.name), flops=flops

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from kilnlm.config.files import read_keys
-from kilnlm.config.tree import Config, ModelConfig
+from kilnlm.config.model import ModelConfig
+from kilnlm.config.tree import Config
 from kilnlm.models.build import build_model, config_from_saved, materialise, stored_tensors
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
@@ -38,6 +39,8 @@ def model_description(model: LanguageModel, tokenizer: Tokenizer | None, config:
 @dataclass
 class SavedModel:
     folder: Path
+    trusted: bool = False
+    """Code that comes with the model may run."""
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -127,17 +130,21 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def find_model(name: str | Path) -> SavedModel:
+def find_model(name: str | Path, *, trusted: bool = False) -> SavedModel:
+    return SavedModel(_locate(name), trusted)
+
+
+def _locate(name: str | Path) -> Path:
     path = Path(name).expanduser()
     run = RunFolder(path)
     if run.exists():
-        return SavedModel(run.model if run.model.is_dir() else _newest_whole(run))
+        return run.model if run.model.is_dir() else _newest_whole(run)
     if (path / "state.json").exists() and (damage := Checkpoint(path).damage(skip="optimizer")):
         raise UserError(f"{path} is damaged: {damage}. Use another checkpoint.")
     if (path / "config.json").is_file():
-        return SavedModel(path)
+        return path
     local = path.exists() or (len(path.parts) > 1 and Path(path.parts[0]).exists())
     if local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
         problem = "holds no config.json" if path.exists() else "does not exist"
         raise UserError(f"{name} {problem}. Name a run, a checkpoint, a model folder or a Hub model.")
-    return SavedModel(_download(str(name)))
+    return _download(str(name))

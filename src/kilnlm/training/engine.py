@@ -16,6 +16,7 @@ from kilnlm.data.batch import IGNORE, Batch
 from kilnlm.models.build import build_model, materialise, stored_tensors
 from kilnlm.models.protocol import Output, model_arguments
 from kilnlm.runs.checkpoints import Checkpoint
+from kilnlm.runs.pretrained import load_pretrained
 from kilnlm.runs.saved import copy_tensors
 from kilnlm.runs.saving import Rows
 from kilnlm.runtime import clock, devices
@@ -42,6 +43,8 @@ class Engine:
         if checkpoint:
             for kind, tensors in self.tensors.items():
                 copy_tensors(checkpoint.tensors(kind), tensors, checkpoint.path, self.layout.share)
+        elif config.model.init_from:
+            load_pretrained(self.model, config.model, self.layout.share)
         self._gradients: dict[str, Tensor] = {}
 
     def start(self, state: State) -> None:

@@ -1,11 +1,13 @@
 """What a run shows and logs as it goes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from kilnlm.data.batch import Sampler
 from kilnlm.inference.evaluation import Score, overall, perplexity
 from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.logs import Row
 from kilnlm.runtime import console, devices
 from kilnlm.training.engine import Engine
 from kilnlm.training.state import Outcome, State
@@ -13,9 +15,16 @@ from kilnlm.training.state import Outcome, State
 
 class Monitor:
     def __init__(
-        self, run: RunFolder, engine: Engine, sampler: Sampler, state: State, show: console.Progress
+        self,
+        run: RunFolder,
+        engine: Engine,
+        sampler: Sampler,
+        state: State,
+        show: console.Progress,
+        track: Callable[[Row], None] | None,
     ) -> None:
         self.run, self.world, self.sampler, self.show = run, engine.world, sampler, show
+        self.track = track
         self.steps = engine.config.train.steps
         self.began = self.logged = state.tokens, state.seconds
         peak = devices.peak_flops(devices.device_name(self.world.device))
@@ -65,11 +74,14 @@ class Monitor:
             )
             console.say(f"Step {state.step}: validation loss {row['val_loss']:.4f}{bits}")
         self.run.metrics.append(row)
+        if self.track:
+            self.track(row)
 
 
 def _speed(since: tuple[int, float], state: State) -> float:
     return (state.tokens - since[0]) / max(state.seconds - since[1], 1e-9)
 
 
-def _validation(score: Score, suffix: str) -> dict[str, float | None]:
-    return {f"val_loss{suffix}": score.loss, f"val_bpb{suffix}": score.bits_per_byte}
+def _validation(score: Score, suffix: str) -> dict[str, Any]:
+    figures = {"loss": score.loss, "bpb": score.bits_per_byte, **score.details}
+    return {f"val_{name}{suffix}": value for name, value in figures.items()}

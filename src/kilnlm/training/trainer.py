@@ -33,6 +33,7 @@ from kilnlm.training.recovery import RolledBack, honour_rollbacks, record_rollba
 from kilnlm.training.schedules import lr_factor
 from kilnlm.training.state import Outcome, State
 from kilnlm.training.timing import Deadline
+from kilnlm.training.trackers import open_trackers
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,9 @@ class Trainer:
         self.rollbacks = self.world.by_leader(partial(recorded, run, "rollback"))
         self.feed = stack.enter_context(closing(Feed(data.sampler, self.world, train.micro_batch_size or 1)))
         self.saver = stack.enter_context(closing(Saver(run.checkpoints, self.world, seconds(train.timeout))))
-        self.monitor = Monitor(
-            run, engine, data.sampler, state, stack.enter_context(console.progress("Training"))
-        )
+        track = stack.enter_context(open_trackers(run, self.config, state.step)) if self.world.leads else None
+        show = stack.enter_context(console.progress("Training"))
+        self.monitor = Monitor(run, engine, data.sampler, state, show, track)
         self.stop, self.stop_file = stack.enter_context(stop_requests()), stop_file()
         shares = engine.share_to_save().values()
         self.deadline = Deadline(
@@ -152,6 +153,7 @@ class Trainer:
             write_json(folder / "state.json", snapshot)
             write_json(folder / "config.json", description)
             write_config(folder / "config.yaml", self.config)
+            self.engine.model.save_code(folder)
             if tokenizer:
                 tokenizer.save(folder, add_bos=self.config.data.marks == "bos_eos")
 

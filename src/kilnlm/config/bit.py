@@ -1,0 +1,7 @@
+"""The keys of the bit transformer."""
+
+from kilnlm.config.values import Section
+
+
+class BitShape(Section):
+    pass
