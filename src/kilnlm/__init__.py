@@ -6,19 +6,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kilnlm.api.evaluating import evaluate
     from kilnlm.api.exporting import export
-    from kilnlm.api.plans import plan, recipes
+    from kilnlm.api.plans import plan
     from kilnlm.api.preparing import prepare
+    from kilnlm.api.recipes import recipes
     from kilnlm.api.reports import report
     from kilnlm.api.tasks import evaluate_tasks
     from kilnlm.api.training import Result, resume, train
     from kilnlm.api.using import generate, load, stream
     from kilnlm.config.tree import Config
+    from kilnlm.models.protocol import LanguageModel, Output
     from kilnlm.runtime.errors import KilnError, Stopped, UserError
 
 __version__ = "0.1.0"
 __all__ = [
     "Config",
     "KilnError",
+    "LanguageModel",
+    "Output",
     "Result",
     "Stopped",
     "UserError",
@@ -39,13 +43,15 @@ __all__ = [
 _HOMES = {
     "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),
-    "api.plans": ("plan", "recipes"),
+    "api.plans": ("plan",),
+    "api.recipes": ("recipes",),
     "api.preparing": ("prepare",),
     "api.reports": ("report",),
     "api.tasks": ("evaluate_tasks",),
     "api.training": ("Result", "resume", "train"),
     "api.using": ("generate", "load", "stream"),
     "config.tree": ("Config",),
+    "models.protocol": ("LanguageModel", "Output"),
     "runtime.errors": ("KilnError", "Stopped", "UserError"),
 }
 

@@ -1,14 +1,15 @@
 """`eval`: loss, perplexity and bits per byte."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kilnlm.api.inputs import with_data_stored
 from kilnlm.api.using import context_of, tokenizer_for
 from kilnlm.config.keys import flatten
 from kilnlm.config.tree import Config
+from kilnlm.data.copy_paste import is_copy_paste
 from kilnlm.data.corpus import open_corpus, survey
 from kilnlm.inference.evaluation import Score, overall, score
 from kilnlm.runs.saved import find_model
@@ -20,6 +21,7 @@ _EVAL_KEYS = (
     "data.",
     "tokenizer",
     "eval.max_tokens",
+    "eval.by_distance",
     "train.seq_len",
     "train.micro_batch_size",
     "train.device",
@@ -36,13 +38,13 @@ def _figures(result: Score) -> dict[str, Any]:
 def evaluate(
     model: str | Path,
     /,
-    data: str | Path | Sequence[str | Path] | None = None,
+    data: Any = None,
     *,
     trust_remote_code: bool = False,
     **keys: Any,
 ) -> dict[str, Any]:
     """Score all of `data`, in windows of the trained length. Returns what `kilnlm eval --json` prints."""
-    keys = flatten(keys if data is None else keys | {"data": data})
+    keys = with_data_stored(flatten(keys if data is None else keys | {"data": data}))
     config = Config(**keys)
     if unused := [key for key in keys if not key.startswith(_EVAL_KEYS)]:
         raise UserError(
@@ -77,12 +79,17 @@ def evaluate(
         )
     rows = config.train.micro_batch_size or max(1, 4096 // length)
     precision = "fp32" if config.train.precision == "auto" else config.train.precision
+    by_distance = config.eval.by_distance
+    if by_distance is None:
+        by_distance = saved.training.get("by_distance") or all(is_copy_paste(one.path) for one in sources)
     scores = {}
     only_held_out = reading.model_copy(update={"train": [], "val": sources, "weights": None, "stream": False})
     with open_corpus(only_held_out, tokenizer, vocab_size=network.vocab_size) as corpus:
         for name, held_out in corpus.held_out(length, config.eval.max_tokens).items():
             with console.progress(f"Scoring {name}") as show, devices.autocast(world.device, precision):
-                scores[name] = score(network, held_out, world, rows, lambda done: show(done, ""))
+                scores[name] = score(
+                    network, held_out, world, rows, lambda done: show(done, ""), by_distance=by_distance
+                )
     if not overall(scores).tokens:
         raise UserError("The data holds no token to predict. Give more text.")
     return _figures(overall(scores)) | {

@@ -5,14 +5,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from kilnlm.config.files import read_keys
+from kilnlm.config.built_in import given_way, without_aliases
+from kilnlm.config.files import is_built_in, read_keys
 from kilnlm.config.keys import flatten
 from kilnlm.config.tree import Config, overlay
+from kilnlm.data.copy_paste import is_copy_paste
 from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
-from kilnlm.data.sources import is_virtual
+from kilnlm.data.in_memory import as_sources
 from kilnlm.data.text import is_hub_source
-from kilnlm.planning import sizes
-from kilnlm.planning.architecture import choose_vocabulary
+from kilnlm.planning import budget, sizes
 from kilnlm.planning.choices import Choices
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
@@ -22,11 +23,21 @@ Recipe = Config | dict[str, Any] | str | Path | None
 
 def as_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     """`keys` laid over a config, a dict of keys, a built-in recipe or a YAML file."""
+    keys = flatten(keys)
     if isinstance(recipe, str | Path):
         base = read_keys(recipe)
     else:
         base = recipe.given() if isinstance(recipe, Config) else flatten(recipe or {})
-    return Config(**overlay(base, flatten(keys)))
+    if is_built_in(recipe):
+        keys = without_aliases(str(recipe), keys)
+        base = given_way(str(recipe), base, keys)
+    merged = overlay(base, keys)
+    return Config(**with_data_stored(merged))
+
+
+def with_data_stored(keys: dict[str, Any]) -> dict[str, Any]:
+    sources = {key: keys[key] for key in ("data.train", "data.val") if key in keys}
+    return keys | {key: as_sources(value, keys.get("data.cache_dir")) for key, value in sources.items()}
 
 
 def anchored(config: Config) -> Config:
@@ -37,9 +48,16 @@ def anchored(config: Config) -> Config:
 
     keys = config.given()
     for source in (*keys.get("data.train", ()), *keys.get("data.val", ())):
-        if not is_hub_source(source["path"]) and not is_virtual(source["path"]):
+        if not is_hub_source(source["path"]) and not is_copy_paste(source["path"]):
             source["path"] = absolute(source["path"])
-    for key in ("tokenizer", "data.cache_dir", "model.init_from", "model.config", "model.overrides"):
+    for key in (
+        "tokenizer",
+        "branch_from",
+        "data.cache_dir",
+        "model.init_from",
+        "model.config",
+        "model.overrides",
+    ):
         if keys.get(key) and (key == "data.cache_dir" or Path(keys[key]).expanduser().exists()):
             keys[key] = absolute(keys[key])
     file, _, name = keys.get("model.arch", "").rpartition(":")
@@ -53,13 +71,23 @@ def survey_data(config: Config) -> Survey:
         raise UserError(
             "There is no training data. Give --data and a file, a folder, a glob or a Hub data set."
         )
-    return survey(config.data)
+    try:
+        return survey(config.data)
+    except UserError as error:
+        if "--data" in str(error):
+            raise
+        raise UserError(f"{error} --data and --val name other data.") from None
 
 
 def find_tokenizer(choices: Choices, found: Survey) -> Tokenizer | None:
     """None where the data is token ids and only `model.vocab_size` is given."""
     if found.needs_tokenizer:
-        sizes.choose_tokenizer(choices, found.text_bytes)
+        tokens = (
+            budget.rough_tokens(choices) if choices.speed and choices["budget"] else choices["train.tokens"]
+        )
+        sizes.choose_tokenizer(choices, found.text_bytes, tokens)
+    elif found.rows:
+        choices.fill("tokenizer", "byt5", "the copy-paste task's")
     if (spec := choices["tokenizer"]) is None:
         return None
     if spec.startswith("bpe:") and spec[4:].isdigit():
@@ -68,8 +96,8 @@ def find_tokenizer(choices: Choices, found: Survey) -> Tokenizer | None:
 
 
 def open_data(choices: Choices, tokenizer: Tokenizer | None) -> AbstractContextManager[Corpus]:
+    sizes.choose_vocabulary(choices, tokenizer.vocab_size if tokenizer else None)
     if tokenizer:
-        choose_vocabulary(choices, tokenizer.vocab_size)
         sizes.check_vocabulary(choices, tokenizer.vocab_size)
     elif not choices["model.vocab_size"]:
         raise UserError("The data is token ids. Give the --tokenizer that made them, or --model.vocab_size.")

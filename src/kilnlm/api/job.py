@@ -5,23 +5,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from kilnlm.api.finishing import finish
 from kilnlm.api.inputs import find_tokenizer, open_data, survey_data
 from kilnlm.config.tree import Config
 from kilnlm.config.values import seconds
-from kilnlm.data.corpus import Survey, resolve_tokenizer
-from kilnlm.exporters.hf import export_hf
-from kilnlm.planning.architecture import adopt_architecture
+from kilnlm.data.corpus import resolve_tokenizer
+from kilnlm.models.build import count_parameters
+from kilnlm.planning.architecture import adopt_architecture, warn_of_another_tokenizer
+from kilnlm.planning.branching import branch_keys, branched, fitted_context_warmup
 from kilnlm.planning.choices import Choices
 from kilnlm.planning.continuing import content_differences, inherited_keys, refuse_another_run
 from kilnlm.planning.derive import derive
-from kilnlm.planning.hardware import describe_hardware
-from kilnlm.reporting import leave_report
+from kilnlm.planning.hardware import Machine, choose_threads
+from kilnlm.planning.speed import Speed
+from kilnlm.reporting.curves import warm_up_plotting
+from kilnlm.reporting.page import leave_report
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import Record, RunFolder
-from kilnlm.runs.saved import SavedModel
 from kilnlm.runtime import console, devices
-from kilnlm.runtime.errors import KilnError, UserError
+from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.files import atomic_folder
 from kilnlm.runtime.launch import Placement
 from kilnlm.runtime.world import World, join
@@ -36,50 +40,68 @@ from kilnlm.training.trainer import Data, Trainer
 
 
 def run_job(run: RunFolder, config: Config, place: Placement) -> None:
-    found = survey_data(config)
     with ExitStack() as lock:
         with join(devices.device_type(config.train.device), place, seconds(config.train.timeout)) as world:
             world.by_leader(lambda: lock.enter_context(run.locked()))
             with ExitStack() as stack:
-                job = _Job(run, config, world, found, stack)
-                state = job.train()
-        if world.leads:  # from files alone, so the other ranks need not wait
-            job.finish(state)
+                job = _Job(run, config, world, stack)
+                try:
+                    state = job.train()
+                except KilnError as error:
+                    # One that was asked to stop may have only moments left.
+                    if world.leads and run.metrics.last() and not isinstance(error, Stopped | UserError):
+                        leave_report(run)
+                    raise
+        if world.leads:
+            finish(run, state)
 
 
 class _Job:
-    def __init__(self, run: RunFolder, config: Config, world: World, found: Survey, stack: ExitStack) -> None:
-        self.run, self.world = run, world
-        hardware = describe_hardware(world)
+    def __init__(self, run: RunFolder, config: Config, world: World, stack: ExitStack) -> None:
+        self.run, self.world, machine = run, world, Machine.of(world)
         earlier = world.by_leader(lambda: run.record() if run.exists() else None)
-        keys = world.by_leader(lambda: inherited_keys(run, config, hardware) if earlier else config.given())
-        self.choices = choices = Choices(keys)
-        if not earlier:
+        self.resuming = earlier is not None
+        self.choices = choices = Choices(world.by_leader(partial(self._keys, config, machine)))
+        choices.is_new = not earlier
+        found = survey_data(choices.config())
+        devices.tune(world.device, choose_threads(choices, machine))
+        if choices["budget"]:
+            warm_up_plotting()  # now, as its first use on a machine can take seconds
+            choices.speed = world.by_leader(partial(Speed.measured, world.device, machine))
+        if from_the_start := not earlier and not config.branch_from:
             adopt_architecture(choices)
         tokenizer = self._stored_tokenizer(earlier) if earlier else find_tokenizer(choices, found)
+        if from_the_start:
+            warn_of_another_tokenizer(choices.config().model, tokenizer)
         corpus = stack.enter_context(open_data(choices, tokenizer))
         content = corpus.identity() | ({"the tokenizer": tokenizer.fingerprint} if tokenizer else {})
         if earlier:
             refuse_another_run(run, content_differences(earlier, content))
-        model, sampler, held_out = derive(choices, corpus, found.text_bytes, world)
-        choices.keys = world.by_leader(lambda: choices.keys)  # nodes may differ; the first one decides
+        model, sampler, held_out, steps = derive(choices, corpus, tokenizer, found.text_bytes, machine)
+        if config.branch_from and not earlier and config.train.context_warmup is None:
+            choices.keys["train.context_warmup"] = fitted_context_warmup(choices.config(), sampler, steps)
+        choices.keys, steps = world.by_leader(
+            lambda: (choices.keys, steps)
+        )  # nodes may differ; the first decides
 
-        resolved, parameters = choices.config(), sum(parameter.numel() for parameter in model.parameters())
         self.record = replace(
             earlier or Record({}),
             given=config.given(),
             content=content,
-            hardware=hardware,
+            hardware=machine.described(),
             data=corpus.summary(),
-            parameters=parameters,
+            parameters=count_parameters(model),
         )
-        self.data = Data(sampler, held_out, tokenizer)
-        if resolved.checkpoint.export == "best" and not self.data.held_out:
+        self.data = Data(sampler, held_out, tokenizer, steps)
+        if choices["checkpoint.export"] == "best" and not held_out:
             raise UserError(
                 "checkpoint.export is best, but nothing is held out. Give --val, or a data.val_fraction."
             )
-        devices.tune(world.device, resolved.train.threads or 1)
-        self.resuming = earlier is not None
+
+    def _keys(self, config: Config, machine: Machine) -> dict[str, Any]:
+        if self.resuming:
+            return inherited_keys(self.run, config, machine.described())
+        return branch_keys(config) if config.branch_from else config.given()
 
     def _stored_tokenizer(self, earlier: Record) -> Tokenizer | None:
         """The run's own copy serves, unless the command names one that may have changed."""
@@ -97,6 +119,17 @@ class _Job:
     def train(self) -> State:
         while True:
             checkpoint, state = newest_good(self.run, self.world) if self.resuming else (None, State())
+            if checkpoint is None and (origin := self.choices["branch_from"]):
+                arguments = (
+                    self.choices.config(),
+                    self.record.content,
+                    self.data.sampler,
+                    self.data.expected_steps,
+                )
+                checkpoint, state = (
+                    Checkpoint(Path(origin)),
+                    self.world.by_leader(partial(branched, *arguments)),
+                )
             if state.progress >= 1:
                 console.say(f"{self.run.path} has finished its {state.step} steps already.")
                 return state
@@ -111,13 +144,16 @@ class _Job:
         try:
             engine = Engine(self.choices.config(), self.world, checkpoint)
             if not checkpoint:
-                preflight(engine, self.data.sampler.batch(range(1)))
+                preflight(engine)
             self._choose_micro_batch(engine)
             engine.config = self.choices.config()
             self.world.by_leader(partial(self._begin, engine.config, state))
             engine.start(state)
             with ExitStack() as stack:
-                train_to_the_end(Trainer(self.run, engine, self.data, state, stack))
+                trainer = Trainer(self.run, engine, self.data, state, stack)
+                if checkpoint and checkpoint.path.parent != self.run.checkpoints:
+                    trainer.save(regular=True)  # so that a branch outlives its origin
+                train_to_the_end(trainer)
         except (RuntimeError, MemoryError) as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -167,32 +203,4 @@ class _Job:
         verb = f"Resuming {run.path} from step {state.step}:" if self.resuming else "Training"
         console.say(
             f"{verb} {console.count(record.parameters)} parameters on {self.world.size} x {record.hardware['device']}."
-        )
-
-    def finish(self, state: State) -> None:
-        run = self.run
-        if not state.updates:
-            raise KilnError(f"Every step was skipped, so nothing was learnt. {run.events.path} says why.")
-        source = Checkpoint.at(run.checkpoints, state.step)
-        if self.choices["checkpoint.export"] == "best" and state.best_step:
-            best = Checkpoint.at(run.checkpoints, state.best_step)
-            if damage := best.damage(skip="optimizer"):
-                console.warn(
-                    f"The best checkpoint, {best.path}, cannot be used ({damage}), so the last one is."
-                )
-            source = source if damage else best
-        if not source.path.exists():
-            raise KilnError(
-                "The last weights are not finite, so there is no model. Train with a lower --optim.lr."
-            )
-        exported = recorded(run, "export")
-        if not run.model.exists() or not exported or exported[-1]["step"] != source.step:
-            export_hf(SavedModel(source.path, trusted=True), run.model)
-            run.note("export", source.step)
-        leave_report(run)
-        skipped = f", {state.step - state.updates} of them skipped" if state.step > state.updates else ""
-        console.say(
-            f"Trained for {state.step} steps{skipped}: {console.count(state.tokens)} tokens, "
-            f"{run.metrics.last().get('epochs', 0):.3g} epochs, in {console.duration(state.seconds)}. "
-            f"The model of step {source.step} is in {run.model}."
         )

@@ -5,12 +5,22 @@ from typing import Any
 from kilnlm.api.inputs import Recipe, anchored, as_config, find_tokenizer, open_data, survey_data
 from kilnlm.planning.choices import Choices
 from kilnlm.runtime import console
+from kilnlm.runtime.launch import follow_launcher, launch, placement
 
 
 def prepare(config: Recipe = None, /, **keys: Any) -> dict[str, Any]:
     """Tokenise all the data into the cache, and return what `kilnlm prepare --json` prints."""
     whole = anchored(as_config(config, keys | {"data.stream": False}))
+    follow_launcher()
+    if place := placement():
+        console.mute(place.rank > 0)
+    elif (whole.devices or 1) > 1:
+        launch("prepare", whole.devices or 1, whole.given())  # the ranks split the files, and fill the cache
     choices = Choices(whole.given())
+    if whole.model.init_from or whole.model.arch in ("hf", "bit"):  # these bring their own tokenizer
+        from kilnlm.planning.architecture import adopt_architecture
+
+        adopt_architecture(choices)
     tokenizer = find_tokenizer(choices, survey_data(whole))
     for line in choices.lines():
         console.say(line)

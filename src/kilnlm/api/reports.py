@@ -2,6 +2,19 @@
 
 from pathlib import Path
 
+from kilnlm.reporting.page import write_report
+from kilnlm.runs.folder import RunFolder
+from kilnlm.runtime.errors import UserError
+
 
 def report(*runs: str | Path, to: str | Path | None = None) -> Path:
-    raise NotImplementedError
+    """Write the page, and its curves as a PNG beside it. Several runs are overlaid."""
+    if not runs:
+        raise UserError("There is nothing to report on. Name a run's folder.")
+    folders = [RunFolder(run).existing() for run in runs]
+    page = Path(to).expanduser() if to else folders[0].report if len(runs) == 1 else Path("comparison.html")
+    if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--to is {page}. Give a file name that ends in .html.")
+    page.parent.mkdir(parents=True, exist_ok=True)
+    write_report(folders, page)
+    return page

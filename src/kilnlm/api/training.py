@@ -9,6 +9,7 @@ from kilnlm.api.inputs import Recipe, anchored, as_config
 from kilnlm.config.tree import Config
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import clock, console
+from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.launch import Placement, follow_launcher, launch, placement
 
 
@@ -40,12 +41,14 @@ def train(config: Recipe = None, /, **keys: Any) -> Result:
     clock.start()
     follow_launcher()
     wanted = anchored(as_config(config, keys))
+    if wanted.out is None and wanted.branch_from:
+        raise UserError("A branch needs a folder of its own. Give --out.")
     if wanted.out is None:
         wanted = wanted.updated({"out": _default_out(wanted)})
         console.say(f"The run's folder is {wanted.out}; --out names another.")
     run, place = RunFolder(wanted.out or ""), placement()
     if place is None and (count := _ranks_to_start(wanted)) > 1:
-        launch(count, wanted.given())
+        launch("train", count, wanted.given())
     else:
         from kilnlm.api.job import run_job
 

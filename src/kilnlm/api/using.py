@@ -62,7 +62,15 @@ def stream(
     return decode_stream(
         codec,
         start,
-        continue_ids(network, start, count, sampling, vocab_size=codec.vocab_size, context=context),
+        continue_ids(
+            network,
+            start,
+            count,
+            sampling,
+            vocab_size=codec.vocab_size,
+            context=context,
+            unit=codec.ids_per_symbol,
+        ),
     )
 
 

@@ -7,9 +7,10 @@ from argparse import Namespace
 from typing import Any
 
 import kilnlm
+from kilnlm.cli.tables import describe_plan, describe_recall
 from kilnlm.config.options import parse_options
 from kilnlm.runtime import console
-from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.launch import placement
 
 
@@ -49,6 +50,28 @@ def prepare(arguments: Namespace, options: list[str]) -> None:
     _print_once(json.dumps(check, indent=2) if arguments.json else describe(check))
 
 
+def plan(arguments: Namespace, options: list[str]) -> None:
+    result = kilnlm.plan(arguments.recipe, gpu=arguments.gpu, **parse_options(options))
+    if arguments.json:
+        _print_json(result)
+    else:
+        _print(describe_plan(result))
+    for warning in result["warnings"]:
+        console.warn(warning)
+
+
+def recipes(arguments: Namespace, options: list[str]) -> None:
+    texts = kilnlm.recipes()
+    if arguments.name is None:
+        for name, text in texts.items():
+            _print(f"{name:<22}{text.splitlines()[0].removeprefix('# ')}")
+    elif arguments.name in texts:
+        _print(texts[arguments.name], end="")
+    else:
+        hint = did_you_mean(arguments.name, texts)
+        raise UserError(f"There is no recipe {arguments.name}.{hint} `kilnlm recipes` lists them.")
+
+
 def _eval_tasks(arguments: Namespace, options: list[str]) -> None:
     keys = parse_options(options)
     device = keys.pop("train.device", "auto")
@@ -82,6 +105,8 @@ def eval(arguments: Namespace, options: list[str]) -> None:
         bits = f"  bits per byte {figures['bits_per_byte']:.4f}" if figures["bits_per_byte"] else ""
         line = f"loss {figures['loss']:.4f}  perplexity {figures['perplexity']:.2f}{bits}  tokens {figures['tokens']:,}"
         _print(f"{name}: {line}" if name else line)
+    if "by_distance" in result:
+        _print(describe_recall(result))
 
 
 def generate(arguments: Namespace, options: list[str]) -> None:

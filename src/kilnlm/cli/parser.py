@@ -15,7 +15,8 @@ _KEYS = """Every config key is an option, and beats the recipe. `kilnlm keys` li
   --budget 10m         the time to spend; model and settings are chosen to fit
   --train.tokens N     the length of the run; or --train.steps, --train.epochs
   --tokenizer NAME     bpe:N, bytes, a Hub name, a folder or a tokenizer.json
-  --devices N          local processes to start"""
+  --devices N          local processes to start
+  --from CHECKPOINT    branch a run with its full state: cool it down now, or extend it"""
 _MODEL = "a run, a checkpoint, a model folder or a Hub name"
 _TAKE_RECIPE = ("train", "prepare", "plan")
 _TAKE_KEYS = (*_TAKE_RECIPE, "resume", "eval")
@@ -60,12 +61,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             added.add_argument("--json", action="store_true", help="print one JSON object")
         return added
 
-    verb("train", "prepare, train and export; the same command again resumes").add_argument(
-        "--from",
-        dest="branch_from",
-        metavar="CHECKPOINT",
-        help="branch a run: cool it down now, or extend it",
-    )
+    verb("train", "prepare, train and export; the same command again resumes")
     verb("resume", "go on from a run's stored config", "RUN")
     verb("prepare", "tokenise only, and describe the data")
     verb("plan", "parameters, tokens, steps, memory, disk and time; trains nothing").add_argument(

@@ -96,6 +96,10 @@ def recipes() -> dict[str, str]:
     }
 
 
+def is_built_in(recipe: object) -> bool:
+    return isinstance(recipe, str) and not Path(recipe).is_file() and recipe in recipes()
+
+
 def read_keys(recipe: str | Path) -> dict[str, Any]:
     """The dotted keys of a built-in recipe or a YAML file."""
     path = Path(recipe).expanduser()

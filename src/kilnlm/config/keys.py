@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from kilnlm.config.values import parse_count, parse_real
 from kilnlm.runtime.errors import UserError, did_you_mean
 
-_SHORT = {"data": "data.train", "val": "data.val"}
+_SHORT = {"data": "data.train", "val": "data.val", "from": "branch_from"}
 
 
 def canonical(key: str) -> str:

@@ -32,6 +32,8 @@ class ModelConfig(Section):
     """For `hf`: the Hub name, folder or `config.json` that defines the architecture."""
     overrides: PathText | None = None
     """For `hf`: a JSON file of values to change in that config."""
+    definition: str | None = None
+    """For `hf`: that config as JSON text. It is filled in, so that a resume needs neither file."""
     trust_remote_code: bool = Field(default=False, json_schema_extra=FREE)
     """Run the Python code that comes with a model."""
 
@@ -43,6 +45,13 @@ class ModelConfig(Section):
                 f"model.arch is {self.arch!r}, which is none of {', '.join(names)} or module:Class."
                 + did_you_mean(self.arch, names)
             )
+        if self.arch != "hf" and (self.config or self.overrides):
+            raise ValueError(
+                "model.config and model.overrides serve model.arch hf alone. Set --model.arch hf."
+            )
+        if self.init_from and "arch" not in self.model_fields_set:  # not known until that model is read
+            own.update(loosely_typed(own))
+            return self
         shape = SHAPES.get(self.arch)
         try:
             own.update(shape(**own).model_dump(exclude_unset=True) if shape else loosely_typed(own))

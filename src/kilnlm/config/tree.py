@@ -87,6 +87,8 @@ class OptimConfig(Section):
     """Added to AdamW's denominator."""
     weight_decay: Real | None = None
     """Decoupled weight decay. Gains and biases never get it, nor under `muon` the embedding and the head."""
+    average: Share | None = None
+    """The finished weights are a moving average over about this last share of the run. 0 takes the last step's."""
     clip: Real = 1.0
     """The largest norm of the whole gradient. 0 does not clip."""
     schedule: Literal["wsd", "cosine", "linear", "constant", "onecycle"] = "wsd"
@@ -117,6 +119,8 @@ class EvalConfig(Section):
     """Steps, or a duration, between evaluations. By default they take a few percent of the run."""
     max_tokens: Count | None = None
     """Validation tokens of each source that an evaluation scores, spread evenly over it."""
+    by_distance: bool | None = None
+    """Also score accuracy by the distance of a copy. By default for `copy-paste` data alone."""
 
 
 class LogConfig(Section):
@@ -129,7 +133,7 @@ class LogConfig(Section):
     prompts: Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = (
         Field(default=[])
     )
-    """Continued greedily at each evaluation, into `samples.jsonl`."""
+    """Continued greedily at each evaluation, into `samples.jsonl`. By default, the start of the held-out text."""
     sample_tokens: Count = 48
     """The length of each such continuation."""
 
@@ -159,6 +163,8 @@ class Config(Section):
     tokenizer: PathText | None = Field(default=None, json_schema_extra=CONTENT)
     """`bpe:N` (trained on the data), `bytes`, `byt5`, `bits`, a Hub name, a folder or a `tokenizer.json`.
     By default `bpe:N`, with N to suit the amount of text."""
+    branch_from: PathText | None = None
+    """A run or a checkpoint to go on from with its full state; `--from` for short."""
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)

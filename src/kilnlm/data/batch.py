@@ -23,6 +23,18 @@ class Batch:
     documents: NDArray[np.int64] | None = None
     """[rows, length]: the number of each input's document within its row, from 0, under document masking."""
 
+    def in_pieces(self, length: int) -> "Batch":
+        """The same inputs and targets, with each row cut into rows of `length`."""
+        if length == self.inputs.shape[1]:
+            return self
+        starts = np.arange(0, self.inputs.shape[1], length)
+        return Batch(
+            self.inputs.reshape(-1, length),
+            self.targets.reshape(-1, length),
+            (self.lengths[:, None] - starts).clip(0, length).ravel(),
+            None if self.documents is None else self.documents.reshape(-1, length),
+        )
+
 
 class Sampler(Protocol):
     """The endless sequence of training rows: a pure function of the data, the seed and the position."""

@@ -20,7 +20,7 @@ from kilnlm.runtime.files import UNFINISHED, read_json, remove_folder, write_jso
 # Part of every name, so that a release never reads an entry in another release's format.
 FORMAT_VERSION = 1
 _MARKER = "entry.json"
-_NAME = re.compile(r"(tokens|tokenizer)-[0-9a-f]{20}")
+_NAME = re.compile(r"(tokens|tokenizer|given)-[0-9a-f]{20}")
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def row_losses(store: Store, cutter: Cutter) -> dict[str, int]:
     """What cutting the store into rows leaves out."""
     if cutter.layout == "packed":
         rows = cutter.count(store)
-        return {"cut_rows": 0, "unused_tokens": store.tokens - (rows and rows * cutter.seq_len + 1)}
+        return {"cut_rows": 0, "unused_tokens": store.tokens - (rows and rows * cutter.stride + 1)}
     cut = unused = 0
     if store.longest() > cutter.seq_len + 1:
         for lengths in store.document_lengths():

@@ -178,7 +178,8 @@ class Corpus:
         return [source.so_far() if isinstance(source, Stream) else source for source in self._opened]
 
     def _cutter(self, seq_len: int) -> Cutter:
-        return Cutter(self.layout, seq_len, self._vocab_size, self._data.mask_documents)
+        unit = self._tokenizer.ids_per_symbol if self._tokenizer else 1
+        return Cutter(self.layout, seq_len, self._vocab_size, self._data.mask_documents, unit)
 
     def _check_boundaries(self, sources: list[Tokenised]) -> None:
         for source in (source for source in sources if not source.whole.indexed):

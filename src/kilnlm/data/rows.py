@@ -23,19 +23,24 @@ class Cutter:
     seq_len: int
     vocab_size: int
     mask_documents: bool
+    ids_per_symbol: int = 1
+
+    @property
+    def stride(self) -> int:
+        """The targets of a packed row: whole symbols, so that no row starts in the middle of one."""
+        return self.seq_len // self.ids_per_symbol * self.ids_per_symbol or self.seq_len
 
     def count(self, store: Store, *, partial: bool = False) -> int:
         """The rows in a store. `partial` includes a last packed row that has to be padded."""
         if self.layout == "rows":
             return store.documents
-        return max(0, store.tokens - 1 + (self.seq_len - 1) * partial) // self.seq_len
+        return max(0, store.tokens - 1 + (self.stride - 1) * partial) // self.stride
 
     def bounds(self, store: Store, row: int) -> tuple[int, int]:
         if self.layout == "rows":
-            start, limit = store.document_end(row - 1), store.document_end(row)
-        else:
-            start, limit = row * self.seq_len, store.tokens
-        return start, min(limit, start + self.seq_len + 1)
+            start = store.document_end(row - 1)
+            return start, min(store.document_end(row), start + self.seq_len + 1)
+        return row * self.stride, min(store.tokens, (row + 1) * self.stride + 1)
 
     def batch(self, rows: Sequence[Row]) -> Batch:
         shape = (len(rows), self.seq_len + 1)
@@ -109,7 +114,7 @@ class HeldOutRows:
 def mean_row_tokens(store: Store, cutter: Cutter) -> float:
     """The inputs in an average row, padding aside, from an even sample."""
     if cutter.layout == "packed":
-        return cutter.seq_len
+        return cutter.stride
     rows = cutter.count(store)
     bounds = [cutter.bounds(store, row) for row in range(0, rows, max(1, rows // 1000))]
     return max(1.0, sum(stop - start - 1 for start, stop in bounds) / max(1, len(bounds)))

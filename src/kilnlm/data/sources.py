@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from kilnlm.config.data import DataConfig, ReadOptions, Source
+from kilnlm.data.copy_paste import CopyPaste, is_copy_paste
 from kilnlm.data.text import Input, find_inputs
 from kilnlm.data.text.fields import IDS
 from kilnlm.data.text.inputs import FileInput
@@ -26,10 +27,9 @@ class Located:
 
     @property
     def is_text(self) -> bool:
-        field = (
-            first.layout().field if isinstance(first := next(iter(self.inputs), None), FileInput) else None
-        )
-        return bool(self.inputs) and (field is None or field.name != IDS)
+        first = next(iter(self.inputs), None)
+        field = first.layout().field if isinstance(first, FileInput) else None
+        return not isinstance(first, CopyPaste | None) and (field is None or field.name != IDS)
 
     @property
     def text_bytes(self) -> int | None:
@@ -51,8 +51,12 @@ def locate(data: DataConfig, *, validation: bool) -> list[Located]:
     names = [source.name or PurePath(source.path).name or source.path for source in sources]
     located = []
     for number, (source, name) in enumerate(zip(sources, names, strict=True), 1):
-        token_files = find_token_files(source, validation=validation)
-        inputs = [] if token_files else find_inputs(source, validation=validation)
+        token_files: dict[Path, Format] = {}
+        if is_copy_paste(source.path):
+            inputs: list[Input] = [CopyPaste(source.path, validation=validation)]
+        else:
+            token_files = find_token_files(source, validation=validation)
+            inputs = [] if token_files else find_inputs(source, validation=validation)
         located.append(
             Located(name if names.count(name) == 1 else f"{name} ({number})", source, token_files, inputs)
         )
@@ -65,18 +69,20 @@ class Survey:
     """A rough estimate of the training text."""
     needs_tokenizer: bool
     """False when all training sources are token files or rows of ids."""
+    in_place: bool
+    """All training sources are token files, which cost nothing to open."""
+    rows: int | None
+    """Known beforehand where all training sources are generated."""
 
 
 def survey(data: DataConfig) -> Survey:
     """A quick look at the sources, which also finds those that are missing or unreadable."""
     train, val = locate(data, validation=False), locate(data, validation=True)
     sizes = [source.text_bytes for source in train]
+    generated = [one.rows for source in train for one in source.inputs if isinstance(one, CopyPaste)]
     return Survey(
+        in_place=all(source.token_files for source in train),
+        rows=sum(generated) if len(generated) == len(train) else None,
         text_bytes=None if None in sizes else sum(filter(None, sizes)),
         needs_tokenizer=any(source.is_text for source in train or val),
     )
-
-
-def is_virtual(path: str) -> bool:
-    """Whether a source names data that is generated, and so is no path to make absolute."""
-    return False

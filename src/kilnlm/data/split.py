@@ -41,6 +41,7 @@ def split(
         return kept, held, True
     if total and tokenizer:
         cut = _start_of_tail(both, int(total * fraction), tokenizer.byte_lengths())
+        cut += -cut % tokenizer.ids_per_symbol
     else:
         cut = both.tokens - int(both.tokens * fraction)
     if both.indexed:

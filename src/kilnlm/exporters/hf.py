@@ -1,16 +1,18 @@
 """A folder that transformers 4.57 and 5 load alike."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kilnlm.exporters.card import CARD, model_card
 from kilnlm.runs.saved import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.devices import free_memory
 from kilnlm.runtime.errors import KilnError, UserError, require
-from kilnlm.runtime.files import atomic_folder, write_json
+from kilnlm.runtime.files import atomic_folder, write_json, write_text
 from kilnlm.runtime.tensors import Spec, write_tensors
 
 SHARD_BYTES = 5_000_000_000
@@ -51,6 +53,8 @@ def export_hf(
     verify: bool = False,
 ) -> None:
     """Write, reload and compare; only then does the folder get its name. `verify` asks transformers too."""
+    if verify and source.needs_kilnlm:
+        raise UserError(f"transformers has no {source.description['model_type']} model. Leave out --verify.")
     stored = getattr(torch, dtype)
     specs = {
         name: Spec(spec.shape, stored if spec.dtype.is_floating_point else spec.dtype)
@@ -71,9 +75,12 @@ def export_hf(
         write_json(draft / "generation_config.json", {key: description.get(key) for key in _SPECIAL_IDS})
         if source.tokenizer:
             source.tokenizer.save(draft, add_bos=source.training.get("marks") == "bos_eos")
-        _check_reloaded(source, SavedModel(draft))
+        for code in source.folder.glob("*.py"):
+            shutil.copyfile(code, draft / code.name)
+        write_text(draft / CARD, model_card(source))
+        _check_reloaded(source, SavedModel(draft, source.trusted))
         if verify:
-            _check_in_transformers(SavedModel(draft))
+            _check_in_transformers(SavedModel(draft, source.trusted))
 
 
 def _probe(saved: SavedModel) -> tuple[Tensor, Tensor]:
@@ -96,7 +103,7 @@ def _check_reloaded(source: SavedModel, exported: SavedModel) -> None:
             raise UserError(f"{name} does not fit float16. Export with --dtype bfloat16 or float32.")
     if source.tokenizer and getattr(exported.tokenizer, "fingerprint", None) != source.tokenizer.fingerprint:
         raise KilnError("The export's tokenizer differs from the source's, so it was dropped.")
-    # A model that is trained sharded may be too large to run on one host.
+    # Running a large model would take more memory than a rank needed to train it.
     size = sum(spec.nbytes for spec in source.weights.specs.values())
     if exported.weights.specs == source.weights.specs and size < min(
         2e9, free_memory(torch.device("cpu")) / 2
@@ -110,15 +117,17 @@ def _check_in_transformers(exported: SavedModel) -> None:
     transformers = require("transformers", "export --verify")
     ids, ours = _probe(exported)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-        exported.folder, dtype=torch.float32, output_loading_info=True
+        exported.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=exported.trusted
     )
     with torch.no_grad():
         gap = (theirs(ids).logits - ours).abs().max().item()
     problems = [f"{kind.replace('_', ' ')}: {sorted(names)}" for kind, names in report.items() if names]
     if not gap <= 1e-4 * max(1.0, ours.abs().max().item()):
         problems.append(f"logits differ by {gap:.2g}")
-    if exported.tokenizer:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(exported.folder)
+    if (exported.folder / "tokenizer.json").exists() and exported.tokenizer:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            exported.folder, trust_remote_code=exported.trusted
+        )
         if tokenizer.encode(_PROBE_TEXT, add_special_tokens=False) != exported.tokenizer.encode(_PROBE_TEXT):
             problems.append("its tokenizer gives other ids")
     if problems:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from kilnlm.data.batch import IGNORE, Batch, HeldOut, spans
+from kilnlm.inference.recall import Recall
 from kilnlm.models.protocol import LanguageModel, model_arguments
 from kilnlm.runtime.world import World
 
@@ -44,6 +45,7 @@ def overall(scores: Mapping[str, Score]) -> Score:
         sum(score.nats for score in scores.values()),
         sum(score.tokens for score in scores.values()),
         None if None in sizes else sum(size or 0 for size in sizes),
+        next(iter(scores.values())).details if len(scores) == 1 else {},
     )
 
 
@@ -78,12 +80,17 @@ def score(
     world: World,
     micro_batch_size: int,
     report: Callable[[float], None] = lambda done: None,
+    *,
+    by_distance: bool = False,
 ) -> Score:
+    recall = Recall(model, world) if by_distance else None
     losses, tokens = [torch.zeros((), device=world.device)], 0
     for rows, batch in micro_batches(held_out.batch, range(len(held_out)), world, micro_batch_size):
         losses.append(model(**model_arguments(batch, world.device)).loss)
         tokens += int((batch.targets != IGNORE).sum())
+        if recall:
+            recall.add(batch)
         report(rows.stop / len(held_out))
     totals = torch.tensor([torch.stack(losses).cpu().double().sum().item(), tokens], dtype=torch.float64)
     nats, counted = world.sum(totals).tolist()
-    return Score(nats, int(counted), held_out.text_bytes())
+    return Score(nats, int(counted), held_out.text_bytes(), recall.figures() if recall else {})

@@ -60,19 +60,24 @@ def continue_ids(
     *,
     vocab_size: int,
     context: int,
+    unit: int = 1,
 ) -> Iterator[int]:
-    """Ids below `vocab_size`, as the embedding may be padded. The model sees at most `context` at a time."""
+    """Ids below `vocab_size`, as the embedding may be padded.
+
+    The model sees at most `context` at a time, starting at a multiple of `unit`.
+    """
+
+    def latest(ids: Sequence[int], most: int) -> list[int]:
+        return list(ids[-(-max(0, len(ids) - most) // unit) * unit :] or ids[-most:])
+
     device = next(model.parameters()).device
     generator = torch.Generator().manual_seed(sampling.seed % 2**63)
-    window, cached, cache = list(prompt[-context:]), 0, model.new_cache()
+    window, cached, cache = latest(prompt, context), 0, model.new_cache()
     for _ in range(count):
         if len(window) > context:
             # Positions past the trained length give nonsense, so start again from the latest text.
-            window, cached, cache = (
-                window[-(context if cache is None else context // 2 or 1) :],
-                0,
-                model.new_cache(),
-            )
+            window = latest(window, context if cache is None else context // 2 or 1)
+            cached, cache = 0, model.new_cache()
         with torch.no_grad():
             logits = model(torch.tensor([window[cached:]], device=device), cache=cache).logits
         cached = 0 if cache is None else len(window)

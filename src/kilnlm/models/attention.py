@@ -55,22 +55,25 @@ def rotate(x: Tensor, angles: Angles) -> Tensor:
 
 
 class KeyValues:
-    """One layer's past keys and values, in a buffer that doubles when it is full."""
+    """One layer's past keys and values, in a buffer that is renewed at twice the size when it is full."""
 
-    def __init__(self) -> None:
-        self.seen = 0
+    def __init__(self, window: int | None = None) -> None:
+        self.seen = self._held = 0
+        self._window = window
         self._buffer: Tensor | None = None
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Add [rows, new, heads, size] of each, and return all so far."""
-        start, end = self.seen, self.seen + k.shape[1]
-        if self._buffer is None or end > self._buffer.shape[2]:
-            grown = k.new_empty(2, len(k), 2 * end, *k.shape[2:])
+        """Add [rows, new, heads, size] of each, and return all so far, or at least a window of them."""
+        start, new = self._held, k.shape[1]
+        if self._buffer is None or start + new > self._buffer.shape[2]:
+            start = min(start, self._window or start)
+            renewed = k.new_empty(2, len(k), 2 * (start + new), *k.shape[2:])
             if self._buffer is not None:
-                grown[:, :, :start] = self._buffer[:, :, :start]
-            self._buffer = grown
-        keys, values = self._buffer[0, :, :end], self._buffer[1, :, :end]
-        keys[:, start:], values[:, start:], self.seen = k, v, end
+                renewed[:, :, :start] = self._buffer[:, :, self._held - start : self._held]
+            self._buffer = renewed
+        self.seen, self._held = self.seen + new, start + new
+        keys, values = self._buffer[0, :, : self._held], self._buffer[1, :, : self._held]
+        keys[:, start:], values[:, start:] = k, v
         return keys, values
 
 
@@ -92,10 +95,12 @@ def _has_flash(q: Tensor) -> bool:
     return q.is_cuda and half and torch.cuda.get_device_properties(q.device).major >= 8
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None = None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents | None = None, dropout: float = 0.0
+) -> Tensor:
     """All are [rows, length, heads, size]. The queries stand at the last positions of the keys."""
     queries, keys = q.shape[1], k.shape[1]
-    if documents is not None and _has_flash(q):
+    if documents is not None and _has_flash(q) and not dropout:
         return _within_documents_on_gpu(q, k, v, documents.offsets)
     mask = None
     if documents is not None or 1 < queries < keys:
@@ -103,11 +108,41 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None = None) 
         mask = positions <= positions[keys - queries :, None]
         if documents is not None:
             mask = mask & (positions >= documents.first[:, None, :, None])
-    if q.is_cuda and not _has_flash(q):  # only the flash and the slow kernel take grouped heads
+    if q.is_cuda and (mask is not None or not _has_flash(q)):  # else grouped heads take the slow kernel
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     causal, grouped = mask is None and queries > 1, q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=grouped)
+    return mixed.transpose(1, 2)
+
+
+def attend_nearby(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, block: int, back: int, dropout: float
+) -> Tensor:
+    """Causal attention at a cost that is linear in the length. Shapes are those of `attend`.
+
+    Each run of `block` queries meets only its own keys and the `back` before them. `first` [rows or 1, queries]
+    is the first key that a query sees, counted from the first query; cached keys have negative places.
+    """
+    rows, length, heads, _ = q.shape
+    block, past = min(block, length), min(k.shape[1] - length, back)
+    if length == block:
+        back = past
+    filler, span = -length % block, back + block
+
+    def around(x: Tensor) -> Tensor:
+        x = x[:, x.shape[1] - length - past :].repeat_interleave(heads // x.shape[2], 2)
+        return F.pad(x, (0, 0, 0, 0, back - past, filler)).unfold(1, span, block).flatten(0, 1).mT
+
+    places = torch.arange(length + filler, device=q.device).view(-1, block, 1)
+    key_places = places[:, :1] + torch.arange(-back, block, device=q.device)
+    first = F.pad(first.clamp(min=-past), (0, filler)).view(len(first), -1, block, 1)
+    mask = ((key_places >= first) & (key_places <= places)).expand(rows, -1, -1, -1).flatten(0, 1)
+    q = F.pad(q, (0, 0, 0, 0, 0, filler)).view(-1, block, *q.shape[2:]).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(
+        q, around(k).contiguous(), around(v).contiguous(), mask[:, None], dropout
+    )
+    return mixed.transpose(1, 2).reshape(rows, length + filler, heads, -1)[:, :length]
 
 
 def rotary_attention(

@@ -123,6 +123,17 @@ class Llama(LanguageModel):
         attention = 12 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim * length
         return super().flops_per_token(length) - lookups + attention
 
+    def activations_per_token(self, length: int, lean: bool) -> tuple[float, float]:
+        shape = self.shape
+        width, inner, queries = (
+            shape.hidden_size,
+            shape.intermediate_size,
+            shape.num_attention_heads * shape.head_dim,
+        )
+        fused = queries + 2 * shape.num_key_value_heads * shape.head_dim
+        kept = 2 * width + fused * (2 if self.model_type == "qwen3" else 1) + queries + 2 * inner
+        return kept + (0 if lean else 4 * width + fused + 2 * inner), 3.0 * width
+
     def saved_config(self) -> dict[str, Any]:
         keys = self.shape.model_dump(exclude=_OURS)
         # transformers 4 reads rope_theta and rope_scaling; 5 reads rope_parameters. Both are written.

@@ -10,9 +10,9 @@ from torch.autograd.function import Function, once_differentiable
 from kilnlm.models.native import library
 
 
-def _chunk_rows(vocab_size: int, device: torch.device) -> int:
+def chunk_rows(vocab_size: int, device: str) -> int:
     """A CPU wants the logits to stay in its cache; a GPU wants few, large kernels."""
-    return max(512, (2**20 if device.type == "cpu" else 2**28) // vocab_size // 128 * 128)
+    return max(512, (2**20 if device == "cpu" else 2**28) // vocab_size // 128 * 128)
 
 
 def loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,7 +38,7 @@ class _HeadLoss(Function):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        rows = min(len(hidden), _chunk_rows(len(weight), hidden.device))
+        rows = min(len(hidden), chunk_rows(len(weight), device))
         logits = hidden.new_empty(rows, len(weight))
         total = hidden.new_zeros((), dtype=torch.float32)
         if learning:

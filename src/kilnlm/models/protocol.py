@@ -44,6 +44,13 @@ class LanguageModel(nn.Module):
     vocab_size: int
     max_length: int | None = None
     """The longest input that the architecture can take, if it has such a limit."""
+    reach: int | None = None
+    """How far back attention alone can carry anything, if that is limited."""
+    recomputes: bool = False
+    """It computes its activations again by itself, so `train.recompute` has nothing to add."""
+
+    _built_from: dict[str, Any]
+    _code_files: list[Path] = []  # noqa: RUF012  # replaced, never changed
 
     def forward(
         self,
@@ -61,11 +68,12 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def saved_config(self) -> dict[str, Any]:
-        """The `config.json` that builds this model again."""
-        raise NotImplementedError
+        """The `config.json` that builds this model again. A user's own model need not give one."""
+        return self._built_from
 
-    def save_code(self, folder: Path) -> None:
-        """Put beside `config.json` any Python files that it names."""
+    def code_files(self) -> list[Path]:
+        """The Python files that must stand beside `config.json`."""
+        return self._code_files
 
     @property
     def width(self) -> int:
@@ -77,6 +85,14 @@ class LanguageModel(nn.Module):
         """The repeated units, each of which is sharded, compiled and recomputed as a whole."""
         lists = (module for module in self.modules() if isinstance(module, nn.ModuleList))
         return list(max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=[]))
+
+    def compiled_methods(self) -> list[tuple[nn.Module, str]]:
+        """What `train.compile` compiles."""
+        return [(block, "forward") for block in self.blocks()]
+
+    def may_idle(self, parameter: str) -> bool:
+        """Whether a batch may leave this parameter without a gradient, as with an expert."""
+        return False
 
     def roles(self) -> dict[str, Role]:
         """The role of each parameter. A tied head is listed once, as the embedding."""
@@ -95,7 +111,10 @@ class LanguageModel(nn.Module):
         return {name: role(parameter) for name, parameter in self.named_parameters()}
 
     def initialise(self, name: str, module: nn.Module) -> None:
-        """Fill the parameters that `module` holds itself, for a model that was built without storage."""
+        """Fill the parameters that `module` holds itself.
+
+        A model that has this is built without storage and filled a block at a time. Any other is built whole.
+        """
         raise NotImplementedError
 
     def new_cache(self) -> Any:
@@ -105,6 +124,13 @@ class LanguageModel(nn.Module):
     def flops_per_token(self, length: int) -> float:
         """Of a forward and a backward pass."""
         return 6.0 * sum(parameter.numel() for parameter in self.parameters())
+
+    def activations_per_token(self, length: int, lean: bool) -> tuple[float, float]:
+        """About how many numbers a token leaves for the backward pass: in each block, and in the head.
+
+        `lean` is true under the CPU kernels or compilation, which keep less.
+        """
+        return 34.0 * self.width, 3.0 * self.vocab_size
 
 
 def model_arguments(batch: Batch, device: torch.device) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """A config being filled in, with the reason for each automatic choice."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kilnlm.config.tree import FORMAT_VERSION, Config
+
+if TYPE_CHECKING:
+    from kilnlm.planning.speed import Speed
 
 T = TypeVar("T")
 
@@ -11,6 +14,12 @@ class Choices:
     def __init__(self, keys: dict[str, Any]) -> None:
         self.keys = dict(keys)
         self.reasons: dict[str, str] = {}
+        self.is_new = True
+        """False for a run that is resumed."""
+        self.speed: Speed | None = None
+        """Measured where there is a budget."""
+        self.least_vocabulary = 0
+        """The ids of the model that this one is built from, if any."""
 
     def __getitem__(self, key: str) -> Any:
         """None for a key that is still open."""
@@ -27,11 +36,16 @@ class Choices:
         return Config(**self.keys | {"format_version": FORMAT_VERSION})
 
     def lines(self) -> list[str]:
-        def shown(value: Any) -> str:
-            if isinstance(value, list | tuple):
-                return ",".join(map(shown, value))
-            return str(value).lower() if isinstance(value, bool) else str(value)
+        return [choice_line(key, self.keys[key], reason) for key, reason in self.reasons.items()]
 
-        return [
-            f"  {f'{key} = {shown(self.keys[key])}':<40} {reason}" for key, reason in self.reasons.items()
-        ]
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_shown, value))
+    if isinstance(value, str) and (value.startswith("{") or value.split() != [value]):
+        return "{...}" if value.startswith("{") else repr(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def choice_line(key: str, value: Any, reason: str) -> str:
+    return f"  {f'{key} = {_shown(value)}':<40} {reason}"

@@ -28,7 +28,7 @@ def inherited_keys(run: RunFolder, config: Config, hardware: dict[str, Any]) -> 
         now, resolved = given.get(key, defaults.get(key)), stored.get(key, defaults.get(key))
         if (
             kind_of(key) == "identity"
-            and now != resolved
+            and now not in (resolved, record.given.get(key, resolved))
             and (now is not None or record.given.get(key) is not None)
         ):
             differences.append(f"{key} was {_shown(resolved)} and is now {_shown(now)}")
@@ -43,8 +43,13 @@ def inherited_keys(run: RunFolder, config: Config, hardware: dict[str, Any]) -> 
     same = record.hardware == hardware and not any(map(changed, given))
     open_again = {key for key in stored if kind_of(key) == "hardware" and not same}
     kept = {key: value for key, value in stored.items() if key not in open_again}
-    kept |= {"train.time_limit": None, "train.stop_at_step": None, "data.val": []}
-    return kept | {key: value for key, value in given.items() if value not in (None, "auto")}
+    kept |= {"train.time_limit": None, "train.stop_at_step": None, "model.trust_remote_code": False}
+    kept |= {"data.val": []} if "data.val" in record.given else {}
+    return kept | {
+        key: value
+        for key, value in given.items()
+        if kind_of(key) != "identity" and value not in (None, "auto")
+    }
 
 
 def content_differences(record: Record, content: dict[str, str]) -> list[str]:

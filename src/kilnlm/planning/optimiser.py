@@ -4,7 +4,7 @@ from kilnlm.planning.choices import Choices
 from kilnlm.planning.sizes import rounded
 
 
-def choose_optimiser(choices: Choices, width: int, steps: int) -> None:
+def choose_optimiser(choices: Choices, width: int, steps: int, epochs: float) -> None:
     batch = choices["train.batch_size"] * choices["train.seq_len"]
     scale = "from the width and the batch"
     if choices["optim.name"] == "adamw":

@@ -11,22 +11,16 @@ WIDTHS = (
     64,
     96,
     128,
+    160,
     192,
     256,
+    320,
     384,
     512,
     640,
     768,
-    1024,
-    1280,
-    1536,
-    2048,
-    2560,
-    3072,
-    4096,
-    5120,
-    6144,
-    8192,
+    *range(1024, 2048, 256),
+    *range(2048, 8193, 512),
 )
 BYTES_PER_TOKEN = 4
 
@@ -46,16 +40,28 @@ def rounded(value: float, digits: int = 2) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def choose_tokenizer(choices: Choices, text_bytes: int | None) -> None:
+def choose_tokenizer(choices: Choices, text_bytes: int | None, tokens: float | None) -> None:
     """A token needs many occurrences to be learnt, so the vocabulary grows with the root of the text trained on."""
-    amounts = [text_bytes, BYTES_PER_TOKEN * 4 * (choices["train.tokens"] or 0)]
+    amounts = [text_bytes, BYTES_PER_TOKEN * 4 * (tokens or 0)]
     amount = min((amount for amount in amounts if amount), default=10**10)
     size = min(
-        max(2 ** round(math.log2(math.sqrt(amount))), 512), 32768, choices["model.vocab_size"] or math.inf
+        max(2 ** round(math.log2(math.sqrt(amount))), 512),
+        32768,
+        choices["model.vocab_size"] or choices.least_vocabulary or math.inf,
     )
     choices.fill(
         "tokenizer", f"bpe:{size}" if size > 257 else "bytes", f"for about {console.size(amount)} of text"
     )
+
+
+def choose_vocabulary(choices: Choices, tokenizer_size: int | None) -> None:
+    if choices.least_vocabulary >= (tokenizer_size or 1):
+        choices.fill("model.vocab_size", choices.least_vocabulary, "the model's")
+    elif tokenizer_size:
+        grown = f"the tokenizer's; the model had {choices.least_vocabulary}"
+        choices.fill(
+            "model.vocab_size", tokenizer_size, grown if choices.least_vocabulary else "the tokenizer's"
+        )
 
 
 def check_vocabulary(choices: Choices, needed: int) -> None:
@@ -70,10 +76,28 @@ def usual_depth(width: int) -> int:
     return max(2, round(width**0.7 / 7.5))
 
 
-def _width_for(tokens: float) -> int:
-    # 20 tokens a parameter is the best use of compute. Below a million parameters a run takes seconds anyway.
-    wanted = max(tokens / 20, min(tokens / 4, 8e5))
-    return min(WIDTHS, key=lambda width: abs(math.log(12 * usual_depth(width) * width**2 / wanted)))
+def usual_seq_len(width: int) -> int:
+    return 256 if width <= 256 else 512 if width < 512 else 1024 if width < 1024 else 2048
+
+
+def hidden_parameters(width: int) -> int:
+    return 12 * usual_depth(width) * width**2
+
+
+def parameters_for(tokens: float) -> float:
+    """20 tokens a hidden parameter is the best use of compute at scale. Short runs do best with fewer."""
+    return tokens / min(20, max(4, 5 * (tokens / 1e6) ** 0.2))
+
+
+def fill_width(choices: Choices, width: int, reason: str) -> int:
+    """The nearest width above that the user's heads divide."""
+    heads, kv_heads, size = (
+        choices[f"model.{key}"] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")
+    )
+    unit = (heads or kv_heads or 1) * (size or 8)
+    return choices.fill(
+        "model.hidden_size", heads * size if heads and size else -(-width // unit) * unit, reason
+    )
 
 
 def _batch_tokens(tokens: float) -> float:
@@ -99,9 +123,8 @@ def choose_shape(choices: Choices, tokens: float) -> int:
     heads, kv_heads, size = (
         choices[f"model.{key}"] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")
     )
-    unit = (heads or kv_heads or 1) * (size or 8)
-    width = heads * size if heads and size else -(-_width_for(tokens) // unit) * unit
-    width = choices.fill("model.hidden_size", width, f"suits {console.count(tokens)} tokens")
+    width = min(WIDTHS, key=lambda width: abs(math.log(hidden_parameters(width) / parameters_for(tokens))))
+    width = fill_width(choices, width, f"suits {console.count(tokens)} tokens")
     choices.fill("model.num_hidden_layers", usual_depth(width), "suits the width")
     if ratio := choices["model.ffn_ratio"]:
         choices.fill("model.intermediate_size", int(ratio * width), f"{ratio} x the width")
@@ -127,10 +150,9 @@ def choose_shape(choices: Choices, tokens: float) -> int:
 
 
 def choose_seq_len(choices: Choices, supply: Supply, width: int, limit: int | None) -> int:
-    length, reason = (
-        (256 if width <= 256 else 512 if width < 512 else 1024 if width < 1024 else 2048),
-        "suits the width",
-    )
+    length, reason = usual_seq_len(width), "suits the width"
+    if choices["model.arch"] == "bit":
+        length, reason = limit or length, "the model's longest input"
     if supply.longest_row:
         length, reason = min(max(supply.longest_row - 1, 1), 8192), "fits the longest row"
     elif supply.exact and supply.tokens is not None:

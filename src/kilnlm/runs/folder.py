@@ -43,6 +43,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.tokenizer = self.path / "tokenizer"
         self.model = self.path / "model"
+        self.report = self.path / "report.html"
         self.metrics = JsonLines(self.path / "metrics.jsonl")
         self.events = JsonLines(self.path / "events.jsonl")
         self.samples = JsonLines(self.path / "samples.jsonl")

@@ -1,7 +1,7 @@
 """A trained model, wherever it is: a run, a checkpoint, a model folder or the Hub."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kilnlm.config.files import read_keys
 from kilnlm.config.model import ModelConfig
 from kilnlm.config.tree import Config
-from kilnlm.models.build import build_model, config_from_saved, materialise, stored_tensors
+from kilnlm.models.build import config_from_saved, make_model, stored_tensors
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runs.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, first_line
 from kilnlm.runtime.files import check_version, read_json
-from kilnlm.runtime.tensors import TensorFiles
+from kilnlm.runtime.tensors import HeldTensors, TensorFiles, Tensors
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
 """Of the `kilnlm` entry in a `config.json`."""
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def model_description(model: LanguageModel, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
@@ -33,6 +33,7 @@ def model_description(model: LanguageModel, tokenizer: Tokenizer | None, config:
     ours = {"format_version": FORMAT_VERSION, "seq_len": config.train.seq_len} | config.data.model_dump(
         include={"marks", "layout", "mask_documents", "parse_special_tokens"}
     )
+    ours["by_distance"] = config.eval.by_distance
     return model.saved_config() | ids | {"torch_dtype": "float32", "dtype": "float32", "kilnlm": ours}
 
 
@@ -56,6 +57,12 @@ class SavedModel:
         """How text was cut and marked in training; empty for another program's model."""
         return self.description.get("kilnlm", {})
 
+    @property
+    def needs_kilnlm(self) -> bool:
+        """Whether transformers has no class for it."""
+        kind = str(self.description.get("model_type")).lower()
+        return kind.startswith("kilnlm_") or (kind == "pmnet" and "auto_map" not in self.description)
+
     @cached_property
     def weights(self) -> TensorFiles:
         if (self.folder / MANIFEST).exists() and any(self.folder.glob("weights-*")):
@@ -74,23 +81,37 @@ class SavedModel:
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(str(self.folder)) if has_tokenizer(self.folder) else None
 
-    def run_config(self) -> Config | None:
-        path = self.folder / "config.yaml"
-        return Config(**read_keys(path)) if path.exists() and (self.folder / MANIFEST).exists() else None
-
     def model_config(self) -> ModelConfig:
-        return config_from_saved(self.description)
+        return config_from_saved(self.description, self.folder, self.trusted)
+
+    def tensors_for(self, config: ModelConfig, names: Collection[str]) -> Tensors:
+        """The weights under the names that the model of `config` uses. None may be left over."""
+        if config.arch == "hf" and not set(names) == self.weights.specs.keys():
+            from kilnlm.models import hf
+
+            as_saved = hf.from_saved(self.description, self.folder, self.trusted)
+            return HeldTensors(hf.pretrained_tensors(as_saved, self.folder))
+        spare = [name for name in self.weights.specs if name not in names and "inv_freq" not in name]
+        if spare == [_HEAD] and self.weights.read(_HEAD).equal(self.weights.read(_EMBEDDING)):
+            return self.weights
+        if spare:
+            raise UserError(
+                f"{self.folder} holds {spare[0]}, for which its config.json leaves no place. "
+                "The weights and the config do not belong together; mend the config."
+            )
+        return self.weights
 
     def load(self) -> LanguageModel:
         """On the CPU, in float32, ready for inference."""
-        model = build_model(self.model_config())
-        materialise(model, seed=None)
-        copy_tensors(self.weights, stored_tensors(model), self.folder)
+        config = self.model_config()
+        model = make_model(config, seed=None)
+        targets = stored_tensors(model)
+        copy_tensors(self.tensors_for(config, targets), targets, self.folder)
         return model.eval()
 
 
 def copy_tensors(
-    files: TensorFiles,
+    files: Tensors,
     targets: dict[str, Tensor],
     origin: Path,
     share: Callable[[Tensor], tuple[range | None, Tensor]] = lambda tensor: (None, tensor),
@@ -117,11 +138,11 @@ def _newest_whole(run: RunFolder) -> Path:
     raise UserError(f"{run.path} has no whole checkpoint yet. Go on with: {run.resume_command()}")
 
 
-def _download(name: str) -> Path:
+def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        patterns = ["*.json", "model*.safetensors", "*.txt", "*.model"]
+        patterns = ["*.json", "*.py", "*.txt", "*.model", *(["model*.safetensors"] if weights else [])]
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise UserError(
@@ -130,11 +151,12 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def find_model(name: str | Path, *, trusted: bool = False) -> SavedModel:
-    return SavedModel(_locate(name), trusted)
+def find_model(name: str | Path, *, trusted: bool = False, weights: bool = True) -> SavedModel:
+    """Without `weights`, only the small files of a Hub model are fetched."""
+    return SavedModel(_locate(name, weights), trusted)
 
 
-def _locate(name: str | Path) -> Path:
+def _locate(name: str | Path, weights: bool) -> Path:
     path = Path(name).expanduser()
     run = RunFolder(path)
     if run.exists():
@@ -147,4 +169,4 @@ def _locate(name: str | Path) -> Path:
     if local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
         problem = "holds no config.json" if path.exists() else "does not exist"
         raise UserError(f"{name} {problem}. Name a run, a checkpoint, a model folder or a Hub model.")
-    return _download(str(name))
+    return _download(str(name), weights)

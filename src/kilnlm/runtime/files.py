@@ -30,18 +30,22 @@ def _beside(path: Path) -> Path:
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a file that takes the name `path` only if the block succeeds."""
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield the place of a file that takes the name `path` only if the block succeeds."""
     draft = _beside(path)
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield draft
+        flush(draft)
         draft.replace(path)
         flush(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    with atomic_path(path) as draft, draft.open("wb") as file:
+        yield file
 
 
 @contextmanager

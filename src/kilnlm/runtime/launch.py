@@ -10,7 +10,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -112,8 +111,8 @@ def stop_file() -> Path | None:
     return Path(os.environ[_MAILBOX]) / "stop" if _MAILBOX in os.environ else None
 
 
-def launch(count: int, keys: dict[str, object], options: Sequence[str] = ()) -> None:
-    """Train on `count` local ranks with these config keys, and wait for them."""
+def launch(verb: str, count: int, keys: dict[str, object]) -> None:
+    """Run `train` or `prepare` on `count` local ranks with these config keys, and wait for them."""
     with tempfile.TemporaryDirectory(prefix="kilnlm-") as mailbox, stop_requests() as stop:
         config = Path(mailbox) / "config.yaml"
         config.write_text(json.dumps(keys, ensure_ascii=False), "utf-8")
@@ -130,7 +129,7 @@ def launch(count: int, keys: dict[str, object], options: Sequence[str] = ()) -> 
             for rank in map(str, range(count)):
                 ranks.append(
                     subprocess.Popen(
-                        [sys.executable, "-P", "-m", "kilnlm", "train", str(config), *options],
+                        [sys.executable, "-P", "-m", "kilnlm", verb, str(config)],
                         env=env | {"RANK": rank, "LOCAL_RANK": rank},
                         stdin=subprocess.PIPE,
                         stdout=subprocess.DEVNULL,

@@ -110,3 +110,17 @@ class TensorFiles:
                 f"Rows of {name} are missing beside {self._runs[name][0][2]}. Restore the whole folder."
             )
         return torch.cat(pieces) if pieces else torch.empty((0, *shape[1:]), dtype=dtype)
+
+
+class HeldTensors:
+    """Tensors in memory, read as files are."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self.specs = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+
+    def read(self, name: str, rows: range | None = None) -> Tensor:
+        return self._tensors[name] if rows is None else self._tensors[name][rows.start : rows.stop]
+
+
+Tensors = TensorFiles | HeldTensors

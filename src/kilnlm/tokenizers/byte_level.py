@@ -1,6 +1,7 @@
 """Our own tokenizers: plain bytes, and a BPE over bytes trained on the user's text."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -21,23 +22,36 @@ def _backend(vocab: dict[str, int]) -> tokenizers.Tokenizer:
 
 
 class ByteTokenizer(JsonTokenizer):
-    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
+    """An id for each byte of UTF-8, between the special tokens `before` and `after`."""
 
-    def __init__(self) -> None:
+    def __init__(self, before: Sequence[str], after: Sequence[str], **marks: Any) -> None:
         # The byte-level alphabet keeps the printable bytes, and numbers the others from 256 in order.
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         stand_ins = (letter for letter in alphabet if ord(letter) > 255)
-        backend = _backend(
-            {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-        )
-        backend.add_special_tokens([END_OF_TEXT])
-        super().__init__(backend, eos_id=256, bos_id=256)
+        letters = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+        backend = _backend({token: index for index, token in enumerate([*before, *letters, *after])})
+        backend.add_special_tokens([*before, *after])
+        super().__init__(backend, **marks)
+        self._first_byte = np.uint32(len(before))
 
     def bulk_encoder(self, *, parse_special: bool = False) -> BulkEncoder:
-        return super().bulk_encoder(parse_special=True) if parse_special else _encode_bytes
+        def encode(texts: list[str]) -> Encoded:
+            ids, offsets = utf8_bytes(texts)
+            return ids + self._first_byte, offsets
+
+        return super().bulk_encoder(parse_special=True) if parse_special else encode
 
 
-def _encode_bytes(texts: list[str]) -> Encoded:
+def plain_bytes() -> ByteTokenizer:
+    return ByteTokenizer([], [END_OF_TEXT], eos_id=256, bos_id=256)
+
+
+def byt5() -> ByteTokenizer:
+    spare = [f"<extra_id_{number}>" for number in range(125)]
+    return ByteTokenizer(["<pad>", "</s>", "<unk>"], spare, eos_id=1, bos_id=None, pad_id=0)
+
+
+def utf8_bytes(texts: list[str]) -> Encoded:
     encoded = [text.encode() for text in texts]
     return np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint32), np.cumsum([0, *map(len, encoded)])
 

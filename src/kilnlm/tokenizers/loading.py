@@ -9,11 +9,12 @@ import tokenizers
 
 from kilnlm.runtime.errors import UserError, did_you_mean, first_line
 from kilnlm.tokenizers.base import Tokenizer
-from kilnlm.tokenizers.byte_level import SMALLEST_VOCABULARY, ByteTokenizer
+from kilnlm.tokenizers.bits import BitTokenizer
+from kilnlm.tokenizers.byte_level import byt5, plain_bytes
 from kilnlm.tokenizers.json_tokenizer import JsonTokenizer
 from kilnlm.tokenizers.special import DECLARING_FILES, find_marks
 
-BUILT_IN: dict[str, Callable[[], Tokenizer]] = {"bytes": ByteTokenizer}
+BUILT_IN: dict[str, Callable[[], Tokenizer]] = {"bytes": plain_bytes, "byt5": byt5, "bits": BitTokenizer}
 
 _FILE = "tokenizer.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -22,7 +23,7 @@ _CHOICES = f"Give --tokenizer one of: bpe:N, {', '.join(BUILT_IN)}, a Hub name, 
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / _FILE).is_file()
+    return (folder / _FILE).is_file() or BitTokenizer.is_in(folder)
 
 
 def load_tokenizer(spec: str) -> Tokenizer:
@@ -36,6 +37,8 @@ def load_tokenizer(spec: str) -> Tokenizer:
                 f"{path} holds no {_FILE}. If it holds a tokenizer in an older format, load and save it once "
                 f"with transformers' AutoTokenizer. {_CHOICES}"
             )
+        if BitTokenizer.is_in(path):
+            return BitTokenizer()
         path /= _FILE
     elif not path.is_file():
         if not _HUB_NAME.fullmatch(spec) or path.suffix == ".json":
@@ -46,11 +49,21 @@ def load_tokenizer(spec: str) -> Tokenizer:
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{path} is not a readable {_FILE}: {first_line(error)}. {_CHOICES}") from None
     loaded = JsonTokenizer(backend, **find_marks(backend, path.parent if path.name == _FILE else None, spec))
-    if loaded.vocab_size == SMALLEST_VOCABULARY:  # saved bytes keep their shortcut
-        plain = ByteTokenizer()
+    for plain in (
+        (plain_bytes(), byt5()) if loaded.vocab_size < 512 else ()
+    ):  # saved bytes keep their shortcut
         if all(getattr(plain, key) == getattr(loaded, key) for key in ("fingerprint", "bos_id", "pad_id")):
             return plain
     return loaded
+
+
+def is_at_hand(spec: str) -> bool:
+    """Whether loading needs no network."""
+    if spec in BUILT_IN or Path(spec).expanduser().exists() or not _HUB_NAME.fullmatch(spec):
+        return True
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(spec, _FILE), str)
 
 
 def _from_hub(name: str) -> Path:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kilnlm.config.tree import Config
 from kilnlm.data.batch import IGNORE, Batch
-from kilnlm.models.build import build_model, materialise, stored_tensors
+from kilnlm.models.build import make_model, stored_tensors
 from kilnlm.models.protocol import Output, model_arguments
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.pretrained import load_pretrained
@@ -27,15 +27,17 @@ from kilnlm.training.state import Outcome, State
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_SCALE_GROWS = 2000
+_AVERAGED_SPANS = 6  # earlier weights would count for under 0.3%
 
 
 class Engine:
     def __init__(self, config: Config, world: World, checkpoint: Checkpoint | None = None) -> None:
         self.config, self.world, self.precision = config, world, config.train.precision
         self.layout = Layout.of(config.train, world)
-        self.model = build_model(config.model)
-        materialise(self.model, None if checkpoint else config.seed, self.layout.placer(self.precision))
-        if config.train.recompute:
+        self.model = make_model(
+            config.model, None if checkpoint else config.seed, self.layout.placer(self.precision)
+        )
+        if config.train.recompute and not self.model.recomputes:
             recompute_blocks(self.model)
         self.module: nn.Module = self.model
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
@@ -61,19 +63,24 @@ class Engine:
             # not happen in a real step, or a resumed run would differ from an unbroken one.
             self.trial(1, min(8, self.config.train.seq_len or 1))
 
-    def trial(self, rows: int, length: int) -> None:
-        """A forward and backward pass that leaves no trace."""
-        ids = np.arange(rows * length).reshape(rows, length) % self.model.vocab_size
-        documents = np.zeros_like(ids) if self.config.data.mask_documents else None
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         try:
-            loss = self.forward(Batch(ids, ids, np.full(rows, length), documents)).loss
-            assert loss is not None
-            loss.backward()
+            yield
         finally:
             self.optimizer.clear()
             for buffer, before in buffers:
                 buffer.copy_(before)
+
+    def trial(self, rows: int, length: int) -> None:
+        """A forward and backward pass."""
+        ids = np.arange(rows * length).reshape(rows, length) % self.model.vocab_size
+        documents = np.zeros_like(ids) if self.config.data.mask_documents else None
+        with self.leaving_no_trace():
+            loss = self.forward(Batch(ids, ids, np.full(rows, length), documents)).loss
+            assert loss is not None
+            loss.backward()
 
     def forward(self, batch: Batch) -> Output:
         with devices.autocast(self.world.device, self.precision):
@@ -144,13 +151,20 @@ class Engine:
         ]
         return dict(zip(values, self.world.sum(torch.stack(scalars)).tolist(), strict=True))
 
-    def update(self, state: State, outcome: Outcome, lr_factor: float) -> None:
-        """Apply the gradient that `measure` found, unless the step is to be skipped."""
+    def update(self, state: State, outcome: Outcome, lr_factor: float, progress: float) -> None:
+        """Apply the gradient that `measure` found, unless the step is to be skipped. It takes the run to `progress`."""
         if not outcome.skipped:
             state.updates += 1
             self.optimizer.step(self._gradients, lr_factor, state.updates)
         self._gradients = {}
         self.optimizer.clear()
+        if (span := self.config.optim.average) and progress > 1 - _AVERAGED_SPANS * span:
+            self.optimizer.average(
+                -math.expm1((state.progress - progress) / span) if state.averaging else 1.0
+            )
+            state.averaging = True
+            if progress >= 1:
+                self.optimizer.take_average()
         if state.steady_steps is not None:
             state.steady_steps += 1
             if outcome.overflow or state.steady_steps >= _STEPS_BEFORE_SCALE_GROWS:

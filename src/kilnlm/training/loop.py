@@ -22,7 +22,7 @@ def train_to_the_end(trainer: Trainer) -> None:
 
         stop = (outcome.stop or state.step == config.train.stop_at_step) and not last
         regular = last or stop or (not troubled(state) and saves.due(state.step, outcome.clock))
-        if trainer.is_best(scores) or regular:
+        if any([trainer.is_best(scores), trainer.starts_decay(), regular]):
             trainer.save(regular)
         if stop:
             trainer.saver.wait()

@@ -36,7 +36,8 @@ class Monitor:
             reason = "fp16 overflowed, so the loss scale is halved" if outcome.overflow else outcome.skipped
             self.run.note("skip", state.step, reason=reason, position=rows.start)
             console.warn(f"Step {state.step} was skipped: {reason}.")
-        step = f"step {state.step}/{self.steps}" if self.steps else f"step {state.step}"
+        steps = self.steps or state.planned_steps
+        step = f"step {state.step}/{steps}" if steps else f"step {state.step}"
         self.show(
             state.progress,
             f"{step}  loss {outcome.loss:.3f}  {console.count(_speed(self.began, state))} tokens/s",

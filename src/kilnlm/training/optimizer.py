@@ -25,10 +25,11 @@ class Optimizer:
         self.matrices = [name for name in self.parameters if muon and roles[name] == "matrix"]
         self.decayed = [name for name in self.parameters if not muon and roles[name] != "other"]
         self.undecayed = [name for name in self.parameters if name not in {*self.matrices, *self.decayed}]
+        averaged = ("average",) if config.average else ()
         self.state: dict[str, Tensor] = {
             f"{name}.{moment}": torch.zeros_like(parameter)
             for name, parameter in self.parameters.items()
-            for moment in (("momentum",) if name in self.matrices else ("exp_avg", "exp_avg_sq"))
+            for moment in (("momentum",) if name in self.matrices else ("exp_avg", "exp_avg_sq")) + averaged
         }
         self._local = {name: local(tensor) for name, tensor in (self.parameters | self.state).items()}
 
@@ -51,6 +52,15 @@ class Optimizer:
         self._adamw(self.undecayed, gradients, adam_lr, 0.0, update)
         if self.matrices:
             self._muon([gradients[name] for name in self.matrices], lr_factor * config.lr)
+
+    def average(self, share: float) -> None:
+        """Move the average of the weights this share of the way to the present ones."""
+        names = list(self.parameters)
+        torch._foreach_lerp_(self._held(names, ".average"), self._held(names), share)
+
+    def take_average(self) -> None:
+        names = list(self.parameters)
+        torch._foreach_copy_(self._held(names), self._held(names, ".average"))
 
     def _held(self, names: list[str], suffix: str = "") -> list[Tensor]:
         return [self._local[name + suffix] for name in names]

@@ -2,41 +2,63 @@
 
 import bisect
 import math
-from collections.abc import Callable
+from typing import Protocol
 
 from kilnlm.config.tree import TrainConfig
 from kilnlm.data.batch import Sampler
 from kilnlm.training.state import State, Stride
 
-Pace = Callable[[State], Stride]
+_SHORTEST_PIECE = 32
+_MOST_HALVINGS = 3
 
 
-def fixed_pace(train: TrainConfig, sampler: Sampler) -> Pace:
+class Pace(Protocol):
+    def stride(self, state: State) -> Stride:
+        """The next step."""
+
+
+class FixedPace:
     """A known number of steps. A run in epochs ends on a short batch, so that no row is seen once too often."""
-    steps, batch = train.steps or 1, train.batch_size or 1
-    rows = (
-        math.ceil(train.epochs * sampler.rows_per_epoch)
-        if train.epochs and sampler.rows_per_epoch
-        else steps * batch
-    )
 
-    def pace(state: State) -> Stride:
-        size = max(1, min(batch, rows - state.step * batch))
-        return Stride(range(state.position, state.position + size), (state.step + 1) / steps)
+    def __init__(self, train: TrainConfig, sampler: Sampler) -> None:
+        self._steps, self._batch = train.steps or 1, train.batch_size or 1
+        self._rows = self._steps * self._batch
+        if train.epochs and sampler.rows_per_epoch:
+            self._rows = math.ceil(train.epochs * sampler.rows_per_epoch)
 
-    return pace
+    def stride(self, state: State) -> Stride:
+        size = max(1, min(self._batch, self._rows - state.step * self._batch))
+        return Stride(range(state.position, state.position + size), (state.step + 1) / self._steps)
 
 
-def stream_pace(train: TrainConfig, sampler: Sampler) -> Pace:
+class StreamPace:
     """Epochs over a stream, whose tokens nobody has counted: progress is the share of the source consumed."""
-    epochs, batch = train.epochs or 1, train.batch_size or 1
 
-    def pace(state: State) -> Stride:
-        ends = range(state.position + 1, state.position + batch + 1)
-        if sampler.epochs_at(ends[-1]) < epochs:
-            return Stride(range(state.position, ends[-1]), sampler.epochs_at(ends[-1]) / epochs)
-        return Stride(
-            range(state.position, ends[bisect.bisect_left(ends, epochs, key=sampler.epochs_at)]), 1.0
+    def __init__(self, train: TrainConfig, sampler: Sampler) -> None:
+        self._epochs, self._batch, self._epochs_at = (
+            train.epochs or 1,
+            train.batch_size or 1,
+            sampler.epochs_at,
         )
 
-    return pace
+    def stride(self, state: State) -> Stride:
+        ends = range(state.position + 1, state.position + self._batch + 1)
+        if (reached := self._epochs_at(ends[-1])) < self._epochs:
+            return Stride(range(state.position, ends[-1]), reached / self._epochs)
+        return Stride(
+            range(state.position, ends[bisect.bisect_left(ends, self._epochs, key=self._epochs_at)]), 1.0
+        )
+
+
+def context_at(train: TrainConfig, progress: float) -> int:
+    """The length of the pieces that rows are cut into. It doubles at even intervals of the warm-up."""
+    length, halvings = train.seq_len or 1, 0
+    if progress >= (train.context_warmup or 0):
+        return length
+    while (
+        halvings < _MOST_HALVINGS
+        and length % 2 ** (halvings + 1) == 0
+        and length >> halvings + 1 >= _SHORTEST_PIECE
+    ):
+        halvings += 1
+    return length >> halvings - int(halvings * progress / (train.context_warmup or 1))

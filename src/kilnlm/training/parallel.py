@@ -69,7 +69,11 @@ class Layout:
         if self.shards > 1 or self.world.size == 1:
             return model
         return nn.parallel.DistributedDataParallel(
-            model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+            model,
+            broadcast_buffers=False,
+            init_sync=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=any(model.may_idle(name) for name, _ in model.named_parameters()),
         )
 
     @contextmanager
@@ -104,8 +108,8 @@ def compile_blocks(model: LanguageModel, **options: Any) -> None:
         # Evaluation and generation come in many shapes, and each would be compiled anew.
         return lambda *args, **kwargs: (compiled if model.training else plain)(*args, **kwargs)
 
-    for block in model.blocks():
-        block.forward = for_training(block.forward)
+    for owner, method in model.compiled_methods():
+        setattr(owner, method, for_training(getattr(owner, method)))
     for module in model.modules():
         if isinstance(module, HeadLoss):
             module.score = for_training(module.score)

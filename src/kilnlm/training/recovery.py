@@ -52,7 +52,13 @@ def _cut_logs(run: RunFolder, step: int) -> None:
         run.samples.keep(lambda row: row.get("step", 0) <= step)
     # Skips after `step` will happen again, unless a rollback has passed over their batches.
     passed = max((rollback["to_position"] for rollback in recorded(run, "rollback")), default=0)
-    run.events.keep(lambda row: row.get("event") != "skip" or row["step"] <= step or row["position"] < passed)
+    run.events.keep(
+        lambda row: (
+            row.get("event") not in ("skip", "replan")
+            or row["step"] <= step
+            or row.get("position", passed) < passed
+        )
+    )
 
 
 def honour_rollbacks(state: State, rollbacks: list[Row]) -> None:

@@ -11,7 +11,7 @@ from kilnlm.training.engine import Engine
 from kilnlm.training.parallel import local
 
 # Past these, a larger micro batch costs memory and gains no speed.
-_ENOUGH_TOKENS = {"cpu": 4096, "mps": 16384, "cuda": 131072}
+ENOUGH_TOKENS = {"cpu": 4096, "mps": 16384, "cuda": 131072}
 _WORKING_ROOM = 1.5  # a backward pass needs about half as much again as the forward pass keeps
 
 
@@ -56,7 +56,7 @@ def _fits(engine: Engine, rows: int, length: int) -> bool:
 def find_micro_batch(engine: Engine) -> int:
     train, world = engine.config.train, engine.world
     length, share = train.seq_len or 1, -(-(train.batch_size or 1) // world.size)
-    size = max(1, min(share, _ENOUGH_TOKENS[world.device.type] // length))
+    size = max(1, min(share, ENOUGH_TOKENS[world.device.type] // length))
     if size > 1:
         size = min(size, *world.gather(_estimate(engine, length)))
     while not all(world.gather(_fits(engine, size, length))):

@@ -23,7 +23,16 @@ class State:
     best_step: int | None = None
     best_loss: float | None = None
     extra_steps: list[int] = field(default_factory=list)
-    """Checkpoints that were saved only for being the best so far."""
+    """Checkpoints that were saved only for being the best so far, or the last before the decay."""
+    stable_step: int | None = None
+    """The checkpoint before the decay, kept so that the run can be extended."""
+    averaging: bool = False
+    """The average of the weights has begun."""
+    lr_scale: float = 1.0
+    """On a branch, what makes the learning rate go on from where it was."""
+    planned_steps: int | None = None
+    spent: float = 0.0
+    """Under a budget: the latest plan, and the seconds used by this command and those before it."""
     rollbacks: int = 0
     """How many of the rollbacks in `events.jsonl` this state comes after."""
     guard: dict[str, Any] = field(default_factory=dict)

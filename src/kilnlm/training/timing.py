@@ -2,10 +2,13 @@
 
 import math
 import os
+import time
 
 from kilnlm.config.tree import TrainConfig
 from kilnlm.config.values import seconds
 from kilnlm.runtime import clock
+
+_CLOSING_SAMPLES = 110
 
 
 class Every:
@@ -22,6 +25,13 @@ class Every:
             return False
         self.last = now
         return True
+
+
+def closing_seconds(checkpoint_bytes: int) -> float:
+    """From the last evaluation to the exit: the save, the export, the report and Python's own shutdown."""
+    began = time.thread_time()
+    sum(len(str(number)) for number in range(100_000))  # most of it is Python, whose speed this samples
+    return _CLOSING_SAMPLES * (time.thread_time() - began) + checkpoint_bytes / 200e6
 
 
 class Deadline:

@@ -1,6 +1,7 @@
 """The moves that the loop makes."""
 
 import math
+import shutil
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
@@ -13,7 +14,6 @@ from kilnlm.config.files import write_config
 from kilnlm.config.values import seconds
 from kilnlm.data.batch import IGNORE, HeldOut, Sampler
 from kilnlm.inference.evaluation import Score, overall, score
-from kilnlm.inference.generation import Sampling, continue_ids, decode_stream, prompt_ids
 from kilnlm.models.protocol import model_arguments
 from kilnlm.runs.checkpoints import prune
 from kilnlm.runs.folder import RunFolder
@@ -24,15 +24,17 @@ from kilnlm.runtime.files import write_json
 from kilnlm.runtime.launch import stop_file
 from kilnlm.runtime.signals import stop_requests
 from kilnlm.tokenizers import Tokenizer
+from kilnlm.training.budget_pace import BudgetPace
 from kilnlm.training.engine import Engine
 from kilnlm.training.feed import Feed
 from kilnlm.training.guard import find_trouble, troubled
 from kilnlm.training.monitor import Monitor
-from kilnlm.training.pace import fixed_pace, stream_pace
+from kilnlm.training.pace import FixedPace, Pace, StreamPace, context_at
 from kilnlm.training.recovery import RolledBack, honour_rollbacks, record_rollback, recorded
+from kilnlm.training.samples import samples
 from kilnlm.training.schedules import lr_factor
 from kilnlm.training.state import Outcome, State
-from kilnlm.training.timing import Deadline
+from kilnlm.training.timing import Deadline, closing_seconds
 from kilnlm.training.trackers import open_trackers
 
 
@@ -41,13 +43,13 @@ class Data:
     sampler: Sampler
     held_out: dict[str, HeldOut]
     tokenizer: Tokenizer | None
+    expected_steps: int
 
 
 class Trainer:
     def __init__(self, run: RunFolder, engine: Engine, data: Data, state: State, stack: ExitStack) -> None:
         self.run, self.engine, self.data, self.state = run, engine, data, state
         self.config, self.world, train = engine.config, engine.world, engine.config.train
-        self.pace = (fixed_pace if train.steps else stream_pace)(train, data.sampler)
         self.rollbacks = self.world.by_leader(partial(recorded, run, "rollback"))
         self.feed = stack.enter_context(closing(Feed(data.sampler, self.world, train.micro_batch_size or 1)))
         self.saver = stack.enter_context(closing(Saver(run.checkpoints, self.world, seconds(train.timeout))))
@@ -56,24 +58,48 @@ class Trainer:
         self.monitor = Monitor(run, engine, data.sampler, state, show, track)
         self.stop, self.stop_file = stack.enter_context(stop_requests()), stop_file()
         shares = engine.share_to_save().values()
-        self.deadline = Deadline(
-            train, sum(tensor.nbytes for share in shares for _, tensor in share.values())
+        bytes_to_save = sum(tensor.nbytes for share in shares for _, tensor in share.values())
+        self.deadline, self.pace = Deadline(train, bytes_to_save), self._pace(bytes_to_save)
+
+    def _pace(self, bytes_to_save: int) -> Pace:
+        config, data = self.config, self.data
+        if not config.budget:
+            return (FixedPace if config.train.steps else StreamPace)(config.train, data.sampler)
+
+        def record(**details: float) -> None:
+            if self.world.leads:
+                self.run.note("replan", self.state.step, **details)
+
+        return BudgetPace(
+            config,
+            data.sampler,
+            self.state,
+            steps=data.expected_steps,
+            held_out_rows=sum(map(len, data.held_out.values())),
+            closing=self.world.by_leader(partial(closing_seconds, bytes_to_save * self.world.size)),
+            record=record,
         )
 
     def step(self) -> tuple[range, Outcome]:
         state, began = self.state, time.perf_counter()
         honour_rollbacks(state, self.rollbacks)
-        stride = self.pace(state)
-        pieces = self.feed.take(stride.rows, more=stride.progress < 1)
+        stride = self.pace.stride(state)
+        length = context_at(self.config.train, state.progress)
+        pieces = [
+            (rows, batch.in_pieces(length))
+            for rows, batch in self.feed.take(stride.rows, stride.progress < 1)
+        ]
         state.waited += time.perf_counter() - began
-        factor = lr_factor(self.config.optim, state.step, state.progress, stride.progress)
+        factor = state.lr_scale * lr_factor(self.config.optim, state.step, state.progress, stride.progress)
         stop = self.deadline.near() or bool(self.stop.reason or (self.stop_file and self.stop_file.exists()))
         outcome = self.engine.measure(pieces, state, factor * (self.config.optim.lr or 0), stop)
         self.saver.release()
-        self.engine.update(state, outcome, factor)
+        self.engine.update(state, outcome, factor, stride.progress)
         state.step, state.position, state.progress = state.step + 1, stride.rows.stop, stride.progress
         state.tokens += outcome.tokens
         state.seconds += time.perf_counter() - began
+        if isinstance(self.pace, BudgetPace):
+            self.pace.observe(state, outcome.clock)
         self.monitor.stepped(state, stride.rows, outcome)
         return stride.rows, outcome
 
@@ -96,35 +122,27 @@ class Trainer:
         return (totals[0] / totals[1]).item()
 
     def evaluate(self) -> dict[str, Score]:
-        with self.engine.inference():
-            self._sample()
-            rows = self.config.train.micro_batch_size or 1
+        engine, tokenizer, config = self.engine, self.data.tokenizer, self.config
+        if isinstance(self.pace, BudgetPace):
+            self.pace.evaluated()
+        with engine.inference():
+            if tokenizer and (self.world.leads or engine.layout.shards > 1):
+                for row in samples(engine.model, tokenizer, config, self.world.device):
+                    if self.world.leads:
+                        self.run.samples.append({"step": self.state.step} | row)
+            rows, by_distance = config.train.micro_batch_size or 1, bool(config.eval.by_distance)
             return {
-                name: score(self.engine.model, held, self.world, rows)
+                name: score(engine.model, held, self.world, rows, by_distance=by_distance)
                 for name, held in self.data.held_out.items()
             }
 
-    def _sample(self) -> None:
-        tokenizer, log, context = self.data.tokenizer, self.config.log, self.config.train.seq_len or 1
-        if tokenizer is None or not (self.world.leads or self.engine.layout.shards > 1):
-            return
-        for prompt in log.prompts:
-            start = prompt_ids(tokenizer, prompt, self.config.data.marks)
-            count = log.sample_tokens * tokenizer.ids_per_symbol
-            # Run to the full count, EOS or not, so that sharded ranks stay in step.
-            ids = list(
-                continue_ids(
-                    self.engine.model,
-                    start,
-                    count,
-                    Sampling(0),
-                    vocab_size=tokenizer.vocab_size,
-                    context=context,
-                )
-            )
-            if self.world.leads:
-                text = "".join(decode_stream(tokenizer, start, ids))
-                self.run.samples.append({"step": self.state.step, "prompt": prompt, "text": text})
+    def starts_decay(self) -> bool:
+        """Notes the last step at the full learning rate, from which the run can later be extended."""
+        optim, state = self.config.optim, self.state
+        decays = optim.schedule == "wsd" and 0 < 1 - optim.decay_fraction <= state.progress < 1
+        if now := decays and state.stable_step is None and not troubled(state):
+            state.stable_step = state.step
+        return now
 
     def is_best(self, scores: dict[str, Score]) -> bool:
         """Notes a new lowest validation loss, and says whether it calls for a checkpoint."""
@@ -141,19 +159,21 @@ class Trainer:
     def save(self, regular: bool) -> None:
         state, keep, tokenizer = self.state, self.config.checkpoint.keep, self.data.tokenizer
         if not regular:
-            state.extra_steps = [*state.extra_steps[-2:], state.step]
+            recent = [state.stable_step, state.best_step, *state.extra_steps[-2:]]
+            state.extra_steps = [*(step for step in state.extra_steps if step in recent), state.step]
         snapshot = asdict(state)
         description = model_description(self.engine.model, tokenizer, self.config)
         # While in trouble, every earlier checkpoint is one that a rollback may need.
         limit = None if keep == "all" or troubled(state) else int(keep)
-        protected = [state.best_step] if self._keeps_best else []
+        protected = [state.stable_step, state.best_step if self._keeps_best else None]
 
         def describe(folder: Path) -> None:
             self.run.metrics.flush()
             write_json(folder / "state.json", snapshot)
             write_json(folder / "config.json", description)
             write_config(folder / "config.yaml", self.config)
-            self.engine.model.save_code(folder)
+            for code in self.engine.model.code_files():
+                shutil.copyfile(code, folder / code.name)
             if tokenizer:
                 tokenizer.save(folder, add_bos=self.config.data.marks == "bos_eos")
 

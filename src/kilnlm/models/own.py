@@ -1,0 +1,82 @@
+"""A user's own model, named as `package.module:Class` or `file.py:Class`."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kilnlm.config.keys import unknown_key
+from kilnlm.config.model import ModelConfig
+from kilnlm.models.protocol import LanguageModel
+from kilnlm.runtime.errors import UserError, did_you_mean, first_line
+
+
+def _import(where: str) -> ModuleType:
+    if not where.endswith(".py"):
+        if (here := str(Path.cwd())) not in sys.path:  # as `python -m` would
+            sys.path.append(here)
+        return importlib.import_module(where)
+    name = f"kilnlm_own_{zlib.crc32(Path(where).read_bytes()):08x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, where)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:  # not through the loader, which would leave a __pycache__ inside checkpoints
+            exec(compile(Path(where).read_bytes(), where, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def build(config: ModelConfig) -> LanguageModel:
+    where, _, name = config.arch.rpartition(":")
+    try:
+        module = _import(where)
+    except (ImportError, OSError, SyntaxError, TypeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {where} for model.arch: {first_line(error)}. Check the path."
+        ) from None
+    cls = getattr(module, name, None)
+    if not (isinstance(cls, type) and issubclass(cls, LanguageModel)):
+        hint = "" if cls else did_you_mean(name, vars(module))
+        raise UserError(
+            f"{where} has no subclass of kilnlm.LanguageModel named {name}.{hint} Check model.arch."
+        )
+    signature = inspect.signature(cls)
+    try:
+        signature.bind(**config.own)
+    except TypeError as error:
+        unknown = [key for key in config.own if key not in signature.parameters]
+        why = (
+            unknown_key(f"model.{unknown[0]}", [f"model.{key}" for key in signature.parameters])
+            if unknown
+            else ""
+        )
+        raise UserError(
+            f"{name} takes the keys under model as its arguments: {error}. {why or 'Add it.'}"
+        ) from None
+    model = cls(**config.own)
+    model.vocab_size = config.own["vocab_size"]
+    model._code_files = [Path(where)] if where.endswith(".py") else []
+    model._built_from = {
+        "model_type": "kilnlm_own",
+        "class": f"{Path(where).name}:{name}",
+        "arguments": config.own,
+    }
+    return model
+
+
+def from_saved(config: dict[str, Any], folder: Path, trusted: bool) -> ModelConfig:
+    where, _, name = str(config.get("class")).rpartition(":")
+    if not trusted:
+        raise UserError(
+            f"{folder} is built by the Python code in {where}. If you trust that code, add --trust-remote-code."
+        )
+    if where.endswith(".py"):
+        where = str(folder.absolute() / Path(where).name)
+    return ModelConfig(arch=f"{where}:{name}", **config.get("arguments", {}))

@@ -1,0 +1,40 @@
+"""How fast a machine trains, from a measurement that takes a tenth of a second."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from kilnlm.planning.hardware import GPU_EFFICIENCY, Machine
+from kilnlm.runtime import devices
+
+_MEASURING_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Speed:
+    peak: float
+    """FLOP/s of a large matrix product, over all ranks."""
+    on_cpu: bool
+
+    @classmethod
+    def measured(cls, device: torch.device, machine: Machine) -> "Speed":
+        on_cpu = device.type == "cpu"
+        side, dtype = (512, torch.float32) if on_cpu else (4096, devices.DTYPES[machine.precision])
+        matrix = torch.ones(side, side, dtype=dtype, device=device)
+        product, times = torch.empty_like(matrix), list[float]()
+        while len(times) < 4 or sum(times[1:]) < _MEASURING_SECONDS:
+            began = time.perf_counter()
+            torch.mm(matrix, matrix, out=product)[0, 0].item()
+            times.append(time.perf_counter() - began)
+        return cls(machine.ranks * 2 * side**3 / sorted(times)[len(times) // 4], on_cpu)
+
+    @classmethod
+    def rated(cls, machine: Machine) -> "Speed":
+        return cls(machine.ranks * (devices.peak_flops(machine.device) or 0), on_cpu=False)
+
+    def flops(self, width: int) -> float:
+        """What a training step reaches. A narrow model spends more of its time outside matrix products."""
+        if self.on_cpu:
+            return self.peak * 0.9 * width / (width + 55)
+        return self.peak * GPU_EFFICIENCY * min(1.0, width / 768)
