@@ -47,7 +47,7 @@ def _survey(config: Config, recipe_data: bool) -> Survey | None:
 def _choose_vocabulary(choices: Choices, found: Survey | None, offline: bool) -> None:
     if found is None or found.needs_tokenizer:
         tokens = budget.rough_tokens(choices) if choices["budget"] else choices["train.tokens"]
-        sizes.choose_tokenizer(choices, found and found.text_bytes, tokens)
+        sizes.choose_tokenizer(choices, found.text_bytes if found else None, tokens)
     spec, size = choices["tokenizer"] or "byt5", None
     if spec.startswith("bpe:") and spec[4:].replace("_", "").isdigit():
         size = parse_count(spec[4:])

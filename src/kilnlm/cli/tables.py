@@ -19,7 +19,8 @@ def describe_plan(plan: dict[str, Any]) -> str:
         "Tokens": known("tokens", console.count),
         "Epochs": known("epochs", "{:.3g}".format),
         "Hardware": plan["hardware"],
-        "Memory a rank": f"{known('peak_memory_bytes', console.size)}, which {'fits' if plan['fits'] else 'does not fit'}",
+        "Memory a rank": known("peak_memory_bytes", console.size)
+        + ", which does not fit" * (not plan["fits"]),
         "Disk": known("disk_bytes", console.size),
         "Time": known("seconds", console.duration) + how,
     }

@@ -81,6 +81,8 @@ class OptimConfig(Section):
     """Under `muon`, the peak learning rate of the embedding, the head and the gains."""
     momentum: Fraction | None = None
     """Muon's momentum."""
+    ns_steps: Count | None = None
+    """Newton-Schulz iterations that orthogonalise Muon's update."""
     betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(comma_list)] | None = None
     """AdamW's two decay rates, such as `0.9,0.95`."""
     eps: Positive = 1e-8

@@ -42,7 +42,7 @@ class CopyPaste:
         if not all(equals for _, equals, _ in pairs):
             raise UserError(f"Cannot read {path}. Write its settings as {NAME}:symbols=8,max_len=4.")
         try:
-            self.task = Task(**{key.strip().replace("-", "_"): value for key, _, value in pairs})
+            self.task = Task.model_validate({key.strip().replace("-", "_"): value for key, _, value in pairs})
         except ValidationError as error:
             raise explain(error, [f"{NAME}.{key}" for key in Task.model_fields], within=NAME) from None
         self.name, self._validation, self._done = path, validation, 0

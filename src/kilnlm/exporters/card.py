@@ -27,7 +27,8 @@ def _training(checkpoint: Path, run: RunFolder) -> dict[str, Any]:
             f"{source['name']}, {console.count(source['tokens'])} tokens" for source in sources
         ),
         "Started from": (origin := config.model.init_from or config.branch_from) and Path(origin).name,
-        "Tokens trained on": f"{state['tokens']:,} in {state['step']:,} steps, {logged[-1].get('epochs', 0):.3g} epochs",
+        "Tokens trained on": f"{state['tokens']:,} in {state['step']:,} steps",
+        "Epochs": f"{logged[-1].get('epochs', 0):.3g}",
         "Optimiser": f"{config.optim.name}, peak learning rate {config.optim.lr}, {config.optim.schedule} schedule",
         "Hardware": f"{record.hardware.get('ranks')} x {record.hardware.get('device')}, {config.train.precision}",
         "Training time": console.duration(state["seconds"]),

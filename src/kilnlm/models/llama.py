@@ -104,13 +104,13 @@ class Llama(LanguageModel):
     def initialise(self, name: str, module: nn.Module) -> None:
         weight: Any = module.weight
         if isinstance(module, RMSNorm):
-            weight.fill_(1)
+            weight.fill_(0.5 if name == "model.norm" and self.shape.initializer_range is None else 1)
         elif self.shape.initializer_range is not None:
             weight.normal_(0, self.shape.initializer_range)
         elif name.endswith(("o_proj", "down_proj")):
             weight.zero_()  # each block starts as the identity
         elif name.endswith("_proj"):
-            weight.normal_(0, weight.shape[1] ** -0.5)
+            weight.normal_(0, 0.5 * weight.shape[1] ** -0.5)
         else:
             weight.normal_(0, 0.02)
 
@@ -174,5 +174,7 @@ def from_saved(config: dict[str, Any]) -> ModelConfig | None:
     given = {
         key: config[key] for key in LlamaShape.model_fields.keys() - _OURS if config.get(key) is not None
     }
-    keys = defaults | given | {"rope_theta": theta, "rope_scaling": rope if kind == "llama3" else None}
+    keys: dict[str, Any] = (
+        defaults | given | {"rope_theta": theta, "rope_scaling": rope if kind == "llama3" else None}
+    )
     return ModelConfig(arch=config["model_type"], **keys)

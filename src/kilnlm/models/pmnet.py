@@ -121,9 +121,10 @@ class PMNet(LanguageModel):
             for level in range(-(-len(windows) // period))
         ]
         blocks = [Block(shape, window, index % period == 0) for index, window in enumerate(windows)]
+        embedding = Embedding(self.vocab_size, width, shape.pad_token_id)
         self.model: Any = nn.ModuleDict(
             {
-                "embed_tokens": Embedding(self.vocab_size, width, shape.pad_token_id),
+                "embed_tokens": embedding,
                 "memory_embeddings": nn.ParameterList(anchors),
                 "layers": nn.ModuleList(blocks),
                 "norm": RMSNorm(width, shape.rms_norm_eps),
@@ -131,7 +132,7 @@ class PMNet(LanguageModel):
         )
         self.lm_head = Linear(width, self.vocab_size, bias=False)
         if shape.tie_word_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight
+            self.lm_head.weight = embedding.weight
         self.rotary = Rotary(shape.head_dim, shape.rope_theta, shape.rope_scaling)
         self.head_loss = HeadLoss()
 
@@ -227,6 +228,8 @@ def build(config: ModelConfig) -> PMNet:
 
 
 def from_saved(config: dict[str, Any]) -> ModelConfig:
-    keys = _PUBLISHED_DEFAULTS | {key: config[key] for key in PMNetShape.model_fields if key in config}
+    keys: dict[str, Any] = _PUBLISHED_DEFAULTS | {
+        key: config[key] for key in PMNetShape.model_fields if key in config
+    }
     keys["num_key_value_heads"] = keys["num_key_value_heads"] or keys["num_attention_heads"]
     return ModelConfig(arch="pmnet", **keys)

@@ -56,7 +56,7 @@ def derive_schedule(
     length, batch = choices["train.seq_len"], choices["train.batch_size"]
     steps = choices["train.steps"] or math.ceil(tokens / (batch * length))
     epochs = steps * batch / rows if rows else choices["train.epochs"] or 1
-    choose_optimiser(choices, model.width, steps, epochs)
+    choose_optimiser(choices, model, steps, epochs)
     if (choices["optim.warmup_steps"] or 0) >= steps > 1:
         console.warn(f"The run ends after {steps} steps, within its warm-up. Lower optim.warmup_steps.")
     if rows and not choices["train.epochs"] and epochs > 1:

@@ -3,6 +3,7 @@
 import math
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,7 @@ def _how_to_fit(model: LanguageModel, config: Config, machine: Machine, room: fl
         return "Set --train.recompute."
     sharded = lean.updated({"train.parallel": "fsdp"})
     for ranks in (count for count in (2, 4, 8, 16, 32, 64, 128, 256, 512) if count >= machine.ranks):
-        if fits(sharded, Machine(**vars(machine) | {"ranks": ranks})):
+        if fits(sharded, replace(machine, ranks=ranks)):
             return (
                 f"Shard it over {ranks} devices of this size (--train.parallel fsdp --train.recompute), "
                 "or choose fewer layers."

@@ -77,7 +77,12 @@ def draw_curves(histories: Sequence[History]) -> bytes:
     import matplotlib
     from matplotlib.figure import Figure
 
-    style = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+    style: Any = {
+        "text.parse_math": False,
+        "font.size": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
     with (
         matplotlib.rc_context(style),
         warnings.catch_warnings(action="ignore"),

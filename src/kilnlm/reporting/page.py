@@ -22,7 +22,8 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c1917; background: #fff; max-width: 1100px; margin: auto; padding: 16px 20px 60px }
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c1917; background: #fff }
+body { max-width: 1100px; margin: auto; padding: 16px 20px 60px }
 h1 { margin: 0 0 8px; overflow-wrap: anywhere } h2 { margin: 28px 0 6px; font-size: 19px; overflow-wrap: anywhere }
 img { width: 100%; margin-top: 14px } .table { overflow-x: auto } table { border-collapse: collapse; width: 100% }
 th { text-align: left; color: #57534e; font-weight: 500; white-space: nowrap }

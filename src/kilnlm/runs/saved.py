@@ -86,7 +86,7 @@ class SavedModel:
 
     def tensors_for(self, config: ModelConfig, names: Collection[str]) -> Tensors:
         """The weights under the names that the model of `config` uses. None may be left over."""
-        if config.arch == "hf" and not set(names) == self.weights.specs.keys():
+        if config.arch == "hf" and set(names) != self.weights.specs.keys():
             from kilnlm.models import hf
 
             as_saved = hf.from_saved(self.description, self.folder, self.trusted)

@@ -10,16 +10,15 @@ from torch import Tensor
 from kilnlm.training.parallel import Layout
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
-_ITERATIONS = 5
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalise(matrices: Tensor, dtype: torch.dtype, iterations: int) -> Tensor:
     """Bring every singular value of each of [count, rows, columns] near 1, by Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = (x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-20)).to(dtype)
     a, b, c = _QUINTIC
-    for _ in range(_ITERATIONS):
+    for _ in range(iterations):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
@@ -36,7 +35,7 @@ def _groups(sizes: Sequence[int], limit: int) -> Iterator[range]:
         yield range(start, len(sizes))
 
 
-def _in_place(matrices: Sequence[Tensor], dtype: torch.dtype) -> None:
+def _in_place(matrices: Sequence[Tensor], dtype: torch.dtype, iterations: int) -> None:
     by_shape = defaultdict(list)
     for matrix in matrices:
         wide = matrix.T if len(matrix) > matrix.shape[1] else matrix
@@ -45,7 +44,7 @@ def _in_place(matrices: Sequence[Tensor], dtype: torch.dtype) -> None:
         limit = 2**22 if alike[0].is_cpu else 2**27  # bounds the working memory
         for group in _groups([matrix.numel() for matrix in alike], limit):
             batch = alike[group.start : group.stop]
-            torch._foreach_copy_(batch, orthogonalise(torch.stack(batch), dtype).unbind())
+            torch._foreach_copy_(batch, orthogonalise(torch.stack(batch), dtype, iterations).unbind())
 
 
 def _exchange(
@@ -69,7 +68,11 @@ def _rows_of(matrix: Tensor, layout: Layout, rank: int) -> Tensor:
 
 
 def orthogonalise_all(
-    pieces: Sequence[Tensor], shapes: Sequence[torch.Size], layout: Layout, dtype: torch.dtype
+    pieces: Sequence[Tensor],
+    shapes: Sequence[torch.Size],
+    layout: Layout,
+    dtype: torch.dtype,
+    iterations: int,
 ) -> None:
     """In place. `pieces` are this rank's rows of matrices of these `shapes`.
 
@@ -78,7 +81,7 @@ def orthogonalise_all(
     """
     world = layout.world
     if world.size == 1:
-        _in_place(pieces, dtype)
+        _in_place(pieces, dtype, iterations)
         return
     ranks = range(world.size)
     for group in _groups([shape.numel() for shape in shapes], 2**27 * layout.shards):
@@ -97,5 +100,5 @@ def orthogonalise_all(
                 [side[rank] if near[rank] else [] for rank in ranks] for side in (held, cut)
             )
             _exchange(outgoing, incoming, pieces[0], dtype)
-        _in_place(whole, dtype)
+        _in_place(whole, dtype, iterations)
         _exchange(cut, held, pieces[0], dtype)

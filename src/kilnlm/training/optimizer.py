@@ -92,7 +92,7 @@ class Optimizer:
         shapes = [self.parameters[name].shape for name in self.matrices]
         torch._foreach_lerp_(momenta, updates, 1 - self.config.momentum)
         torch._foreach_lerp_(updates, momenta, self.config.momentum)  # Nesterov
-        orthogonalise_all(updates, shapes, self.layout, self.dtype)
+        orthogonalise_all(updates, shapes, self.layout, self.dtype, self.config.ns_steps)
         if self.config.weight_decay:
             torch._foreach_mul_(weights, 1 - lr * self.config.weight_decay)
         for weight, update, (rows, columns) in zip(weights, updates, shapes, strict=True):

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 from kilnlm.config.keys import nest
 from kilnlm.config.tree import Config
@@ -40,7 +41,7 @@ def _wandb(run: RunFolder, config: Config, step: int) -> Iterator[Send]:
     name = earlier[0] if earlier else os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
     if not earlier:
         run.note("wandb", step, id=name)
-    mode = os.environ.get("WANDB_MODE")
+    mode: Any = os.environ.get("WANDB_MODE")
     if mode is None and not _logged_in():  # the client would wait for a key to be typed
         console.say(f"Weights & Biases has no login here, so it logs offline into {run.path / 'wandb'}.")
         mode = "offline"
