@@ -23,6 +23,12 @@ def _private_cache(tmp_path_factory):
     os.environ["KILNLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def _no_plots(monkeypatch):
+    """Drawing takes longer than a tiny run. Real processes and the `trained` run still draw."""
+    monkeypatch.setattr("kilnlm.reporting.page.draw_curves", lambda histories: b"")
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("KILNLM_TEST_DATA")
@@ -56,3 +62,13 @@ def trained(corpus, tmp_path_factory):
     }
     out = tmp_path_factory.mktemp("trained") / "run"
     return kilnlm.train(TINY | keys, data=str(corpus), out=str(out), log={"prompts": ["the cat"]}).out
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from mock_hub import MockHub
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("kilnlm.data.text.remote.WAITS", (0.0,) * 4)
+    with MockHub(tmp_path / "hf") as hub:
+        yield hub

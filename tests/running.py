@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 TINY = {
@@ -75,3 +76,80 @@ def weights(run):
 def same_weights(one, other):
     one, other = weights(one), weights(other)
     return one.keys() == other.keys() and all(one[name].equal(other[name]) for name in one)
+
+
+def events(run, kind):
+    return [row for row in rows(Path(run) / "events.jsonl") if row["event"] == kind]
+
+
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("step-*"))
+
+
+def stopped(keys, step):
+    """Train up to a step, and stop there."""
+    import pytest
+
+    import kilnlm
+
+    with pytest.raises(kilnlm.Stopped):
+        kilnlm.train(keys | {"train.stop_at_step": step})
+
+
+def started(*words, env=None):
+    return subprocess.Popen(
+        [*COMMAND, *map(str, words)], env=os.environ | (env or {}), stderr=subprocess.PIPE, text=True
+    )
+
+
+def wait_for_step(run, step, process, timeout=120):
+    log, deadline = Path(run) / "metrics.jsonl", time.monotonic() + timeout
+    while not log.exists() or log.read_bytes().count(b"\n") < step:
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def without_shape(keys):
+    return {key: value for key, value in keys.items() if not key.startswith("model.")}
+
+
+def in_ranks(count, jobs, folder):
+    """Run several trainings one after another on real ranks, which spares importing torch for each."""
+    folder.mkdir()
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, str(Path(__file__).with_name("rank.py")), str(folder)],
+            env=os.environ
+            | {
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank),
+                "WORLD_SIZE": str(count),
+                "LOCAL_WORLD_SIZE": str(count),
+            },
+            stdin=subprocess.PIPE,
+        )
+        for rank in range(count)
+    ]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0] * count
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+
+
+def random_model(arch="llama", spread=0.2, **keys):
+    """With no weight left at zero or one."""
+    import torch
+
+    from kilnlm.config.model import ModelConfig
+    from kilnlm.models.build import make_model
+
+    model = make_model(ModelConfig(arch=arch, **keys), seed=0)
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=spread)
+    return model

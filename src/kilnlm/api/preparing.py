@@ -3,6 +3,7 @@
 from typing import Any
 
 from kilnlm.api.inputs import Recipe, anchored, as_config, find_tokenizer, open_data, survey_data
+from kilnlm.config.files import as_yaml
 from kilnlm.planning.choices import Choices
 from kilnlm.runtime import console
 from kilnlm.runtime.launch import follow_launcher, launch, placement
@@ -15,7 +16,9 @@ def prepare(config: Recipe = None, /, **keys: Any) -> dict[str, Any]:
     if place := placement():
         console.mute(place.rank > 0)
     elif (whole.devices or 1) > 1:
-        launch("prepare", whole.devices or 1, whole.given())  # the ranks split the files, and fill the cache
+        launch(
+            "prepare", whole.devices or 1, as_yaml(whole.given())
+        )  # the ranks split the files, and fill the cache
     choices = Choices(whole.given())
     if whole.model.init_from or whole.model.arch in ("hf", "bit"):  # these bring their own tokenizer
         from kilnlm.planning.architecture import adopt_architecture

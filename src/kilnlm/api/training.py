@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.api.inputs import Recipe, anchored, as_config
+from kilnlm.config.files import as_yaml
 from kilnlm.config.tree import Config
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import clock, console
@@ -48,7 +49,7 @@ def train(config: Recipe = None, /, **keys: Any) -> Result:
         console.say(f"The run's folder is {wanted.out}; --out names another.")
     run, place = RunFolder(wanted.out or ""), placement()
     if place is None and (count := _ranks_to_start(wanted)) > 1:
-        launch("train", count, wanted.given())
+        launch("train", count, as_yaml(wanted.given()))
     else:
         from kilnlm.api.job import run_job
 

@@ -117,8 +117,14 @@ def read_keys(recipe: str | Path) -> dict[str, Any]:
     return {canonical(key): value for key, value in flatten(tree).items()}
 
 
+def as_yaml(tree: dict[str, Any]) -> str:
+    """Unusual spaces and line ends are escaped, as reading would tidy them away."""
+    text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return text if text.replace("\n", "").isprintable() else yaml.safe_dump(tree, sort_keys=False)
+
+
 def write_config(path: Path, config: Config) -> None:
     values = config.values() | {"format_version": FORMAT_VERSION}
     order = {key: index for index, key in enumerate(Config.model_fields)}
     tree = dict(sorted(nest(values).items(), key=lambda item: order[item[0]]))
-    write_text(path, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+    write_text(path, as_yaml(tree))

@@ -88,19 +88,23 @@ class OptimConfig(Section):
     eps: Positive = 1e-8
     """Added to AdamW's denominator."""
     weight_decay: Real | None = None
-    """Decoupled weight decay. Gains and biases never get it, nor under `muon` the embedding and the head."""
+    """Decoupled weight decay: under `muon`, that of the hidden matrices. Gains and biases never get any."""
+    adam_weight_decay: Real | None = None
+    """Under `muon`, the weight decay of the embedding and the head."""
     average: Share | None = None
     """The finished weights are a moving average over about this last share of the run. 0 takes the last step's."""
     clip: Real = 1.0
     """The largest norm of the whole gradient. 0 does not clip."""
     schedule: Literal["wsd", "cosine", "linear", "constant", "onecycle"] = "wsd"
-    """What follows the warm-up. `wsd` holds the peak and then decays linearly."""
+    """What follows the warm-up. `wsd` holds the peak and then decays."""
     warmup_steps: Whole | None = None
     """Steps over which the learning rate rises to its peak."""
     warmup_fraction: Fraction | None = None
     """The warm-up as a share of the run, where `warmup_steps` is not given."""
     decay_fraction: Share = 0.8
     """The last share of the run, over which `wsd` decays."""
+    decay_power: Positive | None = None
+    """The shape of that decay: 1 is linear, and 0.5 stays high for longer, which suits `average`."""
     final_lr_fraction: Share | None = None
     """Where the decay ends, as a share of the peak: 0, or 1/250,000 for `onecycle`."""
 

@@ -23,6 +23,12 @@ class Batch:
     documents: NDArray[np.int64] | None = None
     """[rows, length]: the number of each input's document within its row, from 0, under document masking."""
 
+    def trimmed(self) -> "Batch":
+        """Without the columns that are padding in every row."""
+        kept = np.s_[:, : self.lengths.max(initial=1)]
+        documents = None if self.documents is None else self.documents[kept]
+        return Batch(self.inputs[kept], self.targets[kept], self.lengths, documents)
+
     def in_pieces(self, length: int) -> "Batch":
         """The same inputs and targets, with each row cut into rows of `length`."""
         if length == self.inputs.shape[1]:

@@ -85,7 +85,8 @@ def score(
 ) -> Score:
     recall = Recall(model, world) if by_distance else None
     losses, tokens = [torch.zeros((), device=world.device)], 0
-    for rows, batch in micro_batches(held_out.batch, range(len(held_out)), world, micro_batch_size):
+    for rows, padded in micro_batches(held_out.batch, range(len(held_out)), world, micro_batch_size):
+        batch = padded.trimmed()
         losses.append(model(**model_arguments(batch, world.device)).loss)
         tokens += int((batch.targets != IGNORE).sum())
         if recall:

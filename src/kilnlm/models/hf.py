@@ -78,13 +78,14 @@ class Wrapped(LanguageModel):
 
     def _continued(self, input_ids: Tensor, past: Past) -> Tensor:
         past.ids = input_ids if past.ids is None else torch.cat([past.ids, input_ids], 1)
+        name = "cache" if "cache" in self._takes else "past_key_values"
         if past.states is not None:
-            output = self.inner(input_ids=input_ids, past_key_values=past.states, use_cache=True)
+            output = self.inner(input_ids=input_ids, use_cache=True, **{name: past.states})
         else:
             output = self.inner(
                 input_ids=past.ids, **{"use_cache": True} if "use_cache" in self._takes else {}
             )
-        past.states = getattr(output, "past_key_values", None)
+        past.states = getattr(output, name, None)
         return output.logits[:, -input_ids.shape[1] :]
 
     def new_cache(self) -> Past | None:

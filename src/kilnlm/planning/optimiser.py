@@ -50,14 +50,18 @@ def choose_optimiser(choices: Choices, model: LanguageModel, steps: int, epochs:
     if muon:
         _choose_muon(choices, model.width, hidden, batch, gentle)
         repeats = max(0.0, epochs - 1.5)
-        decay = 0.1 * min(1, steps / 4000) + min(1.0, 0.08 * repeats)
-        choices.fill(
-            "optim.weight_decay", rounded(decay), "the data repeats" if repeats else "from the run's length"
+        decay = 0.1 * min(1, steps / 4000) + min(1.0, 0.1 * repeats)
+        decay = choices.fill(
+            "optim.weight_decay", round(decay, 2), "the data repeats" if repeats else "from the run's length"
         )
+        choices.fill("optim.adam_weight_decay", round(0.4 * decay, 3), "from the weight decay")
     else:
         _choose_adamw(choices, model.width, batch, gentle)
     if short:
-        choices.fill("optim.average", 0.08, "evens out the noise of small batches")
+        if choices["optim.schedule"] is None and choices.fill(
+            "optim.average", 0.08, "evens out small batches"
+        ):
+            choices.fill("optim.decay_power", 0.5, "the average allows a high learning rate for longer")
         if choices["data.layout"] != "rows":
             choices.fill(
                 "train.context_warmup",

@@ -1,6 +1,5 @@
 """Where this process stands in a job, and starting a job's local ranks."""
 
-import json
 import os
 import re
 import signal
@@ -111,11 +110,11 @@ def stop_file() -> Path | None:
     return Path(os.environ[_MAILBOX]) / "stop" if _MAILBOX in os.environ else None
 
 
-def launch(verb: str, count: int, keys: dict[str, object]) -> None:
-    """Run `train` or `prepare` on `count` local ranks with these config keys, and wait for them."""
+def launch(verb: str, count: int, config_text: str) -> None:
+    """Run `train` or `prepare` on `count` local ranks with this config, and wait for them."""
     with tempfile.TemporaryDirectory(prefix="kilnlm-") as mailbox, stop_requests() as stop:
         config = Path(mailbox) / "config.yaml"
-        config.write_text(json.dumps(keys, ensure_ascii=False), "utf-8")
+        config.write_text(config_text, "utf-8")
         loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
         env = {
             "GLOO_SOCKET_IFNAME": loopback,

@@ -104,7 +104,7 @@ class Engine:
         for index, (rows, batch) in enumerate(pieces, 1):
             devices.seed_dropout(world.device, zlib.crc32(f"{self.config.seed} {rows.start}".encode()))
             with self.layout.exchanging(self.module, now=index == len(pieces)):
-                output = self.forward(batch)
+                output = self.forward(batch if train.compile is True else batch.trimmed())
                 assert output.loss is not None
                 (output.loss * (state.loss_scale * world.size / nominal)).backward()
             sums["nats"] += output.loss.detach()

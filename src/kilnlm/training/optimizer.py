@@ -23,7 +23,9 @@ class Optimizer:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         roles, muon = model.roles(), config.name == "muon"
         self.matrices = [name for name in self.parameters if muon and roles[name] == "matrix"]
-        self.decayed = [name for name in self.parameters if not muon and roles[name] != "other"]
+        self.decayed = [
+            name for name in self.parameters if roles[name] != "other" and name not in self.matrices
+        ]
         self.undecayed = [name for name in self.parameters if name not in {*self.matrices, *self.decayed}]
         averaged = ("average",) if config.average else ()
         self.state: dict[str, Tensor] = {
@@ -47,9 +49,13 @@ class Optimizer:
     def step(self, gradients: dict[str, Tensor], lr_factor: float, update: int) -> None:
         """Take the `update`-th step, counted from 1. The gradients are used up."""
         config = self.config
-        adam_lr = lr_factor * (config.adam_lr if config.name == "muon" else config.lr)
-        self._adamw(self.decayed, gradients, adam_lr, config.weight_decay, update)
-        self._adamw(self.undecayed, gradients, adam_lr, 0.0, update)
+        lr, decay = (
+            (config.adam_lr, config.adam_weight_decay)
+            if config.name == "muon"
+            else (config.lr, config.weight_decay)
+        )
+        self._adamw(self.decayed, gradients, lr_factor * lr, decay, update)
+        self._adamw(self.undecayed, gradients, lr_factor * lr, 0.0, update)
         if self.matrices:
             self._muon([gradients[name] for name in self.matrices], lr_factor * config.lr)
 

@@ -26,7 +26,14 @@ def lr_factor(optim: OptimConfig, step: int, before: float, after: float) -> flo
     if optim.schedule == "constant":
         return rise
     if optim.schedule == "wsd":
-        left = min(1.0, (1 - before) / optim.decay_fraction) if optim.decay_fraction else 1.0
+        left, later = (
+            min(1.0, (1 - at) / optim.decay_fraction) if optim.decay_fraction else 1.0
+            for at in (before, after)
+        )
+        power = optim.decay_power or 1.0
+        left = (
+            max(left, max(0.0, later) ** power) if power < 1 else left**power
+        )  # the last step is always small
         return min(rise, floor + (1 - floor) * left)
     if step < warmup:
         return rise

@@ -6,9 +6,8 @@ import time
 
 import pytest
 from data.text.reading import as_json_lines, as_parquet, inputs, read, rows
-from mock_hub import MockHub
 
-from kilnlm.data.text import is_hub_source, remote
+from kilnlm.data.text import is_hub_source
 from kilnlm.runtime.errors import KilnError, UserError
 
 CARD = b"""---
@@ -23,14 +22,6 @@ configs:
 
 def shard(*texts):
     return as_parquet(rows(texts))
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(remote, "WAITS", (0.0,) * 4)
-    with MockHub(tmp_path / "hf") as hub:
-        yield hub
 
 
 def test_which_paths_name_the_hub(tmp_path, monkeypatch):

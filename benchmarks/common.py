@@ -1,0 +1,158 @@
+"""What the benchmarks share: shapes, real text, and measuring a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+OUT = Path(__file__).parent / "out"
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+
+
+def shape(*sizes: int, tied: bool = True) -> dict[str, Any]:
+    return dict(zip(_SIZES, sizes, strict=True)) | {"tie_word_embeddings": tied}
+
+
+SMALL = shape(4096, 128, 352, 4, 4, 4)
+
+
+def real_data(name: str) -> Path:
+    if not (folder := os.environ.get("KILNLM_TEST_DATA")):
+        print(
+            f"Skipped: this needs {name} in the folder that KILNLM_TEST_DATA names. See docs/performance.md."
+        )
+        sys.exit(0)
+    return Path(folder, name).resolve()
+
+
+def last_tenth_apart(name: str, folder: Path) -> tuple[Path, Path]:
+    text, parts = real_data(name).read_text("utf-8"), (folder / f"train-{name}", folder / f"test-{name}")
+    cut = int(0.9 * len(text))
+    for path, part in zip(parts, (text[:cut], text[cut:]), strict=True):
+        path.write_text(part, "utf-8")
+    return parts
+
+
+def random_ids(path: Path, vocab_size: int, count: int) -> dict[str, Any]:
+    """The keys that train on a file of random ids, for benchmarks in which the text does not matter."""
+    import numpy as np
+
+    np.random.default_rng(0).integers(vocab_size, size=count).astype("<u2").tofile(path)
+    return {
+        "data": str(path),
+        "data.token_dtype": "uint16",
+        "data.val_fraction": 0,
+        "model.vocab_size": vocab_size,
+    }
+
+
+def options(keys: dict[str, Any]) -> list[str]:
+    return [
+        f"--{key}={value if isinstance(value, str | Path) else json.dumps(value)}"
+        for key, value in keys.items()
+    ]
+
+
+def measure(*arguments: object, env: dict[str, str] | None = None) -> dict[str, Any]:
+    """What a Python process prints as JSON, its seconds from start to exit, and the largest peak memory in its tree."""
+    command = [sys.executable, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        began = time.perf_counter()
+        child = subprocess.Popen(command, stdout=out, stderr=err, env=os.environ | (env or {}))
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode, seconds = status, time.perf_counter() - began
+        out.seek(0)
+        err.seek(0)
+        if status:
+            sys.exit(f"{' '.join(command)} failed:\n{err.read()}")
+        printed, peak = out.read(), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    result = json.loads(printed) if printed.startswith("{") else {}
+    return result | {"wall": seconds, "cpu": usage.ru_utime + usage.ru_stime, "peak": peak}
+
+
+def train(keys: dict[str, Any], *recipe: str) -> dict[str, Any]:
+    """The measurement of a whole `kilnlm train`, with its log and its results."""
+    measured, run = measure("-m", "kilnlm", "train", *recipe, *options(keys)), Path(keys["out"])
+    log = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return measured | {"log": log} | json.loads((run / "results.json").read_text())
+
+
+def in_child(
+    function: Callable[..., Any], *arguments: Any, env: dict[str, str] | None = None
+) -> dict[str, Any]:
+    """Call a function of the running script in a new process. That script must end by calling `main`."""
+    return measure(sys.argv[0], "--child", function.__name__, json.dumps(arguments, default=str), env=env)
+
+
+def main(parts: dict[str, Callable[[Path], None]], default: list[str] | None = None) -> None:
+    """Run the parts that the command line names, each with a scratch folder."""
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(getattr(sys.modules["__main__"], sys.argv[2])(*json.loads(sys.argv[3]))))
+        return
+    if unknown := set(sys.argv[1:]) - parts.keys():
+        sys.exit(f"There is no part {unknown.pop()}. Give any of: {' '.join(parts)}")
+    OUT.mkdir(exist_ok=True)
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory(dir=OUT) as folder:
+        os.environ["KILNLM_CACHE"] = str(Path(folder, "cache").resolve())
+        for name in sys.argv[1:] or default or parts:
+            parts[name](Path(folder).resolve())
+
+
+def engine_for(keys: dict[str, Any], world: Any = None) -> Any:
+    """A model and its optimiser as `kilnlm train` would set them up for these keys."""
+    import torch
+
+    from kilnlm import Config
+    from kilnlm.planning.choices import Choices
+    from kilnlm.planning.derive import derive_model, derive_schedule
+    from kilnlm.planning.hardware import Machine
+    from kilnlm.planning.sizes import Supply
+    from kilnlm.runtime import devices
+    from kilnlm.runtime.world import World
+    from kilnlm.training.engine import Engine
+
+    world, choices = (
+        world or World(torch.device("cpu")),
+        Choices(Config(**{"train.steps": 1000} | keys).given()),
+    )
+    derive_schedule(choices, *derive_model(choices, Supply(None, exact=False)), None, Machine.of(world))
+    devices.tune(world.device, choices["train.threads"])
+    return Engine(choices.config(), world)
+
+
+def stepper(engine: Any) -> Callable[[], None]:
+    """One bare training step on random ids."""
+    import numpy as np
+
+    from kilnlm.data.batch import Batch
+    from kilnlm.training.state import State
+
+    train, state = engine.config.train, State()
+    ids = np.random.default_rng(0).integers(
+        engine.model.vocab_size, size=(train.batch_size, train.seq_len + 1)
+    )
+    batch = Batch(ids[:, :-1].copy(), ids[:, 1:].copy(), np.full(len(ids), train.seq_len))
+    engine.start(state)
+    return lambda: engine.update(state, engine.measure([(range(len(ids)), batch)], state, 0, False), 0.1, 0)
+
+
+def timed(step: Callable[[], Any], count: int, warm_up: int = 1) -> list[float]:
+    times = []
+    for _ in range(warm_up + count):
+        began = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - began)
+    return times[warm_up:]

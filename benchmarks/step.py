@@ -1,0 +1,233 @@
+"""The speed of a step: python benchmarks/step.py [peers] [profile] [command] [generation]"""
+
+import importlib.util
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from common import (
+    SMALL,
+    engine_for,
+    in_child,
+    main,
+    measure,
+    options,
+    random_ids,
+    shape,
+    stepper,
+    timed,
+    train,
+)
+
+# The model, the sequence length, the batch, and the steps to time in each round.
+SHAPES = {
+    "small": (SMALL, 256, 16, 12),
+    "wide vocabulary": (shape(50304, 256, 704, 4, 4, 4), 512, 8, 2),
+    "125M": (shape(32000, 768, 2048, 12, 12, 4, tied=False), 1024, 2, 2),
+}
+ROUNDS = 2
+
+
+def plain_loop(model: Any, logits_of: Callable[[Any], Any], name: str) -> dict[str, Any]:
+    import torch
+
+    sizes, length, batch, steps = SHAPES[name]
+    optimiser, ids = (
+        torch.optim.AdamW(model.parameters(), 1e-4),
+        torch.randint(sizes["vocab_size"], (batch, length + 1)),
+    )
+
+    def step() -> None:
+        torch.nn.functional.cross_entropy(
+            logits_of(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()
+        ).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return {"times": timed(step, steps)}
+
+
+def transformers(name: str) -> dict[str, Any]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    model = LlamaForCausalLM(LlamaConfig(**SHAPES[name][0]))
+    return plain_loop(model, lambda ids: model(ids, use_cache=False).logits, name)
+
+
+def litgpt(name: str) -> dict[str, Any]:
+    from litgpt import GPT, Config
+
+    (vocabulary, width, inner, depth, heads, groups, tied), length = SHAPES[name][0].values(), SHAPES[name][1]
+    sizes = {
+        "n_embd": width,
+        "intermediate_size": inner,
+        "n_layer": depth,
+        "n_head": heads,
+        "n_query_groups": groups,
+    }
+    llama = {"rotary_percentage": 1.0, "parallel_residual": False, "bias": False}
+    classes = {"norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP"}
+    model = GPT(Config(block_size=length, padded_vocab_size=vocabulary, **sizes, **llama, **classes))
+    model.apply(model._init_weights)
+    if tied:
+        model.lm_head.weight = model.transformer.wte.weight
+    return plain_loop(model, model, name)
+
+
+def keys_of(name: str) -> dict[str, Any]:
+    sizes, length, batch, _ = SHAPES[name]
+    keys = {
+        "train.seq_len": length,
+        "train.batch_size": batch,
+        "train.precision": "fp32",
+        "optim.name": "adamw",
+    }
+    return keys | {f"model.{key}": value for key, value in sizes.items()} | {"model.initializer_range": 0.02}
+
+
+def kilnlm(name: str) -> dict[str, Any]:
+    return {"times": timed(stepper(engine_for(keys_of(name))), SHAPES[name][3])}
+
+
+def peers(folder: Path) -> None:
+    contenders = [transformers, *([litgpt] if importlib.util.find_spec("litgpt") else []), kilnlm]
+    print("\nAdamW, float32, the same shape and batch; each in its own process, in turn")
+    for name, (_, length, batch, _) in SHAPES.items():
+        rounds = [[in_child(contender, name) for contender in contenders] for _ in range(ROUNDS)]
+        figures = [
+            (
+                length * batch / median(took for run in runs for took in run["times"]),
+                max(run["peak"] for run in runs),
+            )
+            for runs in zip(*rounds, strict=True)
+        ]
+        for contender, (speed, peak) in zip(contenders, figures, strict=True):
+            print(
+                f"  {name:<16}{contender.__name__:<13}{speed:8,.0f} tokens/s {speed / figures[0][0]:5.2f}x"
+                f"{peak / 1e9:7.2f} GB {peak / figures[0][1]:5.2f}x"
+            )
+
+
+def operators(name: str, keys: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    from kilnlm.models.native import functions, library
+
+    def labelled(kernel: str, *arguments: Any, plain: Any = library.call) -> int:
+        with torch.profiler.record_function(f"kernel {kernel.partition('_')[0].replace('cross', 'loss')}"):
+            return plain(kernel, *arguments)
+
+    library.call = functions.call = labelled
+    step = stepper(engine_for(keys_of(name) | keys))
+    matrix = torch.randn(2048, 2048)
+    peak = 2 * 2048**3 / min(timed(lambda: matrix @ matrix, 5))
+    step()
+    with torch.profiler.profile(with_flops=True) as profile:
+        total = sum(timed(step, SHAPES[name][3], warm_up=0))
+    shares = Counter[str]()
+    groups = {"mm": "matrix products", "addmm": "matrix products", "addmm_": "matrix products"}
+    groups |= {"bmm": "Newton-Schulz", "baddbmm": "Newton-Schulz", "_fused_adamw_": "AdamW"}
+    for event in profile.key_averages():
+        group = event.key if event.key.startswith("kernel") else groups.get(event.key.removeprefix("aten::"))
+        if group:
+            shares[group] += event.self_cpu_time_total / 1e6 / total
+    sizes, length = SHAPES[name][:2]
+    _, width, inner, depth, heads, groups_, _ = sizes.values()
+    weights = (
+        depth * width * (3 * inner + 2 * width + 2 * width * groups_ // heads) + sizes["vocab_size"] * width
+    )
+    flops = 6 * weights * length * (keys.get("train.batch_size") or SHAPES[name][2]) * SHAPES[name][3]
+    return {
+        "shares": shares.most_common(),
+        "peak_rate": peak,
+        "rate": flops / (total * shares["matrix products"]),
+    }
+
+
+def profile(folder: Path) -> None:
+    defaults = {"optim.name": "muon", "train.batch_size": 4, "model.initializer_range": None}
+    for name, keys in (("small", defaults), *((name, {}) for name in SHAPES)):
+        found = in_child(operators, name, keys)
+        shares = [*found["shares"], ("the rest", 1 - sum(share for _, share in found["shares"]))]
+        print(
+            f"\n{name}{', Muon at batch 4' if keys else ''}: {', '.join(f'{part} {share:.0%}' for part, share in shares)}"
+        )
+        print(
+            f"  the products run at {found['rate'] / 1e9:.0f} GFLOP/s; a large one at {found['peak_rate'] / 1e9:.0f}"
+        )
+
+
+def bare_speed(steps: int) -> dict[str, float]:
+    return {"seconds": fmean(timed(stepper(engine_for(keys_of("small"))), steps))}
+
+
+def command(folder: Path) -> None:
+    keys = (
+        keys_of("small")
+        | random_ids(folder / "ids.bin", 4096, 10**6)
+        | {"log.every": 1, "checkpoint.every": 20}
+    )
+    shares, delays = [], []
+    for attempt in range(3):
+        bare, out = in_child(bare_speed, 30)["seconds"], folder / f"run-{attempt}"
+        importing, log = measure("-c", "import torch, os; os._exit(0)")["wall"], out / "metrics.jsonl"
+        words, began = options(keys | {"train.steps": 61, "out": out}), time.perf_counter()
+        with subprocess.Popen(
+            [sys.executable, "-m", "kilnlm", "train", *words],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        ) as run:
+            logged: list[float] = []
+            while len(logged) < 61 and run.poll() is None:
+                time.sleep(0.02)
+                logged += [time.perf_counter()] * (
+                    (log.read_bytes().count(b"\n") if log.exists() else 0) - len(logged)
+                )
+        shares.append(bare / ((logged[60] - logged[0]) / 60))
+        delays.append(logged[0] - began - importing)
+    print(
+        f"\nThe whole command, logging each step and saving every 20th, keeps {median(shares):.1%} of the bare step's speed"
+    )
+    print(f"Its first step ends {median(delays):.2f} s later than `import torch` does")
+
+
+def generating(folder: str) -> dict[str, float]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from kilnlm import load
+    from kilnlm.inference.generation import Sampling, continue_ids
+
+    ours, theirs, prompt = load(folder), AutoModelForCausalLM.from_pretrained(folder), list(range(16))
+    ways = {
+        "transformers": lambda: theirs.generate(torch.tensor([prompt]), max_new_tokens=200, do_sample=False)[
+            0, 16:
+        ].tolist(),
+        "kilnlm": lambda: list(continue_ids(ours, prompt, 200, Sampling(0), vocab_size=4096, context=256)),
+    }
+    assert ways["kilnlm"]() == ways["transformers"]()
+    rounds = [{name: timed(way, 1, warm_up=0)[0] for name, way in ways.items()} for _ in range(5)]
+    return {name: 200 / median(times[name] for times in rounds) for name in ways}
+
+
+def generation(folder: Path) -> None:
+    train(
+        keys_of("small")
+        | random_ids(folder / "ids.bin", 4096, 10**5)
+        | {"train.steps": 2, "out": folder / "model"}
+    )
+    found = in_child(generating, folder / "model/model")
+    print(
+        f"\nGreedy generation, small shape: kilnlm {found['kilnlm']:.0f} tokens/s, transformers "
+        f"{found['transformers']:.0f}; {found['kilnlm'] / found['transformers']:.2f}x"
+    )
+
+
+if __name__ == "__main__":
+    main({part.__name__: part for part in (peers, profile, command, generation)})
