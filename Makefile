@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: setup demo test test-gpu bench bench-gpu docs constraints
+.PHONY: setup demo test test-gpu bench bench-quality bench-recipes bench-gpu docs constraints
 
 setup: .venv/.ready
 
+# transformers 4.57 goes beside the environment, for the test that exports load alike in it.
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	$(PIP) --constraint constraints.txt --editable '.[all,dev]'
+	$(PIP) --upgrade --no-deps --target .venv/transformers4 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
 
 demo: setup
@@ -18,11 +21,26 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 bench: setup
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/data.py
+	$(BIN)/python benchmarks/ranks.py
+	$(BIN)/python benchmarks/budget.py
+
+bench-quality: setup
+	$(BIN)/python benchmarks/quality.py
+
+bench-recipes: setup
+	$(BIN)/python benchmarks/recipes.py
+
+# These take the Python that is there, as a GPU machine has its own build of torch.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest tests/gpu
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 docs: setup
 	$(BIN)/kilnlm keys > docs/config.md

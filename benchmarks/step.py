@@ -155,9 +155,8 @@ def profile(folder: Path) -> None:
     for name, keys in (("small", defaults), *((name, {}) for name in SHAPES)):
         found = in_child(operators, name, keys)
         shares = [*found["shares"], ("the rest", 1 - sum(share for _, share in found["shares"]))]
-        print(
-            f"\n{name}{', Muon at batch 4' if keys else ''}: {', '.join(f'{part} {share:.0%}' for part, share in shares)}"
-        )
+        print(f"\n{name}{', Muon at batch 4' if keys else ''}")
+        print(f"  {', '.join(f'{part} {share:.0%}' for part, share in shares)}")
         print(
             f"  the products run at {found['rate'] / 1e9:.0f} GFLOP/s; a large one at {found['peak_rate'] / 1e9:.0f}"
         )
@@ -192,7 +191,7 @@ def command(folder: Path) -> None:
         shares.append(bare / ((logged[60] - logged[0]) / 60))
         delays.append(logged[0] - began - importing)
     print(
-        f"\nThe whole command, logging each step and saving every 20th, keeps {median(shares):.1%} of the bare step's speed"
+        f"\nLogging each step and saving every 20th, the command keeps {median(shares):.1%} of the bare speed"
     )
     print(f"Its first step ends {median(delays):.2f} s later than `import torch` does")
 

@@ -1,6 +1,5 @@
 """Models that go wrong in chosen ways."""
 
-import os
 import time
 
 import torch
@@ -13,9 +12,9 @@ from kilnlm import LanguageModel, Output
 class Faulty(LanguageModel):
     """Sound, but for `fault`. Those of training strike in a row that holds `!!!`."""
 
-    def __init__(self, vocab_size, fault="none", pause=0.0):
+    def __init__(self, vocab_size, fault="none"):
         super().__init__()
-        self.fault, self.pause = fault, pause
+        self.fault = fault
         self.embedding, self.head = nn.Embedding(vocab_size, 16), nn.Linear(16, vocab_size)
         self.layers = nn.ModuleList([nn.Linear(16, 16), nn.Linear(16, 16)])
         nn.init.zeros_(self.layers[1].weight)  # would hide a leak that goes through it
@@ -36,7 +35,6 @@ class Faulty(LanguageModel):
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction=reduction)
         if not torch.is_grad_enabled():
             return Output(loss=loss)
-        time.sleep(self.pause * (3 if os.path.exists(os.environ.get("SLOW_FILE", "")) else 1))  # noqa: PTH110
         bangs = input_ids == ord("!")
         marked = (bangs[:, :-2] & bangs[:, 1:-1] & bangs[:, 2:]).any()
         return Output(
@@ -61,7 +59,7 @@ class Faulty(LanguageModel):
         return loss
 
 
-def marked_corpus(path, marked=(77,)):
+def marked_corpus(path, marked=(114,)):
     """Documents of one row each."""
     lines = [
         f'{{"text": "{"!!!" if n in marked else "abc"} {n:04} the cat sees the hill"}}\n' for n in range(240)
@@ -71,7 +69,7 @@ def marked_corpus(path, marked=(77,)):
 
 
 def faulty_keys(folder, fault, **more):
-    """One epoch of 40 steps, in which one step meets the mark."""
+    """One epoch of 40 steps, in which step 14 meets the mark."""
     return {
         "data": str(marked_corpus(folder / "marked.jsonl")),
         "out": str(folder / "run"),

@@ -102,7 +102,7 @@ def test_pmnet_on_saved_data_sets_with_labels(name, tmp_path):
 
 
 def test_bit_on_rows_of_wikitext(corpus, tmp_path, hub):
-    card = "---\nconfigs:\n- config_name: wikitext-103-raw-v1\n  data_files:\n  - split: train\n    path: raw/train*\n---\n"
+    card = "---\nconfigs: [{config_name: wikitext-103-raw-v1, data_files: raw/train*}]\n---\n"
     hub.add("Salesforce/wikitext", {"README.md": card.encode(), "raw/train.jsonl": corpus.read_bytes()})
     sizes = {"d_model": 16, "nhead": 2, "num_layers": 2, "dim_feedforward": 32, "chunk_size": 16}
     keys = SHORT | {"model": sizes, "train.seq_len": 63, "train.steps": 20, "log.sample_tokens": 2}

@@ -11,7 +11,7 @@ from kilnlm.config.options import parse_options
 from kilnlm.config.reference import reference
 from kilnlm.config.values import parse_count, seconds
 
-YAML = "seed: 7\ndata:\n  train: café.txt\ntrain:\n  tokens: 1e6  # a million\noptim:\n  lr: 3e-4\n  betas: [0.9, 0.95]\n"
+YAML = "seed: 7\ndata:\n  train: café.txt\ntrain:\n  tokens: 1e6  # 1M\noptim:\n  lr: 3e-4\n  betas: [0.9, 0.95]\n"
 
 
 @pytest.mark.parametrize(

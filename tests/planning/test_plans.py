@@ -44,7 +44,8 @@ def test_recipes_are_planned_with_no_data_network_or_storage(
 
 def test_the_published_flags_of_nanomind():
     words = (
-        "--data_path d --out_dir o --seq_len 8 --num_workers 2 --tokenizer_name n --tokenizer_dir t --vocab_size_override 99 "
+        "--data_path d --out_dir o --seq_len 8 --num_workers 2 "
+        "--tokenizer_name n --tokenizer_dir t --vocab_size_override 99 "
         "--hidden_size 40 --n_layers 3 --n_heads 4 --n_kv_heads 2 --rope_theta 5 --max_position_embeddings 16 "
         "--global_batch_size 6 --micro_batch_size 3 --lr 0.1 --weight_decay 0.2 --warmup_steps 7 --max_steps 9 "
         "--save_every 4 --clip_grad 2 --bf16 --seed 1"

@@ -16,7 +16,7 @@ def simulated(state, seconds_a_step, until=float("inf")):
     """One command of a 100 s run, on a made-up clock: 4 s to start, 1 s an evaluation and 2 s to close."""
     config, now, factors = Config(budget="100s", train={"batch_size": 4}, eval={"every": 200}), 4.0, []
     pace = BudgetPace(
-        config, Endless(), state, steps=5000, held_out_rows=100, closing=2, record=lambda **_: None
+        config, Endless(), state, steps=5000, held_out_rows=12, closing=2, record=lambda **_: None
     )
     while state.progress < 1 and now < until:
         stride = pace.stride(state)

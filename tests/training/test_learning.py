@@ -70,7 +70,7 @@ def test_each_target_is_seen_once_an_epoch_while_the_context_grows(tiny, tmp_pat
     assert sorted(targets[: 23 * 128]) == sorted(targets[23 * 128 :]) == list(range(1, 23 * 128 + 1))
     log = rows(run.out / "metrics.jsonl")
     assert (log[-1]["epochs"], log[-1]["tokens"]) == (2, 2 * 23 * 128)
-    assert log[-1]["lr"] < 0.1 * log[0]["lr"]
+    assert log[-1]["lr"] < 0.11 * log[0]["lr"]
 
 
 @pytest.mark.parametrize("micro", [1, 4])

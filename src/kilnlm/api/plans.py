@@ -109,9 +109,9 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     starting = clock.elapsed()
     adopt_architecture(choices)
 
-    cache_bytes = 0
+    cache_bytes, read = 0, bool(found and (found.in_place or (found.text_bytes or 0) < _TOKENISED_BYTES))
     with ExitStack() as stack:
-        if found and (found.in_place or (found.text_bytes or 0) < _TOKENISED_BYTES):
+        if found and read:
             choices.keys["data.stream"] = False
             tokenizer = find_tokenizer(choices, found)
             corpus = stack.enter_context(open_data(choices, tokenizer))
@@ -132,7 +132,7 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     duration, probed = seconds(resolved.budget) if resolved.budget else None, False
     if steps and duration is None and (found or gpu):
         training, a_token, probed = forecast.training_seconds(
-            model, resolved, machine, speed, steps, here=not gpu
+            model, resolved, machine, speed, steps, here=read and not gpu
         )
         duration = starting + forecast.command_seconds(model, resolved, steps, training, a_token, held_out)
     batch = choices["train.batch_size"]

@@ -21,7 +21,7 @@ def _choose_adamw(choices: Choices, width: int, batch: int, gentle: float) -> No
 
 
 def _choose_muon(choices: Choices, width: int, hidden: int, batch: int, gentle: float) -> None:
-    small = 0.012 * (128 / width) ** 0.5 * (batch / 1536) ** 0.33
+    small = 0.016 * (128 / width) ** 0.5 * (batch / 1536) ** 0.33
     large = 0.016 * (1.1e8 / hidden) ** 0.55 * min(1, batch / 5e5) ** 0.25
     choices.fill("optim.lr", rounded(gentle * min(small, large, 0.02)), "from the model's size and the batch")
     choices.fill(

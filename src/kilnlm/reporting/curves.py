@@ -35,7 +35,7 @@ def _draw(axes: Any, series: Series, **style: Any) -> None:
     starts = np.linspace(0, len(series), _POINTS, endpoint=False).astype(int)
     tokens, means = (np.add.reduceat(series, starts) / np.diff(starts, append=len(series))[:, None]).T
     low, high = (extreme.reduceat(series[:, 1], starts) for extreme in (np.minimum, np.maximum))
-    axes.fill_between(tokens, low, high, color=style["color"], alpha=0.2, linewidth=0)
+    axes.fill_between(tokens, low, high, color=style["color"], alpha=0.25, linewidth=0.8)
     axes.plot(tokens, means, linewidth=1.4, **style)
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kilnlm.runtime import console
-from kilnlm.runtime.errors import KilnError, UserError, first_line
+from kilnlm.runtime.errors import KilnError, Stopped, UserError, first_line
 from kilnlm.runtime.launch import Placement
 
 T = TypeVar("T")
@@ -105,6 +105,11 @@ def join(kind: str, placement: Placement, timeout: float) -> Iterator[World]:
         )
         yield World(device, placement.rank, placement.size, placement.local_size)
         dist.destroy_process_group()
+    except (
+        Stopped
+    ):  # all ranks leave together; after any other error, closing might wait for one that is gone
+        dist.destroy_process_group()
+        raise
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and not _LOST_PEER.search(str(error)):
             raise

@@ -43,7 +43,9 @@ class BudgetPace:
         self._paused = False
         self._steps = 0
         self._seconds = self._a_step = 0.0
-        state.planned_steps = state.planned_steps or state.step + max(steps, 2)
+        # Generous until the speed is known, as a plan that is too short would end before it is mended.
+        first_plan = min(state.step + 2 * steps + 3, max(self._last_step, state.step + 1))
+        state.planned_steps = state.planned_steps or int(first_plan)
 
     def stride(self, state: State) -> Stride:
         left = (state.planned_steps or 0) - state.step

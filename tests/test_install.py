@@ -1,0 +1,77 @@
+"""The package as a user gets it, and the README's commands."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from running import options
+
+from kilnlm.cli.main import run
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_runs_the_main_job_outside_the_checkout(route, tiny, tmp_path):
+    def succeed(*words, **more):
+        done = subprocess.run(list(map(str, words)), cwd=tmp_path, capture_output=True, text=True, **more)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    if route == "wheel":
+        succeed(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+        (source,) = tmp_path.glob("*.whl")
+    elif not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    else:
+        source = f"git+{ROOT.as_uri()}"
+    site = tmp_path / "site"
+    succeed(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        site,
+        source,
+    )
+    env = os.environ | {"PYTHONPATH": str(site)}
+    assert succeed(sys.executable, "-c", "import kilnlm; print(kilnlm.__file__)", env=env).startswith(
+        str(site)
+    )
+    assert (site / "kilnlm/models/native/kernels.c").exists()
+    assert "nanomind" in succeed(site / "bin/kilnlm", "recipes", env=env)
+    succeed(site / "bin/kilnlm", "train", *options(tiny), env=env)
+    assert succeed(site / "bin/kilnlm", "generate", tiny["out"], "--prompt", "the", env=env).startswith("the")
+
+
+def test_the_commands_of_the_readme(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my-notes").mkdir()
+    shutil.copy(corpus, "my-notes")
+    lines = re.findall(r"^kilnlm (.*)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
+    assert len(lines) >= 5
+    for line in lines:
+        assert run(shlex.split(re.sub(r"--budget \w+", "--budget 4s", line), comments=True)) == 0, line
+
+
+def test_links_between_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_demo(tmp_path):
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/demo.py", "20s"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "\nclass Parser" in done.stdout and (tmp_path / "runs/demo/report.html").exists()
