@@ -81,7 +81,7 @@ def stall(folder: Path) -> None:
     found = in_child(saving, folder / "checkpoints")
     print(f"\nA checkpoint of 1 GB: a blocking save takes {found['blocking']:.2f} s")
     print(
-        f"  in the background, training waits for {found['stall']:.3f} s ({found['stall'] / found['blocking']:.1%} of that)"
+        f"  in the background, training waits {found['stall']:.3f} s ({found['stall'] / found['blocking']:.1%})"
     )
     print(f"  sharing its cores with the writer, that step takes {found['slower']:.2f} s longer")
 

@@ -153,7 +153,7 @@ def pretrained(folder: Path) -> None:
     ours = measure("-m", "kilnlm", "eval", name, "--data", held_out, "--seq-len", 512, "--json")
     theirs = in_child(transformers_loss, name, held_out, 512)
     print(
-        f"\n{name} on {ours['tokens']:,} tokens of WikiText: loss {ours['loss']:.5f}; in transformers {theirs['loss']:.5f}"
+        f"\n{name} on {ours['tokens']:,} tokens: loss {ours['loss']:.5f}; in transformers {theirs['loss']:.5f}"
     )
     keys = {
         "model.init_from": name,

@@ -38,6 +38,8 @@ from kilnlm.training.sizing import find_micro_batch
 from kilnlm.training.state import State
 from kilnlm.training.trainer import Data, Trainer
 
+_WORTH_COLLECTING = 10**7  # parameters: the export loads the model again
+
 
 def run_job(run: RunFolder, config: Config, place: Placement) -> None:
     with ExitStack() as lock:
@@ -53,6 +55,8 @@ def run_job(run: RunFolder, config: Config, place: Placement) -> None:
                         leave_report(run)
                     raise
         if world.leads:
+            if job.record.parameters > _WORTH_COLLECTING:
+                gc.collect()
             finish(run, state)
 
 

@@ -1,6 +1,7 @@
 """`plan`: what a run would be, without training it."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,17 +32,19 @@ _ASSUMED_VOCABULARY = 32_000
 _ASSUMED_TOKENS = 10**9
 
 
-def _survey(config: Config, recipe_data: bool) -> Survey | None:
+def _survey(config: Config, from_a_file: bool) -> Survey | None:
+    """A recipe may be planned far from its data."""
     if not config.data.train or any(
         is_hub_source(one.path) for one in (*config.data.train, *config.data.val)
     ):
         return None
     try:
         return survey_data(config)
-    except UserError:
-        if recipe_data:
-            return None
-        raise
+    except UserError as error:
+        if not from_a_file:
+            raise
+        console.say(f"Planning without the data: {error}")
+        return None
 
 
 def _choose_vocabulary(choices: Choices, found: Survey | None, offline: bool) -> None:
@@ -94,8 +97,10 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     wanted = anchored(as_config(config, keys))
     if wanted.branch_from:
         raise UserError("plan takes no --from. Plan with the run's config.yaml and the new length.")
-    theirs = as_config(None, read_keys(str(config))) if is_built_in(config) else Config()
-    found = _survey(wanted, recipe_data=wanted.data.train == anchored(theirs).data.train)
+    theirs = read_keys(config) if isinstance(config, str | Path) else {}
+    found = _survey(
+        wanted, from_a_file=bool(theirs) and not {"data", "data.train", "data_path"} & keys.keys()
+    )
     choices = Choices(wanted.given())
     if gpu:
         machine = Machine.named(gpu, wanted.devices or 1)
@@ -120,7 +125,9 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
             steps: int | None = derived.steps
             held_out = sum(map(len, derived.held_out.values())) * choices["train.seq_len"]
         else:
-            _choose_vocabulary(choices, found, offline=wanted.tokenizer == theirs.tokenizer)
+            _choose_vocabulary(
+                choices, found, offline=is_built_in(config) and wanted.tokenizer == theirs["tokenizer"]
+            )
             model, steps, rows = _unread(choices, found, machine)
             held_out, text_bytes = choices["eval.max_tokens"], (found and found.text_bytes) or 0
             cache_bytes = text_bytes // sizes.BYTES_PER_TOKEN * (2 if model.vocab_size <= 2**16 else 4)

@@ -1,5 +1,6 @@
 """The `kilnlm` command: runs a verb, and turns a failure into one message and an exit status."""
 
+import gc
 import os
 import sys
 import time
@@ -55,7 +56,9 @@ def run(words: Sequence[str]) -> int:
 def main() -> NoReturn:
     os.environ.setdefault(clock.STARTED, str(clock.started()))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages under large tensors
+    gc.set_threshold(50_000)  # collections during torch's import, and at the exit, cost half a second
     status = run(sys.argv[1:])
+    gc.freeze()
     if status:  # threads and process groups that a failure left waiting would hold up a plain exit
         sys.stderr.flush()
         os._exit(status)

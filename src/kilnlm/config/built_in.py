@@ -52,6 +52,10 @@ def given_way(recipe: str, own: dict[str, Any], given: dict[str, Any]) -> dict[s
     dropped = ["data.val"] if "data.train" in given else []
     if given.get("model.init_from"):
         dropped += [key for key in own if key.startswith("model.")]
-    if recipe == "apex-350m" and "tokenizer" not in given:
-        console.say("apex-350m names no tokenizer. Its vocabulary fits GPT-2's; --tokenizer gives another.")
+        dropped += ["tokenizer"] if recipe == "apex-350m" else []
+    elif recipe == "apex-350m" and "tokenizer" not in given:
+        if "model.vocab_size" in given:  # the guess rested on the vocabulary
+            dropped.append("tokenizer")
+        else:
+            console.say("apex-350m's tokenizer is not known. Its vocabulary fits GPT-2's, so that is taken.")
     return {key: value for key, value in own.items() if key not in dropped}
