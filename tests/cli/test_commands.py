@@ -55,6 +55,7 @@ def test_a_terminal_gets_a_bar_and_training_a_llama_leaves_transformers_alone(ti
         (["generate", "./absent"], "does not exist"),
         (["generate", "x", "--promt", "a"], "Did you mean --prompt"),
         (["export", "x"], "--to"),
+        (["eval", "--data", "a.txt", "run"], "Put MODEL before"),
         (["report", "absent"], "not a run"),
         (["recipes", "apex"], "Did you mean apex-350m"),
         (["plan", "apex-350m", "--gpu", "H10"], "Did you mean H100"),

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+from faulty import faulty_keys
 from running import events, rows, stopped
 
 import kilnlm
@@ -9,7 +12,7 @@ from kilnlm.training.state import State
 
 
 class Endless:
-    rows_per_epoch = None
+    rows_per_epoch = 10**9
 
 
 def simulated(state, seconds_a_step, until=float("inf")):
@@ -77,7 +80,29 @@ def test_a_real_run_chooses_all_but_what_is_set_and_resumes(corpus, tmp_path, ca
     assert len(kilnlm.load(run.out).blocks()) == 1
 
 
-def test_tiny_data_is_not_repeated_for_ever(tiny):
-    run = kilnlm.train(tiny | {"train.steps": None, "budget": "1h", "data.max_rows": 10})
+def test_a_rollback_does_not_spend_the_budget_twice(tmp_path, monkeypatch):
+    spent, observe = [], BudgetPace.observe
+
+    def noting(self, state, now):
+        observe(self, state, now)
+        spent.append(state.spent - now)
+
+    monkeypatch.setattr(BudgetPace, "observe", noting)
+    stopped(faulty_keys(tmp_path, "spike", budget="1m", **{"train.steps": None, "guard.patience": 3}), 25)
+    assert events(tmp_path / "run", "rollback") and set(spent) == {0}
+
+
+def test_a_corpus_too_large_to_tokenise_in_time_is_streamed(tiny, monkeypatch):
+    monkeypatch.setattr("kilnlm.planning.budget.TOKENISING_BYTES_A_SECOND", 10)
+    monkeypatch.setattr("kilnlm.planning.budget.rough_tokens", lambda choices: 100)
+    stopped(tiny | {"train.steps": None, "budget": "1m"}, 1)
+    assert "stream: true" in Path(tiny["out"], "config.yaml").read_text()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_tiny_data_is_not_repeated_for_ever(tiny, stream):
+    run = kilnlm.train(
+        tiny | {"train.steps": None, "budget": "1h", "data.max_rows": 10, "data.stream": stream}
+    )
     assert 39 < run.metrics["epochs"] <= 40
     assert "export: best" in (run.out / "config.yaml").read_text()

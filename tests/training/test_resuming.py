@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from running import events, losses, rows, same_weights, saved_steps, stopped, write_corpus
 
@@ -74,6 +75,11 @@ def test_free_and_hardware_keys_may_change(tiny, tmp_path):
     assert losses(run.out) == pytest.approx(losses(whole.out), abs=1e-4)
 
 
+def test_a_hardware_flag_that_is_left_out_is_chosen_again(tiny):
+    stopped(tiny | {"train.precision": "fp16"}, 5)
+    assert RunFolder(kilnlm.train(tiny).out).config().train.precision == "fp32"
+
+
 @pytest.mark.parametrize(
     "file", ["weights-00000.safetensors", "optimizer-00000.safetensors", "state.json", "manifest.json"]
 )
@@ -138,6 +144,36 @@ class TestBranches:
             "my owl finds my owl. my owl"
         )
         assert json.loads((run.out / "run.json").read_text())["data"]["sources"][0]["name"] == "other.txt"
+
+    def test_a_branch_keeps_its_origins_tokenizer_and_stays_below_the_peak(self, trained, tmp_path):
+        (tmp_path / "other.txt").write_text("QUITE OTHER WORDS. " * 400)
+        keys = {
+            "from": trained / "checkpoints/step-00000016",
+            "data": tmp_path / "other.txt",
+            "out": tmp_path / "new",
+        }
+        keys |= {"tokenizer": "bpe:300", "optim.warmup_steps": 20, "train.seq_len": 128}
+        stopped(keys, 18)
+        run, origin = kilnlm.train(keys), rows(trained / "metrics.jsonl")
+        assert (run.model / "tokenizer.json").read_text() == (trained / "model/tokenizer.json").read_text()
+        assert max(row["lr"] for row in rows(run.out / "metrics.jsonl")) <= origin[0]["lr"]
+        assert json.loads((run.model / "config.json").read_text())["max_position_embeddings"] == 128
+
+    def test_weights_without_a_tokenizer_do_not_get_a_new_one(self, tiny, corpus, tmp_path):
+        np.arange(5000, dtype="<u2").clip(max=256).tofile(tmp_path / "ids.bin")
+        ids = {
+            "data": tmp_path / "ids.bin",
+            "data.token_dtype": "uint16",
+            "tokenizer": None,
+            "model.vocab_size": 257,
+        }
+        origin = kilnlm.train(tiny | ids).out
+        for start in ({"from": origin}, {"model.init_from": origin, "train.steps": 2}):
+            with pytest.raises(UserError, match="Give its --tokenizer"):
+                kilnlm.train(start, data=corpus, out=tmp_path / "new")
+        assert kilnlm.train({"from": origin}, data=corpus, tokenizer="bytes", out=tmp_path / "new").metrics[
+            "val_bpb"
+        ]
 
     def test_a_branch_under_a_budget(self, trained, tmp_path):
         run = kilnlm.train({"from": trained}, out=tmp_path / "more", budget="3s")

@@ -82,9 +82,11 @@ def survey_data(config: Config) -> Survey:
 def find_tokenizer(choices: Choices, found: Survey) -> Tokenizer | None:
     """None where the data is token ids and only `model.vocab_size` is given."""
     if found.needs_tokenizer:
-        tokens = (
-            budget.rough_tokens(choices) if choices.speed and choices["budget"] else choices["train.tokens"]
-        )
+        if not choices["tokenizer"] and (origin := choices["branch_from"] or choices["model.init_from"]):
+            raise UserError(f"{origin} comes with no tokenizer, and the data is text. Give its --tokenizer.")
+        if choices["budget"]:
+            budget.stream_if_large(choices, found.text_bytes)
+        tokens = budget.rough_tokens(choices) if choices["budget"] else choices["train.tokens"]
         sizes.choose_tokenizer(choices, found.text_bytes, tokens)
     elif found.rows:
         choices.fill("tokenizer", "byt5", "the copy-paste task's")

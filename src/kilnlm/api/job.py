@@ -24,7 +24,7 @@ from kilnlm.reporting.curves import warm_up_plotting
 from kilnlm.reporting.page import leave_report
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import Record, RunFolder
-from kilnlm.runtime import console, devices
+from kilnlm.runtime import clock, console, devices
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.files import atomic_folder
 from kilnlm.runtime.launch import Placement
@@ -72,6 +72,7 @@ class _Job:
         if choices["budget"]:
             warm_up_plotting()  # now, as its first use on a machine can take seconds
             choices.speed = world.by_leader(partial(Speed.measured, world.device, machine))
+            choices.elapsed = world.by_leader(clock.elapsed)
         if from_the_start := not earlier and not config.branch_from:
             adopt_architecture(choices)
         tokenizer = self._stored_tokenizer(earlier) if earlier else find_tokenizer(choices, found)
@@ -81,12 +82,11 @@ class _Job:
         content = corpus.identity() | ({"the tokenizer": tokenizer.fingerprint} if tokenizer else {})
         if earlier:
             refuse_another_run(run, content_differences(earlier, content))
+        choices.elapsed = world.by_leader(clock.elapsed)
         model, sampler, held_out, steps = derive(choices, corpus, tokenizer, found.text_bytes, machine)
         if config.branch_from and not earlier and config.train.context_warmup is None:
             choices.keys["train.context_warmup"] = fitted_context_warmup(choices.config(), sampler, steps)
-        choices.keys, steps = world.by_leader(
-            lambda: (choices.keys, steps)
-        )  # nodes may differ; the first decides
+        choices.keys = world.by_leader(lambda: choices.keys)  # nodes may differ; the first decides
 
         self.record = replace(
             earlier or Record({}),
@@ -121,6 +121,7 @@ class _Job:
         return tokenizer
 
     def train(self) -> State:
+        spent_before = None
         while True:
             checkpoint, state = newest_good(self.run, self.world) if self.resuming else (None, State())
             if checkpoint is None and (origin := self.choices["branch_from"]):
@@ -134,6 +135,8 @@ class _Job:
                     Checkpoint(Path(origin)),
                     self.world.by_leader(partial(branched, *arguments)),
                 )
+            # After a rollback the state's time includes this command's, which the clock counts already.
+            state.spent = spent_before = state.spent if spent_before is None else spent_before
             if state.progress >= 1:
                 console.say(f"{self.run.path} has finished its {state.step} steps already.")
                 return state

@@ -4,8 +4,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from kilnlm.api.inputs import Recipe, anchored, as_config, find_tokenizer, open_data, survey_data
 from kilnlm.config.files import is_built_in, read_keys
 from kilnlm.config.tree import Config
@@ -18,16 +16,15 @@ from kilnlm.planning import budget, forecast, memory, sizes
 from kilnlm.planning.architecture import adopt_architecture
 from kilnlm.planning.choices import Choices
 from kilnlm.planning.derive import derive, derive_model, derive_schedule
-from kilnlm.planning.hardware import Machine, choose_threads
-from kilnlm.planning.speed import Speed
-from kilnlm.runtime import clock, console, devices
+from kilnlm.planning.hardware import Machine
+from kilnlm.planning.speed import Speed, measure_here
+from kilnlm.runtime import clock, console
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.world import World
 from kilnlm.tokenizers import load_tokenizer
 from kilnlm.tokenizers.loading import is_at_hand
+from kilnlm.training.budget_pace import MOST_EPOCHS
 
 _TOKENISED_BYTES = 200e6  # more text than this is estimated, and not read
-_TOKENISING_BYTES_A_SECOND = 20e6
 _ASSUMED_VOCABULARY = 32_000
 _ASSUMED_TOKENS = 10**9
 
@@ -104,14 +101,11 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     choices = Choices(wanted.given())
     if gpu:
         machine = Machine.named(gpu, wanted.devices or 1)
-        choices.speed = speed = Speed.rated(machine)
+        speed = Speed.rated(machine)
     else:
-        device = torch.device(devices.device_type(wanted.train.device))
-        ranks = wanted.devices or (torch.cuda.device_count() if device.type == "cuda" else 1)
-        machine = Machine.of(World(device, 0, ranks, ranks))
-        devices.tune(device, choose_threads(choices, machine))
-        choices.speed = speed = Speed.measured(device, machine)
+        machine, speed = measure_here(choices)
     starting = clock.elapsed()
+    choices.speed, choices.elapsed = speed, starting
     adopt_architecture(choices)
 
     cache_bytes, read = 0, bool(found and (found.in_place or (found.text_bytes or 0) < _TOKENISED_BYTES))
@@ -131,13 +125,14 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
             model, steps, rows = _unread(choices, found, machine)
             held_out, text_bytes = choices["eval.max_tokens"], (found and found.text_bytes) or 0
             cache_bytes = text_bytes // sizes.BYTES_PER_TOKEN * (2 if model.vocab_size <= 2**16 else 4)
-            starting += 0 if wanted.data.stream else text_bytes / _TOKENISING_BYTES_A_SECOND
+            starting += 0 if wanted.data.stream else text_bytes / budget.TOKENISING_BYTES_A_SECOND
     micro = memory.fitting_micro_batch(model, choices.config(), machine)
     choices.fill("train.micro_batch_size", micro, "the most that fits and gains speed")
     resolved = choices.config()
 
     duration, probed = seconds(resolved.budget) if resolved.budget else None, False
-    if steps and duration is None and (found or gpu):
+    ends_early = steps and rows and steps * choices["train.batch_size"] >= MOST_EPOCHS * rows
+    if steps and (duration is None or ends_early) and (found or gpu):
         training, a_token, probed = forecast.training_seconds(
             model, resolved, machine, speed, steps, here=read and not gpu
         )

@@ -24,6 +24,10 @@ def prepare(config: Recipe = None, /, **keys: Any) -> dict[str, Any]:
         from kilnlm.planning.architecture import adopt_architecture
 
         adopt_architecture(choices)
+    if whole.budget:  # the vocabulary follows what the budget buys
+        from kilnlm.planning.speed import measure_here
+
+        choices.speed = measure_here(choices)[1]
     tokenizer = find_tokenizer(choices, survey_data(whole))
     for line in choices.lines():
         console.say(line)

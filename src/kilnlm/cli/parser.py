@@ -132,6 +132,11 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         name, equals, value = word.partition("=")
         return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
+    if len(words) > 1 and words[0] in ("eval", "resume") and words[1].startswith("--"):
+        own = verbs[words[0]]._option_string_actions
+        if hyphened(words[1]).partition("=")[0] not in own:  # its value would be taken for the subject
+            subject = "RUN" if words[0] == "resume" else "MODEL"
+            raise UserError(f"Put {subject} before the options: kilnlm {words[0]} {subject} {words[1]} ...")
     arguments, rest = parser.parse_known_args([hyphened(word) for word in words] or ["--help"])
     if arguments.verb is None:
         parser.error("a command is missing")

@@ -107,8 +107,19 @@ class Llama(LanguageModel):
             weight.fill_(0.5 if name == "model.norm" and self.shape.initializer_range is None else 1)
         elif self.shape.initializer_range is not None:
             weight.normal_(0, self.shape.initializer_range)
+        elif name.endswith("v_proj"):  # orthogonal: each row picks out one component of the stream
+            picked = torch.randperm(weight.shape[1])[torch.arange(len(weight)) % weight.shape[1]]
+            weight.zero_().scatter_(1, picked[:, None], 0.5)
+        elif name.endswith("o_proj") and self.shape.tie_word_embeddings:
+            # Attention starts by putting back a little of what it reads, so tokens seen lately start out likelier.
+            values = self.get_parameter(name.replace("o_proj", "v_proj.weight"))
+            heads = values.unflatten(0, (self.shape.num_key_value_heads, -1))
+            group = self.shape.num_attention_heads // len(heads)
+            weight.copy_(
+                heads.repeat_interleave(group, 0).flatten(0, 1).T * (2.4 / len(self.model.layers) / group)
+            )
         elif name.endswith(("o_proj", "down_proj")):
-            weight.zero_()  # each block starts as the identity
+            weight.zero_()
         elif name.endswith("_proj"):
             weight.normal_(0, 0.5 * weight.shape[1] ** -0.5)
         else:

@@ -51,7 +51,8 @@ def branch_keys(config: Config) -> dict[str, Any]:
     origin, finished_at = _origin(config.branch_from or "")
     given, state, old = config.given(), State.restored(origin.state()), _config_of(origin).values()
     for key, value in given.items():
-        if key.startswith(_FIXED) and kind_of(key) != "free" and value != old.get(key):
+        named_at_last = key == "tokenizer" and old[key] is None
+        if key.startswith(_FIXED) and kind_of(key) != "free" and value != old.get(key) and not named_at_last:
             raise UserError(
                 f"A branch keeps {key}, which is {old.get(key)}. For new settings, use model.init_from."
             )
@@ -60,12 +61,11 @@ def branch_keys(config: Config) -> dict[str, Any]:
     dropped = {*LENGTH_KEYS, "out", "train.time_limit", "train.stop_at_step", "model.trust_remote_code"}
     if other_data := given.get("data.train", old["data.train"]) != old["data.train"]:
         dropped |= {"data.weights", "data.layout"}
-    keys = overlay({k: v for k, v in old.items() if k not in dropped and kind_of(k) != "hardware"}, given)
-    keys |= {"branch_from": str(origin.path), "tokenizer": old["tokenizer"] and str(origin.path)}
-    if keys.get("model.max_position_embeddings"):
-        keys["model.max_position_embeddings"] = max(
-            keys["model.max_position_embeddings"], keys["train.seq_len"]
-        )
+    dropped |= {key for key in old if kind_of(key) == "hardware"} - {"train.recompute"}
+    if not finished_at and not any(given.get(key) for key in LENGTH_KEYS):
+        old |= {"optim.schedule": "wsd", "optim.decay_fraction": 1.0, "optim.final_lr_fraction": 0.0}
+    keys = overlay({key: value for key, value in old.items() if key not in dropped}, given)
+    keys |= {"branch_from": str(origin.path)} | ({"tokenizer": str(origin.path)} if old["tokenizer"] else {})
 
     if keys.get("train.epochs") and (
         other_data or any(keys[k] != old[k] for k in ("train.batch_size", "train.seq_len"))
@@ -79,13 +79,6 @@ def branch_keys(config: Config) -> dict[str, Any]:
         )
     elif not any(keys.get(key) for key in LENGTH_KEYS):
         keys["train.steps"] = finished_at or state.step + max(10, math.ceil(_COOL_DOWN * state.step))
-        if not finished_at:
-            keys |= {
-                "optim.schedule": "wsd",
-                "optim.decay_fraction": 1.0,
-                "optim.final_lr_fraction": 0.0,
-            } | given
-            keys["branch_from"] = str(origin.path)
     if (steps := keys.get("train.steps")) is not None and steps <= state.step:
         raise _too_short(origin.path, state)
     return keys
@@ -128,16 +121,21 @@ def branched(config: Config, content: dict[str, str], sampler: Sampler, expected
 
     same = config.data.train == old.data.train
     if (run := RunFolder(origin.path.parent.parent)).exists():
+        theirs = run.record().content
         same = all(
-            run.record().content.get(label) == digest for label, digest in content.items() if "train" in label
+            theirs.get(label) == content.get(label) for label in {*theirs, *content} if "train" in label
         )
-    if same:
-        state.position = state.position * (old.train.seq_len or 1) // (config.train.seq_len or 1)
-    else:
+    if not same:
         state.position = 0
+    elif config.data.layout == "packed":
+        state.position = state.position * (old.train.seq_len or 1) // (config.train.seq_len or 1)
 
     def level(of: Config, progress: float) -> float:
-        return lr_factor(of.optim, state.step, progress, progress * (state.step + 1) / state.step)
+        """Of the decay alone: a warm-up that is still under way goes on by itself."""
+        warm = of.optim.warmup_steps or (of.optim.warmup_fraction or 0) * state.step / progress
+        if state.step < warm:
+            return 1.0
+        return lr_factor(of.optim, state.step, progress, min(1.0, progress * (state.step + 1) / state.step))
 
     before, now = was.lr_scale * level(old, was.progress), level(config, state.progress)
     if before < _DECAYED and was.progress > 0.5:

@@ -5,10 +5,11 @@ import math
 from kilnlm.config.values import seconds
 from kilnlm.planning import sizes
 from kilnlm.planning.choices import Choices
-from kilnlm.runtime import clock, console
+from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.budget_pace import MOST_EPOCHS
 
+TOKENISING_BYTES_A_SECOND = 20e6
 _TRAINING_SHARE = 0.92  # of the time left; the rest is evaluation, saving and the report
 _GOOD_EPOCHS = 16
 _MOST_PARAMETERS_A_TOKEN = 30
@@ -17,7 +18,7 @@ _MOST_PARAMETERS_A_TOKEN = 30
 def _compute(choices: Choices, width: int) -> float:
     assert choices.speed is not None
     allowance = seconds(choices["budget"])
-    return max(allowance - clock.elapsed(), allowance / 10) * _TRAINING_SHARE * choices.speed.flops(width)
+    return max(allowance - choices.elapsed, allowance / 10) * _TRAINING_SHARE * choices.speed.flops(width)
 
 
 def _tokens_at(choices: Choices, width: int, vocab_size: int) -> float:
@@ -39,20 +40,23 @@ def rough_tokens(choices: Choices) -> float:
     return _tokens_at(choices, _best_width(choices, 2048), 2048)
 
 
+def stream_if_large(choices: Choices, text_bytes: int | None) -> None:
+    if not text_bytes or text_bytes / TOKENISING_BYTES_A_SECOND > seconds(choices["budget"]) / 10:
+        needed = rough_tokens(choices) * sizes.BYTES_PER_TOKEN
+        if not text_bytes or text_bytes > 4 * needed:
+            choices.fill("data.stream", True, "tokenising it all would take too much of the budget")
+
+
 def choose_width(choices: Choices, supply: sizes.Supply) -> float:
     """Returns the tokens that the budget is expected to buy at that width."""
     vocab_size = choices["model.vocab_size"]
     width = _best_width(choices, vocab_size)
     # Time that small data cannot use in more epochs goes into a wider model, up to a point.
+    data = 0 if choices["model.hidden_size"] else supply.tokens or 0
     for wider in (
-        one for one in sizes.WIDTHS if one > width and supply.tokens and not choices["model.hidden_size"]
+        one for one in sizes.WIDTHS if sizes.hidden_parameters(one) <= _MOST_PARAMETERS_A_TOKEN * data
     ):
-        data = supply.tokens or 0
-        if (
-            _tokens_at(choices, width, vocab_size)
-            > _GOOD_EPOCHS * data
-            >= (_GOOD_EPOCHS * sizes.hidden_parameters(wider) / _MOST_PARAMETERS_A_TOKEN)
-        ):
+        if wider > width and _tokens_at(choices, width, vocab_size) > _GOOD_EPOCHS * data:
             width = wider
     tokens = _tokens_at(choices, width, vocab_size)
     reason = f"{choices['budget']} here buys about {console.count(tokens)} tokens at this width"
@@ -61,9 +65,9 @@ def choose_width(choices: Choices, supply: sizes.Supply) -> float:
 
 
 def affordable_tokens(choices: Choices, supply: sizes.Supply, flops_per_token: float, width: int) -> float:
-    if choices.is_new and clock.elapsed() > seconds(choices["budget"]):
+    if choices.is_new and choices.elapsed > seconds(choices["budget"]):
         raise UserError(
-            f"Starting up and preparing the data took {console.duration(clock.elapsed())}, which is more than the "
+            f"Starting up and preparing the data took {console.duration(choices.elapsed)}, which is more than the "
             f"budget of {choices['budget']}. The tokens are cached now: run it again, or give more time."
         )
     tokens = _compute(choices, width) / flops_per_token

@@ -18,6 +18,8 @@ class Choices:
         """False for a run that is resumed."""
         self.speed: Speed | None = None
         """Measured where there is a budget."""
+        self.elapsed = 0.0
+        """Of the budget, on rank 0's clock, so that all ranks choose alike."""
         self.least_vocabulary = 0
         """The ids of the model that this one is built from, if any."""
 

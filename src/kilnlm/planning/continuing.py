@@ -32,16 +32,19 @@ def inherited_keys(run: RunFolder, config: Config, hardware: dict[str, Any]) -> 
             and (now is not None or record.given.get(key) is not None)
         ):
             differences.append(f"{key} was {_shown(resolved)} and is now {_shown(now)}")
+    if given.get("tokenizer") == record.given.get("tokenizer"):
+        given.pop("tokenizer", None)  # on a branch, the stored one is its origin's copy
     if str(given.get("tokenizer")).startswith("bpe:") and given["tokenizer"] != stored.get("tokenizer"):
         differences.append(f"tokenizer was {_shown(stored.get('tokenizer'))} and is now {given['tokenizer']}")
     refuse_another_run(run, differences)
 
     # A hardware key stays while the hardware does, and whatever it was chosen beside.
     def changed(key: str) -> bool:
-        return kind_of(key) == "hardware" and key in given and given[key] != record.given.get(key)
+        return kind_of(key) == "hardware" and given.get(key) != record.given.get(key)
 
-    same = record.hardware == hardware and not any(map(changed, given))
+    same = record.hardware == hardware and not any(map(changed, {*given, *record.given}))
     open_again = {key for key in stored if kind_of(key) == "hardware" and not same}
+    open_again -= {"train.recompute"} - record.given.keys()  # a branch inherits it, and nothing derives it
     kept = {key: value for key, value in stored.items() if key not in open_again}
     kept |= {"train.time_limit": None, "train.stop_at_step": None, "model.trust_remote_code": False}
     kept |= {"data.val": []} if "data.val" in record.given else {}

@@ -42,25 +42,37 @@ def derive_model(choices: Choices, supply: sizes.Supply) -> tuple[LanguageModel,
     model = outline_model(choices.config().model)
     length = sizes.choose_seq_len(choices, supply, model.width, model.max_length)
     if decoder:
-        choices.fill("model.max_position_embeddings", length, "the trained length")
+        declared = choices.fill("model.max_position_embeddings", length, "the trained length")
+        if declared < length and (choices["model.init_from"] or choices["branch_from"]):
+            choices.keys["model.max_position_embeddings"] = length
     if choices["budget"]:
         tokens = budget.affordable_tokens(choices, supply, model.flops_per_token(length), model.width)
     return model, tokens
 
 
 def derive_schedule(
-    choices: Choices, model: LanguageModel, tokens: float, rows: int | None, machine: Machine
+    choices: Choices,
+    model: LanguageModel,
+    tokens: float,
+    rows: int | None,
+    machine: Machine,
+    streamed: int | None = None,
 ) -> int:
-    """The batch, the optimiser and the hardware's keys, for data of so many `rows`. Returns the steps."""
+    """The batch, the optimiser and the hardware's keys. Returns the steps.
+
+    An epoch is so many `rows`, or for a stream about `streamed` tokens.
+    """
     sizes.choose_batch_and_steps(choices, tokens, rows)
     length, batch = choices["train.seq_len"], choices["train.batch_size"]
     steps = choices["train.steps"] or math.ceil(tokens / (batch * length))
-    epochs = steps * batch / rows if rows else choices["train.epochs"] or 1
+    epochs = steps * batch / rows if rows else choices["train.epochs"] or tokens / (streamed or tokens)
     choose_optimiser(choices, model, steps, epochs)
     if (choices["optim.warmup_steps"] or 0) >= steps > 1:
         console.warn(f"The run ends after {steps} steps, within its warm-up. Lower optim.warmup_steps.")
-    if rows and not choices["train.epochs"] and epochs > 1:
-        console.say(f"The run repeats its data: {'about ' * bool(choices['budget'])}{epochs:.3g} epochs.")
+    if not choices["train.epochs"] and epochs > 1:
+        console.say(
+            f"The run repeats its data: {'about ' * bool(choices['budget'] or not rows)}{epochs:.3g} epochs."
+        )
 
     config = choices.config()
     if config.budget and epochs > _OVERFITTING_EPOCHS and (config.data.val or config.data.val_fraction):
@@ -98,7 +110,7 @@ def derive(
     model, tokens = derive_model(choices, supply)
     length = choices["train.seq_len"]
     sampler = corpus.sampler(length, choices["seed"] or 0)
-    steps = derive_schedule(choices, model, tokens, sampler.rows_per_epoch, machine)
+    steps = derive_schedule(choices, model, tokens, sampler.rows_per_epoch, machine, estimate)
     held_out = corpus.held_out(length, choices["eval.max_tokens"])
     if not held_out and "checkpoint.export" in choices.reasons:
         choices.keys["checkpoint.export"], choices.reasons["checkpoint.export"] = (

@@ -34,7 +34,7 @@ _FEW_TOKENS_A_PARAMETER = 2
 
 def _probe(config: Config, rows: int, length: int) -> tuple[float, float]:
     """The seconds of a real micro batch, and of an update."""
-    keys = {"model.init_from": None, "train.compile": False}
+    keys = {"model.init_from": None, "train.compile": False, "train.parallel": "ddp"}
     engine = Engine(config.updated(keys), World(torch.device(config.train.device)))
     ids = np.random.RandomState(0).randint(engine.model.vocab_size, size=(rows, length))
     pieces, state = [(range(rows), Batch(ids, ids, np.full(rows, length)))], State()

@@ -37,6 +37,15 @@ def _choose_muon(choices: Choices, width: int, hidden: int, batch: int, gentle: 
     )
 
 
+def _choose_decay(choices: Choices, steps: int, epochs: float) -> None:
+    """On repeated data, strong enough that the weights forget an epoch by the time it comes round again."""
+    an_epoch = 1.45 * max(0.0, epochs - 1.5) / steps
+    for key, rate in (("optim.weight_decay", "optim.lr"), ("optim.adam_weight_decay", "optim.adam_lr")):
+        repeats = 0 if choices["model.init_from"] else min(an_epoch, 0.02) / choices[rate]
+        decay = max(0.1 * min(1, steps / 4000), min(repeats, 2.0))
+        choices.fill(key, round(decay, 2), "the data repeats" if repeats else "from the run's length")
+
+
 def choose_optimiser(choices: Choices, model: LanguageModel, steps: int, epochs: float) -> None:
     batch, pretrained = (
         choices["train.batch_size"] * choices["train.seq_len"],
@@ -49,12 +58,7 @@ def choose_optimiser(choices: Choices, model: LanguageModel, steps: int, epochs:
     short = tuned and steps * batch < _SHORT_RUN_TOKENS and choices["optim.schedule"] in (None, "wsd")
     if muon:
         _choose_muon(choices, model.width, hidden, batch, gentle)
-        repeats = max(0.0, epochs - 1.5)
-        decay = 0.1 * min(1, steps / 4000) + min(1.0, 0.1 * repeats)
-        decay = choices.fill(
-            "optim.weight_decay", round(decay, 2), "the data repeats" if repeats else "from the run's length"
-        )
-        choices.fill("optim.adam_weight_decay", round(0.4 * decay, 3), "from the weight decay")
+        _choose_decay(choices, steps, epochs)
     else:
         _choose_adamw(choices, model.width, batch, gentle)
     if short:

@@ -42,16 +42,20 @@ def rounded(value: float, digits: int = 2) -> float:
 
 def choose_tokenizer(choices: Choices, text_bytes: int | None, tokens: float | None) -> None:
     """A token needs many occurrences to be learnt, so the vocabulary grows with the root of the text trained on."""
-    amounts = [text_bytes, BYTES_PER_TOKEN * 4 * (tokens or 0)]
-    amount = min((amount for amount in amounts if amount), default=10**10)
+    amounts = {
+        f"{console.size(text_bytes or 0)} of text": text_bytes,
+        f"{console.count(tokens or 0)} tokens": 64 * (tokens or 0),
+    }
+    amount, what = min(
+        ((amount, f"about {what}") for what, amount in amounts.items() if amount),
+        default=(10**10, "a large corpus"),
+    )
     size = min(
         max(2 ** round(math.log2(math.sqrt(amount))), 512),
         32768,
         choices["model.vocab_size"] or choices.least_vocabulary or math.inf,
     )
-    choices.fill(
-        "tokenizer", f"bpe:{size}" if size > 257 else "bytes", f"for about {console.size(amount)} of text"
-    )
+    choices.fill("tokenizer", f"bpe:{size}" if size > 257 else "bytes", f"for {what}")
 
 
 def choose_vocabulary(choices: Choices, tokenizer_size: int | None) -> None:
@@ -73,7 +77,7 @@ def check_vocabulary(choices: Choices, needed: int) -> None:
 
 
 def usual_depth(width: int) -> int:
-    return max(2, round(width**0.7 / 7.5))
+    return max(2, min(round(width**0.7 / 7.5), width // 40))
 
 
 def usual_seq_len(width: int) -> int:
@@ -101,8 +105,8 @@ def fill_width(choices: Choices, width: int, reason: str) -> int:
 
 
 def _batch_tokens(tokens: float) -> float:
-    """From 1,000 for a run of a million tokens to nanochat's 2^19 at 2.5B, and on from there at its slope."""
-    return 2**19 * (tokens / 2.5e9) ** (0.8 if tokens < 2.5e9 else 0.383)
+    """From 1,800 for a run of a million tokens to nanochat's 2^19 at 2.5B, and on from there at its slope."""
+    return max(1800 * (tokens / 1e6) ** 0.45, 2**19 * (tokens / 2.5e9) ** (0.8 if tokens < 2.5e9 else 0.383))
 
 
 def expected_tokens(choices: Choices, supply: Supply) -> float:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from kilnlm.planning.hardware import GPU_EFFICIENCY, Machine
+from kilnlm.planning.choices import Choices
+from kilnlm.planning.hardware import GPU_EFFICIENCY, Machine, choose_threads
 from kilnlm.runtime import devices
+from kilnlm.runtime.world import World
 
 _MEASURING_SECONDS = 0.1
 
@@ -38,3 +40,12 @@ class Speed:
         if self.on_cpu:
             return self.peak * 0.9 * width / (width + 55)
         return self.peak * GPU_EFFICIENCY * min(1.0, width / 768)
+
+
+def measure_here(choices: Choices) -> tuple[Machine, Speed]:
+    """For the local ranks that these keys would start, from one process."""
+    device = torch.device(devices.device_type(choices["train.device"] or "auto"))
+    ranks = choices["devices"] or (torch.cuda.device_count() if device.type == "cuda" else 1)
+    machine = Machine.of(World(device, 0, ranks, ranks))
+    devices.tune(device, choose_threads(choices, machine))
+    return machine, Speed.measured(device, machine)

@@ -32,20 +32,21 @@ class BudgetPace:
         self._spent_before = state.spent
         self._end = _AIM * seconds(config.budget or "") - state.spent - closing
         self._every = config.eval.every
-        self._evaluation_in_steps = held_out_rows / self._batch / 3
+        self._evaluation_in_steps = held_out_rows / self._batch / 3.5
         self._evaluation: float | None = None
-        self._last_step = math.inf
-        if sampler.rows_per_epoch:
-            self._last_step = (
-                state.step + (MOST_EPOCHS * sampler.rows_per_epoch - state.position) // self._batch
-            )
+        self._sampler = sampler
         self._previous: float | None = None
         self._paused = False
         self._steps = 0
         self._seconds = self._a_step = 0.0
         # Generous until the speed is known, as a plan that is too short would end before it is mended.
-        first_plan = min(state.step + 2 * steps + 3, max(self._last_step, state.step + 1))
-        state.planned_steps = state.planned_steps or int(first_plan)
+        state.planned_steps = state.planned_steps or state.step + self._within_epochs(state, 2 * steps + 3)
+
+    def _within_epochs(self, state: State, steps: float) -> int:
+        rows: float | None = self._sampler.rows_per_epoch
+        if rows is None and state.position:  # a stream's length shows as it is read
+            rows = state.position / max(self._sampler.epochs_at(state.position), 1e-12)
+        return max(1, int(min(steps, (MOST_EPOCHS * (rows or math.inf) - state.position) / self._batch)))
 
     def stride(self, state: State) -> Stride:
         left = (state.planned_steps or 0) - state.step
@@ -65,7 +66,7 @@ class BudgetPace:
             self._evaluation = max(0.0, now - previous - self._a_step)
         else:
             self._steps, self._seconds = self._steps + 1, self._seconds + now - previous
-        window = min((self._end - now) / (10 if self._a_step else 50), _LONGEST_WINDOW_SECONDS)
+        window = min((self._end - now) / (10 if self._a_step else 50), _LONGEST_WINDOW_SECONDS, now / 4)
         if self._steps and self._seconds >= window:
             self._a_step, self._steps, self._seconds = self._seconds / self._steps, 0, 0.0
             self._plan(state, now)
@@ -78,7 +79,7 @@ class BudgetPace:
             a_step = self._a_step * (1 + evaluation / seconds(self._every))
         else:
             a_step = self._a_step + evaluation / (self._every or math.inf)
-        left = max(1, int(min((self._end - evaluation - now) / a_step, self._last_step - state.step)))
+        left = self._within_epochs(state, (self._end - evaluation - now) / a_step)
         planned = (state.planned_steps or 0) - state.step
         if abs(left - planned) > _WORTH_A_CHANGE * planned:
             state.planned_steps = state.step + left

@@ -92,8 +92,12 @@ class Engine:
         with torch.no_grad(), devices.autocast(self.world.device, self.precision):
             yield
         self.model.train()
+        self.reshard()
+
+    def reshard(self) -> None:
+        """Drop the gathered weights of the root, which only a backward pass does by itself."""
         if self.layout.shards > 1:
-            self.model.reshard()  # type: ignore[operator]  # only a backward pass does this by itself
+            self.model.reshard()  # type: ignore[operator]
 
     def measure(self, pieces: Sequence[tuple[range, Batch]], state: State, lr: float, stop: bool) -> Outcome:
         """Find the clipped gradient of the mean loss over all micro batches and ranks, with one host sync."""

@@ -23,6 +23,7 @@ _LENGTH = 40
 @contextmanager
 def _perturbed(engine: Engine) -> Iterator[None]:
     """Noise on the tensors that start at or near one value: a projection at zero would hide what feeds it."""
+    engine.reshard()
     generator = torch.Generator().manual_seed(engine.world.rank % engine.layout.shards)
     before: list[tuple[Tensor, Tensor]] = []
     for parameter in engine.optimizer.parameters.values():
@@ -31,13 +32,14 @@ def _perturbed(engine: Engine) -> Iterator[None]:
         low, high = torch.aminmax(tensor)
         if high - low < 1e-3:
             before.append((tensor, low.clone() if low == high else tensor.clone()))
-            spread = 0.5 / math.sqrt(parameter[0].numel()) if parameter.ndim > 1 else 0.1
+            spread = 0.5 / math.sqrt(math.prod(parameter.shape[1:])) if parameter.ndim > 1 else 0.1
             tensor.add_(torch.randn(tensor.shape, generator=generator).to(tensor.device), alpha=spread)
     try:
         yield
     finally:
         for tensor, values in before:
             tensor.copy_(values)
+        engine.reshard()
 
 
 class _Probe:

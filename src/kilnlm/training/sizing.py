@@ -5,6 +5,7 @@ import gc
 import torch
 from torch import Tensor
 
+from kilnlm.models.loss import chunk_rows
 from kilnlm.runtime import devices
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.engine import Engine
@@ -35,8 +36,18 @@ def _estimate(engine: Engine, length: int) -> int:
     coming = sum(local(weight).nbytes for weight in weights) * (2 if engine.layout.replicas > 1 else 1)
     coming += 16 * max(weight.numel() for weight in weights)
     room = 0.85 * devices.free_memory(engine.world.device, engine.world.local_size) - coming
-    short = min(length, 64) if engine.world.device.type == "cpu" else length
+    short, model = min(length, 64), engine.model
     row = (_bytes_kept(engine, 2, short) - _bytes_kept(engine, 1, short)) * length / short
+    if engine.config.train.recompute or model.recomputes:  # the block being computed again is not among those
+        row += 4 * length * model.activations_per_token(length, lean=False)[0]
+    room -= (
+        12
+        * min(
+            chunk_rows(model.vocab_size, engine.world.device.type),
+            (engine.config.train.batch_size or 1) * length,
+        )
+        * model.vocab_size
+    )
     return max(1, int(room / max(row * _WORKING_ROOM, 1)))
 
 
