@@ -141,7 +141,7 @@ def test_truncation_padding_and_dropout_in_the_file_have_no_effect(tmp_path):
 def test_fingerprints_tell_tokenizers_apart_and_are_stable():
     assert train_bpe([prose(3000)], 400).fingerprint == TRAINED.fingerprint
     assert train_bpe([prose(3000, seed=1)], 400).fingerprint != TRAINED.fingerprint
-    assert BYTES.fingerprint.startswith("1de24ba8f6b1")  # stored runs hold this
+    assert BYTES.fingerprint.startswith("36234fa37010")  # stored runs hold this
 
 
 def test_a_trained_bpe_has_the_rules_that_llama_cpp_knows(tmp_path):

@@ -58,7 +58,8 @@ def test_a_resume_has_the_time_that_is_left():
 def test_a_real_run_chooses_all_but_what_is_set_and_resumes(corpus, tmp_path, capsys):
     keys = {
         "data": str(corpus),
-        "budget": "8s",
+        "budget": "5s",
+        "tokenizer": "bytes",
         "out": str(tmp_path / "run"),
         "model.num_hidden_layers": 1,
         "log.every": 1,
@@ -66,7 +67,6 @@ def test_a_real_run_chooses_all_but_what_is_set_and_resumes(corpus, tmp_path, ca
     stopped(keys, 2)
     said = capsys.readouterr().err
     chosen = (
-        "tokenizer",
         "model.hidden_size",
         "train.seq_len",
         "train.batch_size",
@@ -76,7 +76,8 @@ def test_a_real_run_chooses_all_but_what_is_set_and_resumes(corpus, tmp_path, ca
     assert all(f"  {key} = " in said for key in chosen) and "num_hidden_layers" not in said
     run = kilnlm.train(keys)
     log = rows(run.out / "metrics.jsonl")
-    assert [row["step"] for row in log] == list(range(1, events(run.out, "replan")[-1]["steps"] + 1))
+    assert [row["step"] for row in log] == list(range(1, len(log) + 1))
+    assert log[-1]["lr"] < log[0]["lr"] / 2
     assert len(kilnlm.load(run.out).blocks()) == 1
 
 

@@ -1,6 +1,7 @@
 """One rank's part in a training job, from the config to the exported model."""
 
 import gc
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -37,6 +38,7 @@ from kilnlm.training.recovery import RolledBack, newest_good, recorded
 from kilnlm.training.sizing import find_micro_batch
 from kilnlm.training.state import State
 from kilnlm.training.trainer import Data, Trainer
+from kilnlm.training.word_vectors import start_from_word_vectors
 
 _WORTH_COLLECTING = 10**7  # parameters: the export loads the model again
 
@@ -151,7 +153,7 @@ class _Job:
         try:
             engine = Engine(self.choices.config(), self.world, checkpoint)
             if not checkpoint:
-                preflight(engine)
+                self._first_weights(engine, state)
             self._choose_micro_batch(engine)
             engine.config = self.choices.config()
             self.world.by_leader(partial(self._begin, engine.config, state))
@@ -165,6 +167,16 @@ class _Job:
             if not devices.is_out_of_memory(error):
                 raise
             raise self._out_of_memory(state) from None
+
+    def _first_weights(self, engine: Engine, state: State) -> None:
+        if engine.config.train.counted_tokens:
+            if engine.config.model.arch not in ("llama", "qwen3") or engine.config.model.init_from:
+                raise UserError("train.counted_tokens serves a Llama or Qwen3 from scratch. Leave it out.")
+            began, sampler = time.perf_counter(), self.data.sampler
+            window = engine.config.data.shuffle_window // (engine.config.train.seq_len or 1)
+            start_from_word_vectors(engine, sampler, sampler.rows_per_epoch or max(1, window))
+            state.seconds += time.perf_counter() - began  # it is learning, so it counts as training time
+        preflight(engine)
 
     def _choose_micro_batch(self, engine: Engine) -> None:
         choices = self.choices

@@ -48,6 +48,8 @@ class TrainConfig(Section):
     """The length of the run, in passes over the data. One pass, where no length is given."""
     context_warmup: Fraction | None = None
     """The first share of the run, in which each row is cut into pieces that double in length up to `seq_len`."""
+    counted_tokens: Whole | None = None
+    """For `llama` and `qwen3`: training tokens whose neighbours are counted to place the first embedding. 0 draws it."""
     micro_batch_size: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
     """Sequences that a rank computes at once. Found by a trial step; it never changes what a step sees."""
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(default="auto", json_schema_extra=HARDWARE)
