@@ -8,7 +8,7 @@ import gzip
 import json
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -29,23 +29,19 @@ class Case:
     first_try: int
     """kilnlm's tokens. They are raised until its loss is as low as the baseline's."""
     seeds: int
-    grid: list[tuple[int, float]] = field(default_factory=list)
 
 
+WIDER = shape(4096, 192, 512, 4, 6, 6)
 CASES = {
-    "docs": Case(SMALL, 2_457_600, 4, 2e-3, 720_000, 3, [(2, 1.4e-3), (2, 2e-3), (4, 3e-3)]),
-    "wikitext": Case(
-        SMALL, 491_520, 2, 2e-3, 200_000, 3, [(1, 1e-3), (2, 1e-3), (2, 2e-3), (4, 2e-3), (4, 4e-3)]
-    ),
-    "wider": Case(
-        shape(4096, 192, 512, 4, 6, 6),
-        614_400,
-        2,
-        1e-3,
-        240_000,
-        1,
-        [(1, 7e-4), (2, 7e-4), (2, 1.4e-3), (4, 1.4e-3)],
-    ),
+    "docs": Case(SMALL, 2_457_600, batch=4, lr=3e-3, first_try=720_000, seeds=3),
+    "wikitext": Case(SMALL, 491_520, batch=2, lr=4e-3, first_try=130_000, seeds=1),
+    "wider": Case(WIDER, 614_400, batch=2, lr=1.4e-3, first_try=100_000, seeds=1),
+}
+# The batches and learning rates from which each baseline was chosen.
+GRIDS = {
+    "docs": [(2, 2e-3), (4, 3e-3), (4, 5e-3)],
+    "wikitext": [(1, 1e-3), (2, 1e-3), (2, 2e-3), (2, 4e-3), (4, 2e-3), (4, 4e-3), (4, 8e-3)],
+    "wider": [(1, 7e-4), (2, 7e-4), (2, 1.4e-3), (2, 2.8e-3)],
 }
 
 
@@ -192,7 +188,7 @@ def compare(name: str, folder: Path) -> None:
 def tune(name: str, folder: Path) -> None:
     """kilnlm's AdamW stands in for the baseline here: the tests show the two to be equal, and it is quicker."""
     case, data = CASES[name], data_of(name, folder)
-    for batch, lr in case.grid:
+    for batch, lr in GRIDS[name]:
         adamw = {
             "optim.name": "adamw",
             "optim.schedule": "cosine",

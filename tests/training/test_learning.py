@@ -143,6 +143,21 @@ def test_newton_schulz_brings_singular_values_near_one():
     assert not orthogonalise(torch.zeros(1, 4, 4), torch.float32, 5).any()
 
 
+def test_words_with_like_neighbours_start_close_together(tiny):
+    run = kilnlm.train(
+        tiny
+        | {"tokenizer": "bpe:330", "train.counted_tokens": 10**6, "train.steps": 1, "optim.adam_lr": 1e-9}
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.model)
+    ids = [tokenizer.encode(word) for word in (" sees", " likes", " finds", " cat", " hill", " food")]
+    vectors = torch.nn.functional.normalize(
+        weights(run.out)["model.embed_tokens.weight"][torch.tensor(ids)[:, 0]]
+    )
+    alike = vectors @ vectors.T
+    assert alike[:3, :3].min() > 0.8 > 0.5 > alike[:3, 3:].max()
+    assert losses(run.out)[0] == pytest.approx(math.log(len(tokenizer)), rel=0.15)
+
+
 def test_the_finished_weights_are_the_stated_average(tiny, tmp_path):
     keys = tiny | {"optim.schedule": "constant", "checkpoint.every": 1, "checkpoint.keep": "all"}
     plain = kilnlm.train(keys | {"out": str(tmp_path / "plain")}).out

@@ -69,7 +69,9 @@ def choose_optimiser(choices: Choices, model: LanguageModel, steps: int, epochs:
         if choices["data.layout"] != "rows":
             if not choices["model.initializer_range"] and not choices["data.stream"]:
                 counted = int(rounded(min(2e6, 4 * steps * batch)))
-                choices.fill("train.counted_tokens", counted, "their neighbours give the embedding a head start")
+                choices.fill(
+                    "train.counted_tokens", counted, "their neighbours give the embedding a head start"
+                )
             choices.fill(
                 "train.context_warmup",
                 rounded(min(0.5, 1e6 / (steps * batch))),

@@ -13,14 +13,16 @@ from torch import Tensor
 from kilnlm.data.batch import Sampler, spans
 from kilnlm.training.engine import Engine
 
-_NORM = 1.7
+_NORM = 2.2
 _OWN_SHARE = 0.3  # of the random start, which keeps rare tokens apart
 
 
 def _count_pairs(sampler: Sampler, rows: range, vocab_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each distinct pair of neighbours, and how often it occurs."""
     batches = map(sampler.batch, spans(rows, 256))
-    pairs = np.concatenate([(batch.inputs * vocab_size + batch.targets)[batch.targets >= 0] for batch in batches])
+    pairs = np.concatenate(
+        [(batch.inputs * vocab_size + batch.targets)[batch.targets >= 0] for batch in batches]
+    )
     distinct, counts = map(torch.from_numpy, np.unique(pairs, return_counts=True))
     return distinct // vocab_size, distinct % vocab_size, counts.float()
 
