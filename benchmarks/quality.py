@@ -33,13 +33,13 @@ class Case:
 
 WIDER = shape(4096, 192, 512, 4, 6, 6)
 CASES = {
-    "docs": Case(SMALL, 2_457_600, batch=4, lr=3e-3, first_try=720_000, seeds=3),
+    "docs": Case(SMALL, 2_457_600, batch=4, lr=5e-3, first_try=780_000, seeds=3),
     "wikitext": Case(SMALL, 491_520, batch=2, lr=4e-3, first_try=130_000, seeds=1),
     "wider": Case(WIDER, 614_400, batch=2, lr=1.4e-3, first_try=100_000, seeds=1),
 }
 # The batches and learning rates from which each baseline was chosen.
 GRIDS = {
-    "docs": [(2, 2e-3), (4, 3e-3), (4, 5e-3)],
+    "docs": [(2, 2e-3), (4, 3e-3), (4, 5e-3), (8, 7e-3)],
     "wikitext": [(1, 1e-3), (2, 1e-3), (2, 2e-3), (2, 4e-3), (4, 2e-3), (4, 4e-3), (4, 8e-3)],
     "wider": [(1, 7e-4), (2, 7e-4), (2, 1.4e-3), (2, 2.8e-3)],
 }

@@ -49,7 +49,7 @@ class TrainConfig(Section):
     context_warmup: Fraction | None = None
     """The first share of the run, in which each row is cut into pieces that double in length up to `seq_len`."""
     counted_tokens: Whole | None = None
-    """For `llama` and `qwen3`: training tokens whose neighbours are counted to place the first embedding. 0 draws it."""
+    """For `llama` and `qwen3`: training tokens whose neighbours place the first embedding. 0 draws it."""
     micro_batch_size: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
     """Sequences that a rank computes at once. Found by a trial step; it never changes what a step sees."""
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(default="auto", json_schema_extra=HARDWARE)

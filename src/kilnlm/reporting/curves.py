@@ -59,8 +59,9 @@ def _panel(axes: Any, key: str, title: str, histories: Sequence[History]) -> Non
         axes.text(0.5, 0.5, "nothing logged", ha="center", color="#78716c", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(4))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        axes.set_xlim(0, 1.04 * max(line.get_xdata()[-1] for line in axes.lines) + 1)
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(lambda tokens, _: console.count(tokens))
     if axes.lines and key in ("lr", "tokens_per_second", "memory_bytes"):
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])

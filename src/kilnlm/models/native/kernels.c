@@ -22,6 +22,11 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define INLINE static inline __attribute__((always_inline))
 #define AT(pointer) (*(vec *)(pointer))
+#if defined(__x86_64__) /* GCC would load them again for every row, and the loads would set the pace */
+#define IN_REGISTERS(a, b) __asm__("" : "+v"(a), "+v"(b))
+#else
+#define IN_REGISTERS(a, b)
+#endif
 
 INLINE size least(size a, size b) { return a < b ? a : b; }
 INLINE size round_up(size n, size unit) { return (n + unit - 1) / unit * unit; }
@@ -184,8 +189,10 @@ INLINE void product(float *c, const float *a, size a_row, size a_step, const flo
                 left[r] = add ? AT(c + (i + r) * columns + j) : (vec){0};
                 right[r] = add ? AT(c + (i + r) * columns + j + LANES) : (vec){0};
             }
+#pragma GCC unroll 4
             for (size k = 0; k < depth; k++) {
                 vec b_left = AT(b + k * columns + j), b_right = AT(b + k * columns + j + LANES);
+                IN_REGISTERS(b_left, b_right);
                 for (int r = 0; r < TILE_ROWS; r++) {
                     float factor = a[(i + r) * a_row + k * a_step];
                     left[r] += factor * b_left;
