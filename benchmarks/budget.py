@@ -9,7 +9,7 @@ from common import last_tenth_apart, main, measure, options, real_data, train
 from kilnlm.config.values import seconds
 
 NANOGPT = "nanoGPT publishes 2.71 for its CPU run, and 2.12 on an A100"
-SWEEP_BUDGET = "30s"
+SWEEP_BUDGET = "20s"
 
 
 def described(run: dict) -> str:
@@ -50,7 +50,7 @@ def sweep(folder: Path) -> None:
             print(f"  {scores[-1]:.3f} bits a byte: {described(run)}{'' if size else ' (chosen)'}")
             if not size:
                 chosen = run["config"]["model"]["hidden_size"]
-                others = sorted((48, *WIDTHS), key=lambda width: abs(math.log(width / chosen)))[1:4]
+                others = sorted((48, *WIDTHS), key=lambda width: abs(math.log(width / chosen)))[1:3]
                 sizes += [{"model.hidden_size": width} for width in sorted(others)]
         print(f"  the chosen size is {scores[0] / min(scores) - 1:.1%} from the best")
 

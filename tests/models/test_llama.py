@@ -102,8 +102,10 @@ def test_the_fused_loss_equals_cross_entropy_and_never_holds_all_logits(monkeypa
 
 
 @pytest.mark.parametrize("chunk", [1, 5])
-def test_cached_decoding_gives_the_full_logits(chunk):
-    model, ids = random_model(**SHAPE).eval(), torch.randint(50, (2, 23))
+@pytest.mark.parametrize(("arch", "rows", "head_dim"), [("llama", 2, 8), ("llama", 1, 8), ("qwen3", 1, 38)])
+def test_cached_decoding_gives_the_full_logits(arch, rows, head_dim, chunk):
+    model = random_model(arch, **SHAPE | {"head_dim": head_dim}).eval()
+    ids = torch.randint(50, (rows, 23), generator=torch.Generator().manual_seed(0))
     cache = model.new_cache()
     with torch.no_grad():
         pieces = [model(piece, cache=cache).logits for piece in ids.split(chunk, 1)]

@@ -64,17 +64,21 @@ class KeyValues:
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Add [rows, new, heads, size] of each, and return all so far, or at least a window of them."""
-        start, new = self._held, k.shape[1]
+        keys, values = self.make_room(k, *k.shape)
+        keys[:, -k.shape[1] :], values[:, -k.shape[1] :] = k, v
+        return keys, values
+
+    def make_room(self, like: Tensor, rows: int, new: int, *head_shape: int) -> tuple[Tensor, Tensor]:
+        """The keys and the values, ending in `new` positions for the caller to fill."""
+        start = self._held
         if self._buffer is None or start + new > self._buffer.shape[2]:
             start = min(start, self._window or start)
-            renewed = k.new_empty(2, len(k), 2 * (start + new), *k.shape[2:])
+            renewed = like.new_empty(2, rows, 2 * (start + new), *head_shape)
             if self._buffer is not None:
                 renewed[:, :, :start] = self._buffer[:, :, self._held - start : self._held]
             self._buffer = renewed
         self.seen, self._held = self.seen + new, start + new
-        keys, values = self._buffer[0, :, : self._held], self._buffer[1, :, : self._held]
-        keys[:, start:], values[:, start:] = k, v
-        return keys, values
+        return self._buffer[0, :, : self._held], self._buffer[1, :, : self._held]
 
 
 def _within_documents_on_gpu(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from kilnlm.config.model import ModelConfig
 from kilnlm.models.attention import Angles, KeyValues, Rotary, rotary_attention
 from kilnlm.models.layers import Embedding, Linear, RMSNorm, add_gated_linear, normed_linear
 from kilnlm.models.loss import HeadLoss
+from kilnlm.models.native.library import call, serves
 from kilnlm.models.protocol import Documents, LanguageModel, Output
 
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
@@ -46,6 +47,8 @@ class Block(nn.Module):
     ) -> Tensor:
         """`hidden` is [rows x length, width]."""
         attention, mlp = self.self_attn, self.mlp
+        if past and len(hidden) == 1 and not torch.is_grad_enabled() and serves(hidden, mlp.up_proj.weight):
+            return self._decode(hidden.clone(), angles, past)
         weights = attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight
         qkv = normed_linear(hidden, self.input_layernorm, weights)
         qkv = qkv.view(-1, angles.cos.shape[1], self.heads + 2 * self.kv_heads, 2 * angles.cos.shape[-1])
@@ -58,6 +61,19 @@ class Block(nn.Module):
             hidden, self.post_attention_layernorm, (mlp.gate_proj.weight, mlp.up_proj.weight)
         )
         return add_gated_linear(hidden, both, mlp.down_proj.weight)
+
+    def _decode(self, hidden: Tensor, angles: Angles, past: KeyValues) -> Tensor:
+        """The same for one new token, in one call of a CPU kernel."""
+        first, second, size = self.input_layernorm, self.post_attention_layernorm, 2 * angles.cos.shape[-1]
+        attention = [layer.weight for layer in self.self_attn.values()] + [None, None]
+        mlp = [layer.weight for layer in self.mlp.values()]
+        keys, values = past.make_room(hidden, 1, 1, self.kv_heads, size)
+        (inner, width), seen = mlp[0].shape, keys.shape[1]
+        buffers = keys, values, hidden.new_empty(width + 2 * inner + self.heads * (size + seen))
+        weights = first.weight, *attention[:6], second.weight, *mlp
+        sizes = width, inner, self.heads, self.kv_heads, size, seen
+        call("decode_block", hidden, *angles, *buffers, *weights, *sizes, first.eps)
+        return hidden
 
 
 class Llama(LanguageModel):

@@ -11,6 +11,7 @@ from kilnlm.training.sizing import ENOUGH_TOKENS
 _PROCESS_BYTES = 350e6  # Python, torch, the tokenizer and the report
 _TRANSFORMERS_BYTES = 170e6
 _CUDA_CONTEXT_BYTES = 1e9
+_HEAP_SLACK = 1.25  # freed buffers that the allocator keeps
 
 
 def state_bytes(model: LanguageModel, optim: OptimConfig) -> int:
@@ -41,7 +42,7 @@ def peak_bytes(model: LanguageModel, config: Config, machine: Machine, rows: int
         kept = each + 6 * model.width
     else:
         kept = each + depth * model.width * 4 / itemsize if train.recompute else depth * each
-    activations = rows * length * itemsize * (kept + each + head)
+    activations = rows * length * itemsize * (kept + each + head) * (_HEAP_SLACK if on_cpu else 1)
     if any(isinstance(module, HeadLoss) for module in model.modules()):
         logits = min(rows * length, chunk_rows(model.vocab_size, machine.type)) * model.vocab_size
         activations += logits * (4 if lean else 10)
@@ -49,7 +50,7 @@ def peak_bytes(model: LanguageModel, config: Config, machine: Machine, rows: int
     state, gradients = state_bytes(model, config.optim) / shards, 4 * parameters / shards
     largest = max(one.numel() for one in model.parameters())
     # In a step of one micro batch, the gradients arrive as the activations leave.
-    overlap = min(gradients, activations) / 2 if rows * machine.ranks >= (train.batch_size or 1) else 0
+    overlap = 0.8 * min(gradients, activations) if rows * machine.ranks >= (train.batch_size or 1) else 0
     peak = state + activations - overlap + 8 * largest
     if shards > 1:  # the root's weights and two blocks are whole at a time, with their gradients
         in_blocks = sum(map(count_parameters, blocks))

@@ -9,7 +9,7 @@ from kilnlm.data.batch import Sampler
 from kilnlm.training.state import State, Stride
 
 MOST_EPOCHS = 40
-_AIM = 0.985  # of the allowance, as ending late is worse than ending early
+_AIM = 0.99  # of the allowance, as ending late is worse than ending early
 _LONGEST_WINDOW_SECONDS = 30
 _WORTH_A_CHANGE = 0.01
 

@@ -8,7 +8,7 @@ from kilnlm.config.tree import TrainConfig
 from kilnlm.config.values import seconds
 from kilnlm.runtime import clock
 
-_CLOSING_SAMPLES = 110
+_CLOSING_SAMPLES = 90
 
 
 class Every:

@@ -79,7 +79,7 @@ def address(tensor: torch.Tensor | None) -> ctypes.c_void_p:
 
 
 def _argument(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if value is None or isinstance(value, torch.Tensor):
         return address(value)
     if isinstance(value, int):
         return ctypes.c_int64(value)
