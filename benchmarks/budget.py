@@ -1,10 +1,11 @@
 """Budgets and plans: python benchmarks/budget.py [20s] [3m] [5m] [sweep] [plans]"""
 
 import math
+import shutil
 from functools import partial
 from pathlib import Path
 
-from common import last_tenth_apart, main, measure, options, real_data, train
+from common import OUT, last_tenth_apart, main, measure, options, real_data, train
 
 from kilnlm.config.values import seconds
 
@@ -23,12 +24,12 @@ def described(run: dict) -> str:
 def shakespeare(budget: str, folder: Path) -> None:
     """With an empty cache. The last tenth is used for the score alone."""
     text, test = last_tenth_apart("tinyshakespeare.txt", folder)
-    run = train(
-        {"data": text, "budget": budget, "out": folder / budget, "data.cache_dir": folder / f"cache-{budget}"}
-    )
-    bits = measure("-m", "kilnlm", "eval", folder / budget, "--data", test, "--json")["bits_per_byte"]
+    out = folder / f"shakespeare-{budget}"
+    run = train({"data": text, "budget": budget, "out": out, "data.cache_dir": folder / f"cache-{budget}"})
+    bits = measure("-m", "kilnlm", "eval", out, "--data", test, "--json")["bits_per_byte"]
     print(f"--budget {budget}: {bits:.3f} bits a byte, {bits * math.log(2):.3f} nats a character ({NANOGPT})")
     print(f"  {described(run)} ({run['wall'] / seconds(budget):.1%} of the allowance)")
+    shutil.copy(out / "report.html", OUT / f"{out.name}.html")
 
 
 def sweep(folder: Path) -> None:

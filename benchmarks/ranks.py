@@ -39,9 +39,9 @@ def scaling(folder: Path) -> None:
 
 def memory(folder: Path) -> None:
     keys = LARGE | random_ids(folder / "ids.bin", 8192, 10**5) | {"optim.name": "adamw"}
-    keys |= {"train.seq_len": 64, "train.steps": 2, "train.batch_size": 4}
+    keys |= {"train.seq_len": 64, "train.steps": 2, "train.batch_size": 4, "optim.schedule": "constant"}
     print("\nPeak memory of rank 0, for 82M parameters under AdamW")
-    for ranks, parallel in ((1, "ddp"), (2, "ddp"), (2, "fsdp"), (4, "fsdp")):
+    for ranks, parallel in ((2, "ddp"), (2, "fsdp"), (4, "fsdp")):
         run = train(
             keys | {"devices": ranks, "train.parallel": parallel, "out": folder / f"large-{parallel}-{ranks}"}
         )

@@ -170,28 +170,28 @@ def command(folder: Path) -> None:
     keys = (
         keys_of("small")
         | random_ids(folder / "ids.bin", 4096, 10**6)
-        | {"log.every": 1, "checkpoint.every": 20}
+        | {"log.every": 1, "checkpoint.every": 10}
     )
     shares, delays = [], []
     for attempt in range(3):
-        bare, out = in_child(bare_speed, 30)["seconds"], folder / f"run-{attempt}"
+        bare, out = in_child(bare_speed, 12)["seconds"], folder / f"run-{attempt}"
         importing, log = measure("-c", "import torch, os; os._exit(0)")["wall"], out / "metrics.jsonl"
-        words, began = options(keys | {"train.steps": 61, "out": out}), time.perf_counter()
+        words, began = options(keys | {"train.steps": 22, "out": out}), time.perf_counter()
         with subprocess.Popen(
             [sys.executable, "-m", "kilnlm", "train", *words],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         ) as run:
             logged: list[float] = []
-            while len(logged) < 61 and run.poll() is None:
+            while len(logged) < 22 and run.poll() is None:
                 time.sleep(0.02)
                 logged += [time.perf_counter()] * (
                     (log.read_bytes().count(b"\n") if log.exists() else 0) - len(logged)
                 )
-        shares.append(bare / ((logged[60] - logged[0]) / 60))
+        shares.append(bare / ((logged[21] - logged[0]) / 21))
         delays.append(logged[0] - began - importing)
     print(
-        f"\nLogging each step and saving every 20th, the command keeps {median(shares):.1%} of the bare speed"
+        f"\nLogging each step and saving every 10th, the command keeps {median(shares):.1%} of the bare speed"
     )
     print(f"Its first step ends {median(delays):.2f} s later than `import torch` does")
 

@@ -3,13 +3,12 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from running import options
+from running import options, write_corpus
 
 from kilnlm.cli.main import run
 
@@ -53,14 +52,16 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(route, tiny, t
     assert succeed(site / "bin/kilnlm", "generate", tiny["out"], "--prompt", "the", env=env).startswith("the")
 
 
-def test_the_commands_of_the_readme(corpus, tmp_path, monkeypatch):
+def test_the_commands_of_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my-notes").mkdir()
-    shutil.copy(corpus, "my-notes")
-    lines = re.findall(r"^kilnlm (.*)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
+    write_corpus("my-notes/notes.jsonl", documents=40)  # so few that the run ends long before its budget
+    lines = re.findall(
+        r"^kilnlm (.*)", "".join((ROOT / "README.md").read_text("utf-8").split("```")[1::2]), re.MULTILINE
+    )
     assert len(lines) >= 5
     for line in lines:
-        assert run(shlex.split(re.sub(r"--budget \w+", "--budget 4s", line), comments=True)) == 0, line
+        assert run(shlex.split(line, comments=True)) == 0, line
 
 
 def test_links_between_the_docs_lead_somewhere():
@@ -71,7 +72,7 @@ def test_links_between_the_docs_lead_somewhere():
 
 def test_the_demo(tmp_path):
     done = subprocess.run(
-        [sys.executable, ROOT / "examples/demo.py", "20s"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, ROOT / "examples/demo.py", "30s"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert "\nclass Parser" in done.stdout and (tmp_path / "runs/demo/report.html").exists()

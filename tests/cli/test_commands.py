@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 
@@ -69,7 +70,7 @@ def test_a_mistake_gives_status_2_and_leaves_nothing(words, message, capsys, tmp
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-def test_results_go_to_stdout(trained, corpus, capsys):
+def test_results_go_to_stdout(trained, corpus, capsys, tmp_path):
     def output(*words):
         assert run(list(map(str, words))) == 0
         return capsys.readouterr().out
@@ -80,5 +81,6 @@ def test_results_go_to_stdout(trained, corpus, capsys):
     prepared = json.loads(output("prepare", "--data", corpus, "--tokenizer", trained / "model", "--json"))
     assert (prepared["documents"], prepared["tokens"]) == (200, scored["tokens"] + 1)
     assert "359,842,816" in output("plan", "apex-350m")
-    assert output("resume", trained) == f"{trained}/model\n"
+    copy = shutil.copytree(trained, tmp_path / "copy")
+    assert output("resume", copy) == f"{copy}/model\n"
     assert "tokens of" in output("cache")

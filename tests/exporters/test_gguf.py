@@ -38,9 +38,9 @@ def assert_same_ids(file, run):
 
 def assert_same_text(file, run, prompt="5: the cat sees a river. my"):
     ours = kilnlm.generate(run, prompt, temperature=0, max_new_tokens=14)
-    theirs = llama_cpp(
-        "llama-completion", "-m", file, "-p", prompt, "-n", 14, "--temp", 0, "-t", 1, "-no-cnv", "--no-warmup"
-    )
+    words = ["-m", file, "-p", prompt, "-n", 14, "--temp", 0, "-t", 1, "-no-cnv", "--no-warmup"]
+    # On a busy machine it can exit before its logging thread has printed everything.
+    theirs = max((llama_cpp("llama-completion", *words) for _ in range(5)), key=len)
     assert theirs.strip().removesuffix(" [end of text]") == ours.strip() != prompt
 
 

@@ -58,7 +58,8 @@ def test_a_resume_has_the_time_that_is_left():
 def test_a_real_run_chooses_all_but_what_is_set_and_resumes(corpus, tmp_path, capsys):
     keys = {
         "data": str(corpus),
-        "budget": "5s",
+        "budget": "10m",
+        "data.max_rows": 15,  # so that the epochs run out long before the time
         "tokenizer": "bytes",
         "out": str(tmp_path / "run"),
         "model.num_hidden_layers": 1,

@@ -101,7 +101,14 @@ def runs(corpus, trained, tmp_path_factory):
         BASE
         | sharded
         | {"out": str(folder / "pretrained"), "model.init_from": str(trained), "tokenizer": None},
-        BASE | {"data": str(corpus), "out": str(folder / "budget"), "train.steps": None, "budget": "3s"},
+        BASE
+        | {
+            "data": str(corpus),
+            "out": str(folder / "budget"),
+            "train.steps": None,
+            "budget": "10m",
+            "data.max_rows": 8,
+        },
         *(BASE | sharded | {"out": str(folder / "exact"), "train.stop_at_step": stop} for stop in (9, None)),
         BASE | sharded | {"out": str(folder / "unbroken")},
     ]

@@ -115,6 +115,7 @@ def test_checkpoints_hold_no_pickle_and_stand_alone(trained, tmp_path):
 class TestBranches:
     def test_extending_a_finished_run_equals_one_that_was_long_from_the_start(self, tiny, tmp_path):
         keys = tiny | {"optim.schedule": "wsd", "optim.decay_fraction": 0.5, "optim.weight_decay": 0.1}
+        keys |= {"train.counted_tokens": 500}  # as the weight decay, it would follow the length
         short = kilnlm.train(keys).out
         before = {path: path.read_bytes() for path in short.rglob("*.*")}
         longer = kilnlm.train(branch_from=short, out=tmp_path / "longer", train={"steps": 30})
@@ -176,8 +177,8 @@ class TestBranches:
         ]
 
     def test_a_branch_under_a_budget(self, trained, tmp_path):
-        run = kilnlm.train({"from": trained}, out=tmp_path / "more", budget="3s")
-        assert run.metrics["step"] > 17 and run.metrics["loss"] < losses(trained)[15]
+        run = kilnlm.train({"from": trained}, out=tmp_path / "more", budget="10m", data={"max_rows": 40})
+        assert run.metrics["step"] > 100 and run.metrics["loss"] < losses(trained)[15]
 
     def test_what_a_branch_cannot_change(self, trained, tmp_path, tiny):
         for keys, message in (

@@ -124,9 +124,15 @@ def tune(device: torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
-    elif platform.libc_ver()[0] == "glibc":
+    else:
         # Each step frees and takes the same buffers. Keeping them saves a page fault for every 4 kB.
+        keep_freed_buffers(up_to=1 << 25)
+
+
+def keep_freed_buffers(up_to: int) -> None:
+    """Larger ones go back to the system at once."""
+    if platform.libc_ver()[0] == "glibc":
         with suppress(OSError, AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
-            mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
-            mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+            mallopt(-3, up_to)  # M_MMAP_THRESHOLD
+            mallopt(-1, 32 * up_to)  # M_TRIM_THRESHOLD

@@ -14,6 +14,7 @@ from kilnlm.runtime.errors import first_line
 from kilnlm.tokenizers.base import Encoded
 
 _WORTH_LOADING_CHARS = 300_000
+_RENEWED_CHARS = 100_000_000
 _FIRST_CHECK_CHARS = 100_000
 _EXCERPT_CHARS = 500
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
@@ -35,6 +36,8 @@ class CheckedEncoder:
             if not self._tried and self._chars > _WORTH_LOADING_CHARS:
                 self._tried = True
                 self._load(texts)
+            elif self._fast and self._chars > _RENEWED_CHARS:  # it remembers every word that it has met
+                self._chars, self._fast = 0, self._fast.from_json_str(self._fast_json())
         if (fast := self._fast) and (encoded := self._checked(fast, texts, _excerpts(texts, 3))):
             return encoded
         return self._by_reference(texts)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from kilnlm.config.tree import TrainConfig
 from kilnlm.models.loss import HeadLoss
 from kilnlm.models.protocol import LanguageModel
-from kilnlm.runtime.devices import DTYPES
+from kilnlm.runtime.devices import DTYPES, keep_freed_buffers
 from kilnlm.runtime.world import World
 
 
@@ -51,6 +51,8 @@ class Layout:
         device = self.world.device
         if self.shards == 1:
             return lambda unit: unit.to(device)
+        if device.type == "cpu":  # gathered weights come and go, and would leave the heap full of holes
+            keep_freed_buffers(up_to=1 << 20)
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
