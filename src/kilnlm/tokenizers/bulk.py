@@ -14,7 +14,7 @@ from kilnlm.runtime.errors import first_line
 from kilnlm.tokenizers.base import Encoded
 
 _WORTH_LOADING_CHARS = 300_000
-_RENEWED_CHARS = 100_000_000
+_RENEWED_CHARS = 50_000_000
 _FIRST_CHECK_CHARS = 100_000
 _EXCERPT_CHARS = 500
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
