@@ -162,37 +162,44 @@ def profile(folder: Path) -> None:
         )
 
 
-def bare_speed(steps: int) -> dict[str, float]:
-    return {"seconds": fmean(timed(stepper(engine_for(keys_of("small"))), steps))}
+def beside_bare_steps(keys: dict[str, Any]) -> dict[str, float]:
+    """Five bare steps go between every five of a real run, so that the machine's drift falls on both alike."""
+    from kilnlm import train as train_here
+    from kilnlm.training.trainer import Trainer
+
+    bare_step, real_step = stepper(engine_for(keys_of("small"))), Trainer.step
+    bare, real, began = [], [], []
+    bare_step()
+
+    def step(trainer: Trainer) -> Any:
+        if trainer.state.step % 5 == 2:
+            real.extend(time.perf_counter() - since for since in began[-1:])
+            bare.append(sum(timed(bare_step, 5, warm_up=0)))
+            began.append(time.perf_counter())
+        return real_step(trainer)
+
+    Trainer.step = step
+    train_here(keys)
+    return {"share": fmean(bare) / fmean(real)}
 
 
 def command(folder: Path) -> None:
-    keys = (
-        keys_of("small")
-        | random_ids(folder / "ids.bin", 4096, 10**6)
-        | {"log.every": 1, "checkpoint.every": 10}
-    )
-    shares, delays = [], []
+    keys = keys_of("small") | random_ids(folder / "ids.bin", 4096, 10**6) | {"log.every": 1}
+    share = in_child(
+        beside_bare_steps, keys | {"train.steps": 43, "checkpoint.every": 10, "out": folder / "run"}
+    )["share"]
+    print(f"\nLogging each step and saving every 10th, a run keeps {share:.1%} of the bare step's speed")
+    delays = []
     for attempt in range(3):
-        bare, out = in_child(bare_speed, 12)["seconds"], folder / f"run-{attempt}"
-        importing, log = measure("-c", "import torch, os; os._exit(0)")["wall"], out / "metrics.jsonl"
-        words, began = options(keys | {"train.steps": 22, "out": out}), time.perf_counter()
+        importing, out = measure("-c", "import torch, os; os._exit(0)")["wall"], folder / f"start-{attempt}"
+        words, began = options(keys | {"train.steps": 100, "out": out}), time.perf_counter()
         with subprocess.Popen(
-            [sys.executable, "-m", "kilnlm", "train", *words],
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            [sys.executable, "-m", "kilnlm", "train", *words], stderr=subprocess.DEVNULL
         ) as run:
-            logged: list[float] = []
-            while len(logged) < 22 and run.poll() is None:
+            while not (out / "metrics.jsonl").exists() and run.poll() is None:
                 time.sleep(0.02)
-                logged += [time.perf_counter()] * (
-                    (log.read_bytes().count(b"\n") if log.exists() else 0) - len(logged)
-                )
-        shares.append(bare / ((logged[21] - logged[0]) / 21))
-        delays.append(logged[0] - began - importing)
-    print(
-        f"\nLogging each step and saving every 10th, the command keeps {median(shares):.1%} of the bare speed"
-    )
+            delays.append(time.perf_counter() - began - importing)
+            run.kill()
     print(f"Its first step ends {median(delays):.2f} s later than `import torch` does")
 
 

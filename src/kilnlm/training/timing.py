@@ -2,13 +2,13 @@
 
 import math
 import os
-import time
+import timeit
 
 from kilnlm.config.tree import TrainConfig
 from kilnlm.config.values import seconds
 from kilnlm.runtime import clock
 
-_CLOSING_SAMPLES = 90
+_CLOSING_SAMPLES = 1000
 
 
 class Every:
@@ -29,9 +29,11 @@ class Every:
 
 def closing_seconds(checkpoint_bytes: int) -> float:
     """From the last evaluation to the exit: the save, the export, the report and Python's own shutdown."""
-    began = time.thread_time()
-    sum(len(str(number)) for number in range(100_000))  # most of it is Python, whose speed this samples
-    return _CLOSING_SAMPLES * (time.thread_time() - began) + checkpoint_bytes / 200e6
+    # Most of it is Python, whose speed this samples. The best of several is steady on a noisy machine.
+    sample = min(
+        timeit.repeat(lambda: sum(len(str(number)) for number in range(10_000)), number=1, repeat=20)
+    )
+    return _CLOSING_SAMPLES * sample + checkpoint_bytes / 200e6
 
 
 class Deadline:
