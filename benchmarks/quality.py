@@ -33,9 +33,9 @@ class Case:
 
 WIDER = shape(4096, 192, 512, 4, 6, 6)
 CASES = {
-    "docs": Case(SMALL, 2_457_600, batch=8, lr=7e-3, first_try=780_000, seeds=3),
+    "docs": Case(SMALL, 2_457_600, batch=8, lr=7e-3, first_try=820_000, seeds=3),
     "wikitext": Case(SMALL, 491_520, batch=2, lr=4e-3, first_try=130_000, seeds=1),
-    "wider": Case(WIDER, 614_400, batch=2, lr=1.4e-3, first_try=100_000, seeds=1),
+    "wider": Case(WIDER, 614_400, batch=2, lr=1.4e-3, first_try=135_000, seeds=1),
 }
 # The batches and learning rates from which each baseline was chosen.
 GRIDS = {
