@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from kilnlm.data.cache import cache_folder, use_entry, writing_to
 from kilnlm.data.copy_paste import is_copy_paste
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.files import checksum
 
 _PATH_LIKE = re.compile(r"\S*([/*]\S*|\.\w{1,7})")
 
@@ -48,11 +47,7 @@ def _stored(data: Any, cache_dir: str | None) -> str:
             else:
                 with (draft := Path(scratch, "texts.jsonl")).open("w", encoding="ascii") as file:
                     file.writelines(json.dumps({"text": text}) + "\n" for text in data)
-            digest = xxhash.xxh3_128()
-            with draft.open("rb") as content:
-                while block := content.read(1 << 22):
-                    digest.update(block)
-            with use_entry(cache, "given", digest.hexdigest(), "data given from Python") as entry:
+            with use_entry(cache, "given", checksum(draft), "data given from Python") as entry:
                 if not (path := entry / draft.name).exists():
                     draft.replace(path)
     return str(path)

@@ -6,6 +6,7 @@ from kilnlm.models.loss import HeadLoss, chunk_rows
 from kilnlm.models.native.library import library
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.planning.hardware import Machine
+from kilnlm.training.parallel import shards_of
 from kilnlm.training.sizing import ENOUGH_TOKENS
 
 _PROCESS_BYTES = 350e6  # Python, torch, the tokenizer and the report
@@ -24,13 +25,9 @@ def state_bytes(model: LanguageModel, optim: OptimConfig) -> int:
     )
 
 
-def shards_of(config: Config, machine: Machine) -> int:
-    return {"fsdp": machine.ranks, "hsdp": config.train.shard_size or 1}.get(config.train.parallel, 1)
-
-
 def peak_bytes(model: LanguageModel, config: Config, machine: Machine, rows: int) -> int:
     """Of one rank's device, with a micro batch of `rows`."""
-    train, on_cpu, shards = config.train, machine.type == "cpu", shards_of(config, machine)
+    train, on_cpu, shards = config.train, machine.type == "cpu", shards_of(config.train, machine.ranks)
     length, blocks, parameters = train.seq_len or 1, model.blocks(), count_parameters(model)
     lean = train.compile is True or (on_cpu and train.precision == "fp32" and library() is not None)
     each, head = model.activations_per_token(length, lean)

@@ -9,8 +9,8 @@ from typing import Any
 
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.files import check_version, read_json, remove_folder
-from kilnlm.runtime.tensors import TensorFiles, checksum
+from kilnlm.runtime.files import check_version, checksum, read_json, remove_folder
+from kilnlm.runtime.tensors import TensorFiles
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

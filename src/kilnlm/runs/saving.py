@@ -24,8 +24,8 @@ from kilnlm.runs.checkpoints import FORMAT_VERSION, MANIFEST, Checkpoint, manife
 from kilnlm.runtime import console
 from kilnlm.runtime.devices import free_memory
 from kilnlm.runtime.errors import KilnError
-from kilnlm.runtime.files import UNFINISHED, flush, publish_folder, read_json, write_json
-from kilnlm.runtime.tensors import Spec, checksum, write_tensors
+from kilnlm.runtime.files import UNFINISHED, checksum, flush, publish_folder, read_json, write_json
+from kilnlm.runtime.tensors import Spec, write_tensors
 from kilnlm.runtime.world import World
 
 Rows = tuple[int, Tensor]

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import xxhash
+
 from kilnlm.runtime.errors import UserError, first_line
 
 UNFINISHED = ".unfinished"
@@ -105,6 +107,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold one JSON object. Mend or replace the file.")
     return value
+
+
+def checksum(content: Path | bytes) -> str:
+    if isinstance(content, bytes):
+        return xxhash.xxh3_128_hexdigest(content)
+    digest = xxhash.xxh3_128()
+    with content.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def check_version(found: object, known: int, path: Path) -> None:

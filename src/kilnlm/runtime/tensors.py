@@ -63,16 +63,6 @@ def write_tensors(
     return digest.hexdigest()
 
 
-def checksum(content: Path | bytes) -> str:
-    if isinstance(content, bytes):
-        return xxhash.xxh3_128_hexdigest(content)
-    digest = xxhash.xxh3_128()
-    with content.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 class TensorFiles:
     """Tensors spread over files, whole or in runs of rows. A file's `starts` metadata says where its runs begin."""
 

@@ -22,6 +22,11 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def shards_of(train: TrainConfig, ranks: int) -> int:
+    """The ranks that share one copy of the model."""
+    return {"fsdp": ranks, "hsdp": train.shard_size or 1}.get(train.parallel, 1)
+
+
 @dataclass(frozen=True)
 class Layout:
     """Each run of `shards` consecutive ranks holds one copy of the model, split by rows."""
@@ -31,7 +36,7 @@ class Layout:
 
     @classmethod
     def of(cls, train: TrainConfig, world: World) -> "Layout":
-        return cls(world, {"fsdp": world.size, "hsdp": train.shard_size or 1}.get(train.parallel, 1))
+        return cls(world, shards_of(train, world.size))
 
     @property
     def replicas(self) -> int:
