@@ -42,6 +42,12 @@ def normed_linear(x: Tensor, norm: RMSNorm, weights: Sequence[Tensor]) -> Tensor
     return F.linear(norm(x), torch.cat(list(weights)))
 
 
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    if serves(residual, x, weight):
+        return functions.Linear.apply(residual, x, weight)
+    return residual + F.linear(x, weight)
+
+
 def add_gated_linear(residual: Tensor, both: Tensor, weight: Tensor) -> Tensor:
     """`residual` plus the projection of SwiGLU, where a row of `both` is the gate and then the value."""
     if serves(residual, both, weight):

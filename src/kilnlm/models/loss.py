@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import Function, once_differentiable
 
 from kilnlm.models.native import library
+from kilnlm.models.native.products import product
 
 
 def chunk_rows(vocab_size: int, device: str) -> int:
@@ -46,13 +47,13 @@ class _HeadLoss(Function):
         with torch.autocast(device, enabled=False):
             for start in range(0, len(hidden), rows):
                 chunk = hidden[start : start + rows]
-                torch.mm(chunk, weight.T, out=logits[: len(chunk)])
+                product(chunk, weight.T, out=logits[: len(chunk)])
                 loss, gradient = score(logits[: len(chunk)], targets[start : start + rows])
                 total += loss
                 if learning:
-                    torch.mm(gradient, weight, out=dhidden[start : start + rows])
+                    product(gradient, weight, out=dhidden[start : start + rows])
                     if dtype == torch.float32:
-                        dweight.addmm_(gradient.T, chunk)
+                        product(gradient.T, chunk, dweight, out=dweight)
                     else:
                         dweight += gradient.T @ chunk
         if learning:

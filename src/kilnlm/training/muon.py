@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kilnlm.models.native.products import product
 from kilnlm.training.parallel import Layout
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
@@ -19,8 +20,8 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype, iterations: int) -> Tens
     x = (x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-20)).to(dtype)
     a, b, c = _QUINTIC
     for _ in range(iterations):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = product(x, x.mT)
+        x = product(product(gram, gram, gram, beta=b, alpha=c), x, x, beta=a)
     return x.mT if tall else x
 
 

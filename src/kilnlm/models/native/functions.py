@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from kilnlm.models.native.library import address, call
+from kilnlm.models.native.products import product
 
 _ROWS_PER_GAIN_SUM = 64
 
@@ -38,20 +39,33 @@ class Norm(Function):
         return *_norm_backward(dy.clone(memory_format=torch.contiguous_format), *ctx.saved_tensors), None
 
 
+class Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight.T, residual)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return dy if ctx.needs_input_grad[0] else None, product(dy, weight), product(dy.T, x)
+
+
 class NormedLinear(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, gain, *weights)
         ctx.eps = eps
-        return _norm(x, gain, eps)[0] @ torch.cat(weights).T
+        return product(_norm(x, gain, eps)[0], torch.cat(weights).T)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, *weights = ctx.saved_tensors
         normed, scales = _norm(x, gain, ctx.eps)
-        dweights = (dy.T @ normed).split([len(weight) for weight in weights])
-        return *_norm_backward(dy @ torch.cat(weights), x, gain, scales), None, *dweights
+        dweights = product(dy.T, normed).split([len(weight) for weight in weights])
+        return *_norm_backward(product(dy, torch.cat(weights)), x, gain, scales), None, *dweights
 
 
 class GatedLinear(Function):
@@ -60,15 +74,15 @@ class GatedLinear(Function):
         gated = both.new_empty(len(both), weight.shape[1])
         call("swiglu_forward", both, gated, *gated.shape)
         ctx.save_for_backward(both, weight)
-        return torch.addmm(residual, gated, weight.T)
+        return product(gated, weight.T, residual)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
         both, weight = ctx.saved_tensors
-        gated, dboth = dy @ weight, torch.empty_like(both)
+        gated, dboth = product(dy, weight), torch.empty_like(both)
         call("swiglu_backward", gated, both, dboth, *gated.shape)
-        return dy, dboth, dy.T @ gated
+        return dy, dboth, product(dy.T, gated)
 
 
 class _AttentionArguments(ctypes.Structure):

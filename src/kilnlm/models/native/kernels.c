@@ -1,76 +1,7 @@
-/* Float32 CPU kernels for the parts of a transformer step that are not large matrix products.
- *
- * Written with the vector extensions of GCC and Clang, so one source serves AVX-512, AVX2 and NEON.
- * Results do not depend on the number of threads, and a NaN in gives a NaN out.
- */
-#include <math.h>
-#include <omp.h>
-#include <stdint.h>
-#include <string.h>
+/* The parts of a transformer step that are not large matrix products. */
+#include "vectors.h"
 
-#if defined(__AVX512F__)
-enum { LANES = 16, TILE_ROWS = 8 };
-#elif defined(__AVX__)
-enum { LANES = 8, TILE_ROWS = 4 };
-#else
-enum { LANES = 4, TILE_ROWS = 8 };
-#endif
-enum { TILE = 2 * LANES, KEY_BLOCK = 64 };
-
-typedef int64_t size;
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#define INLINE static inline __attribute__((always_inline))
-#define AT(pointer) (*(vec *)(pointer))
-#if defined(__x86_64__) /* GCC would load them again for every row, and the loads would set the pace */
-#define IN_REGISTERS(a, b) __asm__("" : "+v"(a), "+v"(b))
-#else
-#define IN_REGISTERS(a, b)
-#endif
-
-INLINE size least(size a, size b) { return a < b ? a : b; }
-INLINE size round_up(size n, size unit) { return (n + unit - 1) / unit * unit; }
-INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec pick(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec larger(vec a, vec b) { return pick(a > b, a, b); }
-
-/* The first n floats, or a whole vector where there are that many. */
-INLINE vec load(const float *from, size n, float filler) {
-    if (n >= LANES) return AT(from);
-    vec v = splat(filler);
-    memcpy(&v, from, n * sizeof(float));
-    return v;
-}
-
-INLINE void store(float *to, size n, vec v) {
-    if (n >= LANES) AT(to) = v;
-    else memcpy(to, &v, n * sizeof(float));
-}
-
-INLINE float total(vec v) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < LANES; i++) sum += v[i];
-    return sum;
-}
-
-INLINE float dot(const float *a, const float *b, size n) {
-    vec sum = {0};
-    for (size i = 0; i < n; i += LANES) sum += load(a + i, n - i, 0) * load(b + i, n - i, 0);
-    return total(sum);
-}
-
-/* e^x for x below 88. It is 0 below -40, which keeps slow denormals out of the products that follow. */
-INLINE vec exponential(vec x) {
-    vec shifted = x * 1.44269504f + 12582912.0f; /* adding 1.5 * 2^23 rounds to an integer */
-    vec n = shifted - 12582912.0f;
-    vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
-    vec series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-    vec power = (vec)(((ivec)shifted + 127) << 23);
-    return pick(x < -40, (vec){0}, series * power);
-}
-
-INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(pick(x < -40, splat(40), -x))); }
+enum { TILE_ROWS = LANES == 8 ? 4 : 8, KEY_BLOCK = 64 };
 
 /* ---- RMSNorm ---- */
 

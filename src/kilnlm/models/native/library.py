@@ -1,4 +1,4 @@
-"""Compiles `kernels.c` for this CPU on first use, and calls into it."""
+"""Compiles the C files beside it for this CPU on first use, and calls into it."""
 
 import ctypes
 import functools
@@ -18,18 +18,25 @@ from kilnlm.runtime import console
 from kilnlm.runtime.errors import first_line
 from kilnlm.runtime.files import atomic_file
 
-_SOURCE = Path(__file__).with_name("kernels.c")
+_FILES = sorted(Path(__file__).parent.glob("*.[ch]"))
 _FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fwrapv", "-shared", "-fPIC")
 
 
-def _processor() -> str:
-    """Machines that share a home folder must not share code built for another CPU."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+@functools.cache
+def processor() -> str:
+    """Its maker and its instructions."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    return (
+        " ".join(line for line in lines if line.startswith(("vendor_id", "flags", "Features")))
+        or platform.node()
+    )
 
 
 def _build_and_load() -> ctypes.CDLL:
-    key = hashlib.sha256(_SOURCE.read_bytes() + repr((_FLAGS, _processor())).encode()).hexdigest()[:16]
+    compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS]
+    # Machines that share a home folder must not share code built for another CPU.
+    inputs = [file.read_bytes() for file in _FILES], compiler, processor()
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     # Code is kept in the user's own cache, never in a data cache that others may write to.
     kept = platformdirs.user_cache_path("kilnlm-kernels") / f"{key}.so"
     try:
@@ -38,7 +45,7 @@ def _build_and_load() -> ctypes.CDLL:
         pass
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch) / kept.name
-        command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, str(_SOURCE), "-o", str(built), "-lm"]
+        command = [*compiler, *(str(file) for file in _FILES if file.suffix == ".c"), "-o", str(built), "-lm"]
         subprocess.run(command, check=True, capture_output=True, timeout=120)
         try:
             kept.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from kilnlm.models.native import products
+
+pytestmark = pytest.mark.skipif(not products.is_built(), reason="the kernel needs AVX2")
+SIZES = st.integers(1, 40) | st.sampled_from([96, 97, 255, 256, 259, 520])
+
+
+def matrices(stack, rows, columns, turned, generator):
+    """A window of something larger, between NaNs that show any reading past its edges."""
+    inner = (columns, rows) if turned else (rows, columns)
+    window = torch.full((*stack, inner[0] + 2, inner[1] + 3), torch.nan)[..., 1:-1, 1:-2]
+    window.copy_(torch.randn(window.shape, generator=generator))
+    return window.mT if turned else window
+
+
+@given(
+    st.sampled_from([(), (1,), (5,)]),
+    st.tuples(SIZES, SIZES, SIZES),
+    st.tuples(st.booleans(), st.booleans()),
+    st.sampled_from(["nothing", "another", "itself"]),
+)
+@example((), (50, 2100, 300), (False, True), "itself")
+@example((), (50, 200, 2600), (True, False), "another")
+def test_the_kernel_equals_torch_and_writes_only_its_result(stack, sizes, turned, added):
+    (rows, columns, depth), generator = sizes, torch.Generator().manual_seed(0)
+    a = matrices(stack, rows, depth, turned[0], generator)
+    b = matrices(stack, depth, columns, turned[1], generator)
+    out, other = (matrices(stack, rows, columns, False, generator) for _ in range(2))
+    plus = {"nothing": None, "another": other, "itself": out}[added]
+    expected = 0.5 * a.double() @ b.double() + (0 if plus is None else 3 * plus.double())
+    products.by_kernel(a, b, plus, out, 0.5, 3)
+    assert (out - expected).abs().max() < 1e-5 * depth**0.5
+    assert (~out._base.isnan()).sum() == out.numel()
+
+
+@pytest.mark.parametrize("stack", [(), (3,), (8,)])
+def test_the_number_of_threads_changes_no_bit(stack):
+    a, b, found = torch.randn(*stack, 301, 700), torch.randn(*stack, 700, 530), []
+    usual = torch.get_num_threads()
+    try:
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            found.append(products.by_kernel(a, b, None, None, 1, 1))
+    finally:
+        torch.set_num_threads(usual)
+    assert all(torch.equal(found[0], other) for other in found)
+
+
+def test_a_nan_reaches_its_row_and_no_other():
+    a = torch.randn(40, 30)
+    a[7, 29] = torch.nan
+    spoilt = products.by_kernel(a, torch.randn(30, 21), None, None, 1, 1).isnan()
+    assert spoilt[7].all() and spoilt.sum() == 21
