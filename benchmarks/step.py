@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -30,7 +31,7 @@ SHAPES = {
     "wide vocabulary": (shape(50304, 256, 704, 4, 4, 4), 512, 8, 2),
     "125M": (shape(32000, 768, 2048, 12, 12, 4, tied=False), 1024, 2, 2),
 }
-ROUNDS = 2
+ROUNDS = 3
 
 
 def plain_loop(model: Any, logits_of: Callable[[Any], Any], name: str) -> dict[str, Any]:
@@ -117,49 +118,56 @@ def peers(folder: Path) -> None:
 def operators(name: str, keys: dict[str, Any]) -> dict[str, Any]:
     import torch
 
-    from kilnlm.models.native import functions, library
+    from kilnlm.models import loss
+    from kilnlm.models.native import functions
+    from kilnlm.models.native.products import product
 
-    def labelled(kernel: str, *arguments: Any, plain: Any = library.call) -> int:
-        with torch.profiler.record_function(f"kernel {kernel.partition('_')[0].replace('cross', 'loss')}"):
-            return plain(kernel, *arguments)
+    spent, flops = Counter[str](), []
 
-    library.call = functions.call = labelled
-    step = stepper(engine_for(keys_of(name) | keys))
-    matrix = torch.randn(2048, 2048)
-    peak = 2 * 2048**3 / min(timed(lambda: matrix @ matrix, 5))
+    def time_calls(owner: Any, attribute: str, label: Callable[..., str]) -> None:
+        plain = getattr(owner, attribute)
+
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            began, result = time.perf_counter(), plain(*arguments, **options)
+            spent[label(*arguments)] += time.perf_counter() - began
+            return result
+
+        setattr(owner, attribute, wrapper)
+
+    def counted(a: Any, b: Any, *_: Any) -> str:
+        flops.append(2 * a.numel() * b.shape[-1])
+        return "products"
+
+    time_calls(functions, "product", counted)
+    time_calls(loss, "product", counted)
+    time_calls(functions, "call", lambda kernel, *_: kernel.partition("_")[0])
+    time_calls(loss, "loss_and_gradient", lambda *_: "loss")
+    engine = engine_for(keys_of(name) | keys)
+    time_calls(engine, "update", lambda *_: "optimiser")
+    step, matrix = stepper(engine), torch.randn(2048, 2048)
     step()
-    with torch.profiler.profile(with_flops=True) as profile:
-        total = sum(timed(step, SHAPES[name][3], warm_up=0))
-    shares = Counter[str]()
-    groups = {"mm": "matrix products", "addmm": "matrix products", "addmm_": "matrix products"}
-    groups |= {"bmm": "Newton-Schulz", "baddbmm": "Newton-Schulz", "_fused_adamw_": "AdamW"}
-    for event in profile.key_averages():
-        group = event.key if event.key.startswith("kernel") else groups.get(event.key.removeprefix("aten::"))
-        if group:
-            shares[group] += event.self_cpu_time_total / 1e6 / total
-    sizes, length = SHAPES[name][:2]
-    _, width, inner, depth, heads, groups_, _ = sizes.values()
-    weights = (
-        depth * width * (3 * inner + 2 * width + 2 * width * groups_ // heads) + sizes["vocab_size"] * width
-    )
-    flops = 6 * weights * length * (keys.get("train.batch_size") or SHAPES[name][2]) * SHAPES[name][3]
+    spent.clear()
+    flops.clear()
+    total, large = 0.0, {product: [], torch.mm: []}
+    for _ in range(max(4, SHAPES[name][3])):
+        total += timed(step, 1, warm_up=0)[0]
+        for multiply, times in large.items():
+            times += timed(partial(multiply, matrix, matrix), 1, warm_up=0)
     return {
-        "shares": shares.most_common(),
-        "peak_rate": peak,
-        "rate": flops / (total * shares["matrix products"]),
+        "shares": [(part, seconds / total) for part, seconds in spent.most_common()],
+        "rates": [sum(flops) / spent["products"], *(2 * 2048**3 / median(times) for times in large.values())],
     }
 
 
 def profile(folder: Path) -> None:
-    defaults = {"optim.name": "muon", "train.batch_size": 4, "model.initializer_range": None}
+    defaults = {"optim.name": "muon", "train.batch_size": 6, "model.initializer_range": None}
     for name, keys in (("small", defaults), *((name, {}) for name in SHAPES)):
         found = in_child(operators, name, keys)
         shares = [*found["shares"], ("the rest", 1 - sum(share for _, share in found["shares"]))]
-        print(f"\n{name}{', Muon at batch 4' if keys else ''}")
+        print(f"\n{name}{', Muon at batch 6' if keys else ''}")
         print(f"  {', '.join(f'{part} {share:.0%}' for part, share in shares)}")
-        print(
-            f"  the products run at {found['rate'] / 1e9:.0f} GFLOP/s; a large one at {found['peak_rate'] / 1e9:.0f}"
-        )
+        rates = (rate / 1e9 for rate in found["rates"])
+        print("  GFLOP/s: the step's products {:.0f}; a large one {:.0f}, or by torch {:.0f}".format(*rates))
 
 
 def beside_bare_steps(keys: dict[str, Any]) -> dict[str, float]:
@@ -186,7 +194,7 @@ def beside_bare_steps(keys: dict[str, Any]) -> dict[str, float]:
 def command(folder: Path) -> None:
     keys = keys_of("small") | random_ids(folder / "ids.bin", 4096, 10**6) | {"log.every": 1}
     share = in_child(
-        beside_bare_steps, keys | {"train.steps": 43, "checkpoint.every": 10, "out": folder / "run"}
+        beside_bare_steps, keys | {"train.steps": 123, "checkpoint.every": 10, "out": folder / "run"}
     )["share"]
     print(f"\nLogging each step and saving every 10th, a run keeps {share:.1%} of the bare step's speed")
     delays = []

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kilnlm.config.bit import BitShape
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.attention import KeyValues, attend, attend_nearby
-from kilnlm.models.layers import Embedding, Linear
+from kilnlm.models.layers import Embedding, Linear, linear
 from kilnlm.models.protocol import Documents, LanguageModel, Output
 from kilnlm.models.reversible import Tape, couple
 from kilnlm.runtime.errors import UserError
@@ -49,7 +49,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, documents: Documents | None, past: KeyValues | None, maps: Any) -> Tensor:
         shape, length, seen = self.shape, x.shape[1], past.seen if past else 0
         q, k, v = (
-            F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(-1, (3, shape.nhead, -1)).unbind(2)
+            linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(-1, (3, shape.nhead, -1)).unbind(2)
         )
         if past is not None:
             k, v = past.extend(k, v)

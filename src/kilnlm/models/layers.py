@@ -8,11 +8,23 @@ from torch import Tensor, nn
 
 from kilnlm.models.native import functions
 from kilnlm.models.native.library import serves
+from kilnlm.models.native.products import FEWEST_ROWS
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.numel() < FEWEST_ROWS * x.shape[-1] or not serves(x, weight):
+        return F.linear(x, weight, bias)
+    rows = x.flatten(0, -2)
+    plus = None if bias is None else bias.expand(len(rows), -1)
+    return functions.Linear.apply(plus, rows, weight).unflatten(0, x.shape[:-1])
 
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         """Left to the model's `initialise`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 class Embedding(nn.Embedding):
@@ -34,7 +46,7 @@ class RMSNorm(nn.Module):
 
 def normed_linear(x: Tensor, norm: RMSNorm, weights: Sequence[Tensor]) -> Tensor:
     """Normalise `x` [tokens, width], then apply several projections as one product."""
-    if len(x) < 32:  # when decoding, joining the weights would cost more than using them
+    if len(x) < FEWEST_ROWS:  # when decoding, joining the weights would cost more than using them
         normed = norm(x)
         return torch.cat([F.linear(normed, weight) for weight in weights], 1)
     if serves(x, norm.weight):

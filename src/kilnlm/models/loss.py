@@ -12,8 +12,8 @@ from kilnlm.models.native.products import product
 
 
 def chunk_rows(vocab_size: int, device: str) -> int:
-    """A CPU wants the logits to stay in its cache; a GPU wants few, large kernels."""
-    return max(512, (2**20 if device == "cpu" else 2**28) // vocab_size // 128 * 128)
+    """Each chunk reads the whole head and its gradient, so it must not be short. A GPU wants few, large kernels."""
+    return max(1024, (2**23 if device == "cpu" else 2**28) // vocab_size // 128 * 128)
 
 
 def loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,7 +43,7 @@ class _HeadLoss(Function):
         logits = hidden.new_empty(rows, len(weight))
         total = hidden.new_zeros((), dtype=torch.float32)
         if learning:
-            dhidden, dweight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+            dhidden, dweight = torch.empty_like(hidden), torch.empty_like(weight, dtype=torch.float32)
         with torch.autocast(device, enabled=False):
             for start in range(0, len(hidden), rows):
                 chunk = hidden[start : start + rows]
@@ -53,9 +53,9 @@ class _HeadLoss(Function):
                 if learning:
                     product(gradient, weight, out=dhidden[start : start + rows])
                     if dtype == torch.float32:
-                        product(gradient.T, chunk, dweight, out=dweight)
+                        product(gradient.T, chunk, dweight if start else None, out=dweight)
                     else:
-                        dweight += gradient.T @ chunk
+                        (dweight.add_ if start else dweight.copy_)(gradient.T @ chunk)
         if learning:
             ctx.gradients = dhidden, dweight
         return total

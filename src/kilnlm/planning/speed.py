@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kilnlm.models.native.products import product
 from kilnlm.planning.choices import Choices
 from kilnlm.planning.hardware import GPU_EFFICIENCY, Machine, choose_threads
 from kilnlm.runtime import devices
@@ -24,10 +25,10 @@ class Speed:
         on_cpu = device.type == "cpu"
         side, dtype = (512, torch.float32) if on_cpu else (4096, devices.DTYPES[machine.precision])
         matrix = torch.ones(side, side, dtype=dtype, device=device)
-        product, times = torch.empty_like(matrix), list[float]()
+        result, times = torch.empty_like(matrix), list[float]()
         while len(times) < 4 or sum(times[1:]) < _MEASURING_SECONDS:
             began = time.perf_counter()
-            torch.mm(matrix, matrix, out=product)[0, 0].item()
+            product(matrix, matrix, out=result)[0, 0].item()
             times.append(time.perf_counter() - began)
         return cls(machine.ranks * 2 * side**3 / sorted(times)[len(times) // 4], on_cpu)
 

@@ -1,4 +1,4 @@
-"""Compiles the C files beside it for this CPU on first use, and calls into it."""
+"""Compiles the C files beside it for this CPU on first use, and calls into them."""
 
 import ctypes
 import functools
@@ -46,7 +46,7 @@ def _build_and_load() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch) / kept.name
         command = [*compiler, *(str(file) for file in _FILES if file.suffix == ".c"), "-o", str(built), "-lm"]
-        subprocess.run(command, check=True, capture_output=True, timeout=120)
+        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", timeout=120)
         try:
             kept.parent.mkdir(parents=True, exist_ok=True)
             with atomic_file(kept) as file:
@@ -63,8 +63,10 @@ def library() -> ctypes.CDLL | None:
     try:
         return _build_and_load()
     except (OSError, subprocess.SubprocessError) as error:
+        said = (getattr(error, "stderr", None) or "").splitlines()
+        reason = next((line for line in said if "error" in line), first_line(error))
         console.warn(
-            f"The CPU kernels could not be built ({first_line(error)}), so steps take the slower plain path. "
+            f"The CPU kernels could not be built ({reason}), so steps take the slower plain path. "
             "Install a C compiler with OpenMP, such as gcc, or set KILNLM_KERNELS=0 to silence this."
         )
         return None

@@ -5,7 +5,7 @@
  */
 #include "vectors.h"
 
-#if defined(__AVX2__) && defined(__FMA__) && LANES >= 8
+#if defined(__AVX2__) && defined(__FMA__)
 #include <immintrin.h>
 
 enum {

@@ -10,7 +10,7 @@ from torch import Tensor
 from kilnlm.models.native import library
 
 _PRODUCT = struct.Struct("Pqqq" * 4 + "qqqqdd")
-_FEWEST_ROWS = 32  # with fewer, copying the other factor costs more than using it
+FEWEST_ROWS = 32  # with fewer, copying the other factor costs more than using it
 
 
 def is_built() -> bool:
@@ -56,7 +56,7 @@ def product(
 
     Autograd does not follow it.
     """
-    if a.shape[-2] >= _FEWEST_ROWS and b.numel() and library.serves(a, b) and _beats_torch():
+    if a.shape[-2] >= FEWEST_ROWS and b.numel() and library.serves(a, b) and _beats_torch():
         return by_kernel(a, b, plus, out, alpha, beta)
     if plus is None:
         return torch.matmul(a, b, out=out)

@@ -10,14 +10,12 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifndef LANES /* the tests set it, to try the layouts of other processors */
 #if defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX__)
 #define LANES 8
 #else
 #define LANES 4
-#endif
 #endif
 enum { TILE = 2 * LANES };
 
@@ -26,11 +24,6 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define INLINE static inline __attribute__((always_inline))
 #define AT(pointer) (*(vec *)(pointer))
-#if defined(__AVX512F__) || defined(__AVX__) && LANES <= 8 /* GCC would load them again for every row, and the loads would set the pace */
-#define IN_REGISTERS(a, b) __asm__("" : "+v"(a), "+v"(b))
-#else
-#define IN_REGISTERS(a, b)
-#endif
 
 INLINE size least(size a, size b) { return a < b ? a : b; }
 INLINE size round_up(size n, size unit) { return (n + unit - 1) / unit * unit; }
@@ -75,3 +68,19 @@ INLINE vec exponential(vec x) {
 }
 
 INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(pick(x < -40, splat(40), -x))); }
+
+INLINE void copy(float *to, const float *from, size n, float scale) {
+    for (size i = 0; i < n; i += LANES) store(to + i, n - i, load(from + i, n - i, 0) * scale);
+}
+
+/* RoPE: each float of the first half pairs with the same one of the second. */
+INLINE void turn_pairs(float *to, const float *from, const float *cosines, const float *sines, size half, float turn,
+                       float scale) {
+    for (size i = 0; i < half; i += LANES) {
+        size n = half - i;
+        vec cos = load(cosines + i, n, 0) * scale, sin = load(sines + i, n, 0) * (turn * scale);
+        vec x = load(from + i, n, 0), y = load(from + half + i, n, 0);
+        store(to + i, n, x * cos - y * sin);
+        store(to + half + i, n, y * cos + x * sin);
+    }
+}

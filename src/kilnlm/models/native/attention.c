@@ -1,100 +1,18 @@
-/* The parts of a transformer step that are not large matrix products. */
-#include "vectors.h"
-
-enum { TILE_ROWS = LANES == 8 ? 4 : 8, KEY_BLOCK = 64 };
-
-/* ---- RMSNorm ---- */
-
-void norm_forward(const float *x, const float *gain, float *y, float *scales, size rows, size width, double eps) {
-#pragma omp parallel for if (rows > 16)
-    for (size row = 0; row < rows; row++) {
-        const float *in = x + row * width;
-        float scale = scales[row] = 1 / sqrtf(dot(in, in, width) / width + (float)eps);
-#pragma omp simd
-        for (size i = 0; i < width; i++) y[row * width + i] = in[i] * scale * gain[i];
-    }
-}
-
-/* Turns d, the gradient of y, into that of x. Each run of `span` rows has its own row of dgain. */
-void norm_backward(float *d, const float *x, const float *gain, const float *scales, float *dgain, size rows,
-                   size width, size span) {
-#pragma omp parallel for
-    for (size start = 0; start < rows; start += span) {
-        float *part = memset(dgain + start / span * width, 0, width * sizeof(float));
-        for (size row = start; row < least(start + span, rows); row++) {
-            const float *in = x + row * width;
-            float *out = d + row * width, scale = scales[row];
-#pragma omp simd
-            for (size i = 0; i < width; i++) {
-                part[i] += out[i] * in[i] * scale;
-                out[i] *= gain[i];
-            }
-            float along = dot(out, in, width) * scale * scale / width;
-#pragma omp simd
-            for (size i = 0; i < width; i++) out[i] = scale * (out[i] - in[i] * along);
-        }
-    }
-}
-
-/* ---- SwiGLU: a row of `both` is the gate, then the value ---- */
-
-void swiglu_forward(const float *both, float *y, size rows, size width) {
-#pragma omp parallel for if (rows > 16)
-    for (size row = 0; row < rows; row++)
-        for (size i = 0; i < width; i += LANES) {
-            const float *in = both + 2 * row * width + i;
-            vec gate = load(in, width - i, 0), value = load(in + width, width - i, 0);
-            store(y + row * width + i, width - i, gate * sigmoid(gate) * value);
-        }
-}
-
-/* Replaces d, the gradient of y, by y itself, which the forward pass therefore need not keep. */
-void swiglu_backward(float *d, const float *both, float *dboth, size rows, size width) {
-#pragma omp parallel for
-    for (size row = 0; row < rows; row++)
-        for (size i = 0; i < width; i += LANES) {
-            size at = 2 * row * width + i, n = width - i;
-            vec gate = load(both + at, n, 0), value = load(both + at + width, n, 0);
-            vec dy = load(d + row * width + i, n, 0), open = sigmoid(gate), silu = gate * open;
-            store(dboth + at, n, dy * value * (open + silu * (1 - open)));
-            store(dboth + at + width, n, dy * silu);
-            store(d + row * width + i, n, silu * value);
-        }
-}
-
-/* ---- Cross-entropy: writes each row's loss, and replaces the logits by their gradient ---- */
-
-void cross_entropy(float *logits, const int64_t *targets, float *losses, size rows, size width) {
-#pragma omp parallel for
-    for (size row = 0; row < rows; row++) {
-        float *x = logits + row * width;
-        if (targets[row] < 0 || targets[row] >= width) {
-            losses[row] = targets[row] < 0 ? 0 : NAN;
-            memset(x, 0, width * sizeof(float));
-            continue;
-        }
-        vec tops = splat(-INFINITY), sums = {0};
-        for (size i = 0; i < width; i += LANES) tops = larger(load(x + i, width - i, -INFINITY), tops);
-        float top = tops[0], wanted = x[targets[row]];
-        for (int i = 1; i < LANES; i++) top = tops[i] > top ? tops[i] : top;
-        for (size i = 0; i < width; i += LANES) {
-            vec e = exponential(load(x + i, width - i, -INFINITY) - top);
-            store(x + i, width - i, e);
-            sums += e;
-        }
-        float sum = total(sums), share = 1 / sum;
-#pragma omp simd
-        for (size i = 0; i < width; i++) x[i] *= share;
-        x[targets[row]] -= 1;
-        losses[row] = logf(sum) + (top - wanted);
-    }
-}
-
-/* ---- Causal attention with RoPE, straight from and to the fused q, k, v projection ----
+/* Causal attention with RoPE, straight from and to the fused q, k, v projection.
  *
  * Queries are taken TILE at a time and scores are held as [key][query], so the softmax runs down vectors,
  * and keys that no query of the tile can see are never touched.
  */
+#include "vectors.h"
+
+enum { TILE_ROWS = LANES == 8 ? 4 : 8, KEY_BLOCK = 64 };
+
+/* GCC would load them again for every row, and the loads would set the pace. */
+#ifdef __AVX__
+#define IN_REGISTERS(a, b) __asm__("" : "+v"(a), "+v"(b))
+#else
+#define IN_REGISTERS(a, b)
+#endif
 
 typedef struct {
     const float *qkv;       /* [batch][length][heads + 2 kv_heads][dim] */
@@ -140,17 +58,7 @@ INLINE void product(float *c, const float *a, size a_row, size a_step, const flo
 /* Turns one head's vector by its position's angles (back, where turn is -1) and scales it. */
 INLINE void rotate(float *to, const float *from, const Attention *a, size b, size t, float turn, float scale) {
     size half = a->dim / 2, at = b * a->rope_stride + t * half;
-    for (size i = 0; i < half; i += LANES) {
-        size n = half - i;
-        vec cos = load(a->cos + at + i, n, 0) * scale, sin = load(a->sin + at + i, n, 0) * (turn * scale);
-        vec x = load(from + i, n, 0), y = load(from + half + i, n, 0);
-        store(to + i, n, x * cos - y * sin);
-        store(to + half + i, n, y * cos + x * sin);
-    }
-}
-
-INLINE void copy(float *to, const float *from, size n, float scale) {
-    for (size i = 0; i < n; i += LANES) store(to + i, n - i, load(from + i, n - i, 0) * scale);
+    turn_pairs(to, from, a->cos + at, a->sin + at, half, turn, scale);
 }
 
 INLINE void transpose(float *to, const float *from, size dim, size wide) {
@@ -205,7 +113,7 @@ INLINE vec masked(vec score, const Tile *tile, size key, int lane) {
 
 void attention_forward(const Attention *a, size threads) {
     size keys = round_up(a->length, TILE), wide = round_up(a->dim, TILE);
-#pragma omp parallel for collapse(2) num_threads(threads)
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (size b = 0; b < a->batch; b++)
         for (size head = 0; head < a->heads; head++) {
             float *k = a->scratch + omp_get_thread_num() * attention_scratch(a->length, a->dim);
@@ -239,7 +147,7 @@ void attention_forward(const Attention *a, size threads) {
 
 void attention_backward(const Attention *a, const float *dout, float *dqkv, size threads) {
     size keys = round_up(a->length, TILE), wide = round_up(a->dim, TILE), group = a->heads / a->kv_heads;
-#pragma omp parallel for collapse(2) num_threads(threads)
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (size b = 0; b < a->batch; b++)
         for (size kv = 0; kv < a->kv_heads; kv++) {
             float *k = a->scratch + omp_get_thread_num() * attention_scratch(a->length, a->dim);
@@ -283,64 +191,4 @@ void attention_backward(const Attention *a, const float *dout, float *dqkv, size
                 copy(dqkv + in_qkv(a, b, t, a->heads + a->kv_heads + kv), dv + t * wide, a->dim, 1);
             }
         }
-}
-
-/* ---- Decoding: one Llama block for one new token, where torch would spend its time on 45 small calls ---- */
-
-/* y (+)= w x */
-static void project(float *y, const float *w, const float *x, size rows, size columns, int add) {
-#pragma omp parallel for if (rows * columns > 1 << 17)
-    for (size row = 0; row < rows; row++) y[row] = (add ? y[row] : 0) + dot(w + row * columns, x, columns);
-}
-
-INLINE void normalise(float *y, const float *x, const float *gain, size n, double eps) {
-    float scale = 1 / sqrtf(dot(x, x, n) / n + (float)eps);
-    for (size i = 0; i < n; i++) y[i] = x[i] * scale * gain[i];
-}
-
-static void attend_to_cache(float *q, const float *keys, const float *values, float *scores, size seen, size stride,
-                            size dim) {
-    float top = -INFINITY, sum = 0;
-    for (size t = 0; t < seen; t++) top = fmaxf(top, scores[t] = dot(q, keys + t * stride, dim));
-    memset(q, 0, dim * sizeof(float));
-    for (size t = 0; t < seen; t++) {
-        float share = expf(scores[t] - top);
-        sum += share;
-        for (size i = 0; i < dim; i++) q[i] += share * values[t * stride + i];
-    }
-    copy(q, q, dim, 1 / sum);
-}
-
-/* Updates x, and fills the last of the `seen` keys and values. The norms of queries and keys may be null.
- * `scratch` holds width + 2 inner + heads (dim + seen) floats.
- */
-void decode_block(float *x, const float *cos, const float *sin, float *keys, float *values, float *scratch,
-                  const float *first_norm, const float *wq, const float *wk, const float *wv, const float *wo,
-                  const float *q_norm, const float *k_norm, const float *second_norm, const float *gate,
-                  const float *up, const float *down, size width, size inner, size heads, size kv_heads, size dim,
-                  size seen, double eps) {
-    size stride = kv_heads * dim;
-    float *normed = scratch, *both = normed + width, *q = both + 2 * inner, *scores = q + heads * dim;
-    float *k = keys + (seen - 1) * stride;
-    Attention angles = {.cos = cos, .sin = sin, .dim = dim};
-    normalise(normed, x, first_norm, width, eps);
-    project(q, wq, normed, heads * dim, width, 0);
-    project(k, wk, normed, stride, width, 0);
-    project(values + (seen - 1) * stride, wv, normed, stride, width, 0);
-    for (size head = 0; head < heads + kv_heads; head++) {
-        float *one = head < heads ? q + head * dim : k + (head - heads) * dim;
-        if (q_norm) normalise(one, one, head < heads ? q_norm : k_norm, dim, eps);
-        rotate(one, one, &angles, 0, 0, 1, head < heads ? 1 / sqrtf(dim) : 1);
-    }
-#pragma omp parallel for if (heads * dim * seen > 1 << 16)
-    for (size head = 0; head < heads; head++) {
-        size at = head / (heads / kv_heads) * dim;
-        attend_to_cache(q + head * dim, keys + at, values + at, scores + head * seen, seen, stride, dim);
-    }
-    project(x, wo, q, width, heads * dim, 1);
-    normalise(normed, x, second_norm, width, eps);
-    project(both, gate, normed, inner, width, 0);
-    project(both + inner, up, normed, inner, width, 0);
-    swiglu_forward(both, both, 1, inner);
-    project(x, down, both, width, inner, 1);
 }
