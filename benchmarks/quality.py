@@ -17,6 +17,7 @@ from typing import Any
 from common import OUT, SMALL, in_child, last_tenth_apart, main, real_data, shape, train
 
 LENGTH = 256
+SEEDS = 3
 CURVE_WINDOWS = 48
 
 
@@ -28,20 +29,19 @@ class Case:
     lr: float
     first_try: int
     """kilnlm's tokens. They are raised until its loss is as low as the baseline's."""
-    seeds: int
 
 
 WIDER = shape(4096, 192, 512, 4, 6, 6)
 CASES = {
-    "docs": Case(SMALL, 2_457_600, batch=8, lr=7e-3, first_try=820_000, seeds=3),
-    "wikitext": Case(SMALL, 491_520, batch=2, lr=4e-3, first_try=130_000, seeds=1),
-    "wider": Case(WIDER, 614_400, batch=2, lr=1.4e-3, first_try=135_000, seeds=1),
+    "docs": Case(SMALL, 2_457_600, batch=8, lr=7e-3, first_try=820_000),
+    "wikitext": Case(SMALL, 491_520, batch=2, lr=7e-3, first_try=115_000),
+    "wider": Case(WIDER, 614_400, batch=2, lr=1.4e-3, first_try=135_000),
 }
 # The batches and learning rates from which each baseline was chosen.
 GRIDS = {
-    "docs": [(2, 2e-3), (4, 3e-3), (4, 5e-3), (8, 7e-3)],
-    "wikitext": [(1, 1e-3), (2, 1e-3), (2, 2e-3), (2, 4e-3), (4, 2e-3), (4, 4e-3), (4, 8e-3)],
-    "wider": [(1, 7e-4), (2, 7e-4), (2, 1.4e-3), (2, 2.8e-3)],
+    "docs": {2: [2e-3], 4: [3e-3, 5e-3], 6: [5e-3], 8: [5e-3, 7e-3, 1.2e-2], 12: [8e-3]},
+    "wikitext": {1: [1e-3, 4e-3], 2: [1e-3, 2e-3, 4e-3, 7e-3, 1.2e-2], 3: [7e-3], 4: [2e-3, 4e-3, 8e-3]},
+    "wider": {1: [7e-4, 1.4e-3], 2: [7e-4, 1.4e-3, 2.8e-3], 4: [1.4e-3, 2.8e-3]},
 }
 
 
@@ -173,7 +173,7 @@ def compare(name: str, folder: Path) -> None:
     print(
         f"\n{name}: the baseline takes {case.tokens:,} tokens, at batch {case.batch} and learning rate {case.lr}"
     )
-    for seed in range(case.seeds):
+    for seed in range(SEEDS):
         theirs = in_child(baseline, name, data, seed)
         mine = ours(name, data, seed, theirs["loss"], folder)
         pairs.append((theirs, mine))
@@ -188,7 +188,7 @@ def compare(name: str, folder: Path) -> None:
 def tune(name: str, folder: Path) -> None:
     """kilnlm's AdamW stands in for the baseline here: the tests show the two to be equal, and it is quicker."""
     case, data = CASES[name], data_of(name, folder)
-    for batch, lr in GRIDS[name]:
+    for batch, lr in ((batch, lr) for batch, rates in GRIDS[name].items() for lr in rates):
         adamw = {
             "optim.name": "adamw",
             "optim.schedule": "cosine",

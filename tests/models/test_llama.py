@@ -87,6 +87,15 @@ def test_the_kernels_equal_the_plain_path(rows, length, head_dim, kv_heads, mask
         assert_alike(fast, gradients(model, torch.tensor(ids), documents=documents))
 
 
+@pytest.mark.skipif(library.library() is None, reason="no C compiler")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "cc -include no-such-header.h"])
+def test_a_build_that_fails_names_its_cause_and_leaves_the_plain_path(compiler, monkeypatch, capsys):
+    monkeypatch.setenv("CC", compiler)
+    assert library.library.__wrapped__() is None
+    said = capsys.readouterr().err
+    assert compiler.split()[-1] in said and "Command" not in said and "KILNLM_KERNELS=0" in said
+
+
 def test_the_fused_loss_equals_cross_entropy_and_never_holds_all_logits(monkeypatch):
     monkeypatch.setattr(loss, "chunk_rows", lambda *_: 16)
     hidden, weight = torch.randn(70, 8, requires_grad=True), torch.randn(301, 8, requires_grad=True)

@@ -3,6 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from kilnlm.models import layers
 from kilnlm.models.native import products
 
 pytestmark = pytest.mark.skipif(not products.is_built(), reason="the kernel needs AVX2")
@@ -55,3 +56,14 @@ def test_a_nan_reaches_its_row_and_no_other():
     a[7, 29] = torch.nan
     spoilt = products.by_kernel(a, torch.randn(30, 21), None, None, 1, 1).isnan()
     assert spoilt[7].all() and spoilt.sum() == 21
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_linear_layer_and_its_gradients_equal_torch(biased, monkeypatch):
+    monkeypatch.setattr(products, "_beats_torch", lambda: True)
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((3, 20, 37), (45, 37), (45,)))
+    inputs, found = (x, weight, bias if biased else None), []
+    for linear in (layers.linear, torch.nn.functional.linear):
+        y = linear(*inputs)
+        found.append((y, *torch.autograd.grad(y.sin().sum(), inputs[: 2 + biased])))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kilnlm.exporters.card import CARD, model_card
+from kilnlm.models.protocol import SPECIAL_IDS
 from kilnlm.runs.saved import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.devices import free_memory
@@ -16,7 +17,6 @@ from kilnlm.runtime.files import atomic_folder, write_json, write_text
 from kilnlm.runtime.tensors import Spec, write_tensors
 
 SHARD_BYTES = 5_000_000_000
-_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _PROBE_TEXT = "The quick brown fox, naïve 中文 🙂\n\n    indented(x) = 12345"
 
 
@@ -33,7 +33,7 @@ def _shards(specs: dict[str, Spec], limit: int) -> dict[str, dict[str, Spec]]:
 
 def _description(source: SavedModel, dtype: str) -> dict[str, Any]:
     description = source.description | {"torch_dtype": dtype, "dtype": dtype}
-    for key in _SPECIAL_IDS if source.tokenizer else ():
+    for key in SPECIAL_IDS if source.tokenizer else ():
         ours, declared = getattr(source.tokenizer, key.replace("_token", "")), description.get(key)
         if ours is not None and ours not in (declared if isinstance(declared, list) else [declared]):
             if declared is not None:
@@ -72,7 +72,7 @@ def export_hf(
                 {"metadata": {"total_size": size}, "weight_map": files},
             )
         write_json(draft / "config.json", description)
-        write_json(draft / "generation_config.json", {key: description.get(key) for key in _SPECIAL_IDS})
+        write_json(draft / "generation_config.json", {key: description.get(key) for key in SPECIAL_IDS})
         if source.tokenizer:
             source.tokenizer.save(draft, add_bos=source.training.get("marks") == "bos_eos")
         for code in source.folder.glob("*.py"):

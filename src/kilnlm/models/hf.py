@@ -14,10 +14,8 @@ from torch import Tensor
 from kilnlm.config.keys import unknown_key
 from kilnlm.config.model import ModelConfig
 from kilnlm.data.batch import IGNORE
-from kilnlm.models.protocol import Documents, LanguageModel, Output
+from kilnlm.models.protocol import SPECIAL_IDS, Documents, LanguageModel, Output
 from kilnlm.runtime.errors import UserError, first_line, require
-
-_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @dataclass
@@ -170,7 +168,7 @@ def settings(config: ModelConfig) -> tuple[Any, Any]:
     keys = overridden(definition, config.own, config)
     if keys.get("quantization_config"):
         raise UserError(f"{config.config} is quantised. Give the model in full precision.")
-    for key in _SPECIAL_IDS:
+    for key in SPECIAL_IDS:
         if isinstance(keys.get(key), int) and keys[key] >= keys.get("vocab_size", keys[key] + 1):
             keys[key] = None
     config_class, model_class = _classes(definition, config)

@@ -15,6 +15,9 @@ from kilnlm.data.batch import Batch
 Role = Literal["matrix", "embedding", "head", "other"]
 """`matrix`: a hidden matrix, for Muon. `other`: gains, biases and the like, which are never decayed."""
 
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+"""The keys of a `config.json` that name a token."""
+
 
 class Documents(NamedTuple):
     """Where documents begin within the rows of a batch."""
