@@ -10,6 +10,7 @@
 
 enum {
     ROWS = 6,
+    LINE = 16,           /* floats in a line of the cache */
     SLOT = 8,            /* floats that a panel keeps for its ROWS at each depth */
     DEPTH = 256,         /* a panel of a stays in the first cache */
     NEAR = 48 * 1024,    /* floats of b that stay in the second */
@@ -65,7 +66,7 @@ static void pack_right(float *to, const float *b, size row, size column, size de
                 to[j * padded + k * TILE + i] = k < depth && j + i < columns ? b[k * row + (j + i) * column] : 0;
 }
 
-enum { PANEL = SLOT * DEPTH + 16 }; /* the 16 keeps the panels off the same lines of the cache */
+enum { PANEL = SLOT * DEPTH + LINE }; /* the LINE keeps the panels off the same lines of the cache */
 
 /* A panel is [ROWS][DEPTH] where a lies row by row, else [depth][SLOT]. */
 static void pack_left(float *to, const float *a, size row, size column, size rows, size all_rows, size depth) {
@@ -79,11 +80,24 @@ static void pack_left(float *to, const float *a, size row, size column, size row
         const float *from = a + k * column;
         float *slot = to + k * SLOT;
         size i = 0;
-        for (size ahead = 0; ahead < rows; ahead += 16) __builtin_prefetch(from + 8 * column + ahead);
+        for (size ahead = 0; ahead < rows; ahead += LINE) __builtin_prefetch(from + 8 * column + ahead);
         for (; i < rows && i + SLOT <= all_rows; i += ROWS, slot += PANEL) memcpy(slot, from + i, SLOT * sizeof(float));
         for (; i < rows; i += ROWS, slot += PANEL)
             for (size r = 0; r < ROWS; r++) slot[r] = from[least(i + r, rows - 1)];
     }
+}
+
+/* Lines of a's next block. Each tile asks for ROWS of them, so that they arrive before they are packed. */
+typedef struct {
+    const float *at;
+    size line, tile; /* strides */
+} Ahead;
+
+INLINE Ahead ahead_of(const Product *p, size top, size row, size column, size k) {
+    if (k + DEPTH >= p->depth || column >= DEPTH) return (Ahead){0};
+    const float *block = p->a.at + top * p->a.row + (k + DEPTH) * p->a.column;
+    if (p->a.column == 1) return (Ahead){block + row * p->a.row + column, p->a.row, TILE};
+    return (Ahead){block + (row / ROWS * (DEPTH / TILE) + column / TILE) * p->a.column, LINE, p->a.column};
 }
 
 typedef struct {
@@ -91,6 +105,7 @@ typedef struct {
     const float *plus;
     size c_row, plus_row;
     float alpha, beta;
+    Ahead ahead;
 } Target;
 
 #define EACH_ROW _Pragma("GCC unroll 6") for (int r = 0; r < ROWS; r++)
@@ -110,6 +125,7 @@ INLINE void strip(Target t, const float *a, size a_row, size a_step, const float
         EACH_ROW {
             __builtin_prefetch(t.c + r * t.c_row + j + TILE - 1, 1);
             if (t.plus) __builtin_prefetch(t.plus + r * t.plus_row + j + TILE - 1);
+            if (t.ahead.at) __builtin_prefetch(t.ahead.at + r * t.ahead.line + j / TILE * t.ahead.tile, 0, 2);
         }
         vec left[ROWS], right[ROWS], b_left, b_right, factor;
         const float *factors = a;
@@ -148,7 +164,7 @@ static void band(const Product *p, const float *b, size top, size rows, size sta
     for (size j = 0; j < columns; j += near)
         for (size i = 0; i < rows; i += ROWS) {
             Target t = {p->c.at + (top + i) * p->c.row + start + j, plus.at ? plus.at + (top + i) * plus.row + start + j : 0,
-                        p->c.row, plus.row, p->alpha, k ? 1 : p->beta};
+                        p->c.row, plus.row, p->alpha, k ? 1 : p->beta, ahead_of(p, top, i, j, k)};
             size some = least(near, columns - j);
             if (p->a.column == 1) strip(t, a + i / ROWS * PANEL, DEPTH, 1, b + j * depth, rows - i, some, depth);
             else strip(t, a + i / ROWS * PANEL, 1, SLOT, b + j * depth, rows - i, some, depth);
