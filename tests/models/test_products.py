@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from kilnlm.models import layers
 from kilnlm.models.native import products
@@ -58,6 +61,7 @@ def test_a_nan_reaches_its_row_and_no_other():
     assert spoilt[7].all() and spoilt.sum() == 21
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_linear_layer_and_its_gradients_equal_torch(biased, monkeypatch):
     monkeypatch.setattr(products, "_beats_torch", lambda: True)
@@ -65,5 +69,17 @@ def test_a_linear_layer_and_its_gradients_equal_torch(biased, monkeypatch):
     inputs, found = (x, weight, bias if biased else None), []
     for linear in (layers.linear, torch.nn.functional.linear):
         y = linear(*inputs)
-        found.append((y, *torch.autograd.grad(y.sin().sum(), inputs[: 2 + biased])))
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+        first = torch.autograd.grad(y.sin().sum(), inputs[: 2 + biased], retain_graph=True)
+        (dx,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        second = torch.autograd.grad(dx.square().mean(), weight)
+        _, tangent = torch.func.jvp(partial(linear, weight=weight, bias=inputs[2]), (x,), (x,))
+        found.append((y, *first, *second, tangent))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+def test_a_tensor_that_the_kernel_cannot_read_goes_to_torch(monkeypatch):
+    monkeypatch.setattr(products, "_beats_torch", lambda: True)
+    with pytest.raises(RuntimeError, match="dtype"):
+        layers.linear(torch.ones(64, 8), torch.ones(8, 8), torch.ones(8).bfloat16())
+    with FakeTensorMode():
+        assert layers.linear(torch.ones(64, 8), torch.ones(5, 8), None).shape == (64, 5)

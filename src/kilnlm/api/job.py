@@ -73,7 +73,7 @@ class _Job:
         devices.tune(world.device, choose_threads(choices, machine))
         if choices["budget"]:
             warm_up_plotting()  # now, as its first use on a machine can take seconds
-            choices.speed = world.by_leader(partial(Speed.measured, world.device, machine))
+            choices.speed = world.by_leader(partial(Speed.measured, world.device, machine, choices))
             choices.elapsed = world.by_leader(clock.elapsed)
         if from_the_start := not earlier and not config.branch_from:
             adopt_architecture(choices)

@@ -8,15 +8,13 @@ from torch import Tensor, nn
 
 from kilnlm.models.native import functions
 from kilnlm.models.native.library import serves
-from kilnlm.models.native.products import FEWEST_ROWS
+from kilnlm.models.native.products import pays
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.numel() < FEWEST_ROWS * x.shape[-1] or not serves(x, weight):
-        return F.linear(x, weight, bias)
-    rows = x.flatten(0, -2)
-    plus = None if bias is None else bias.expand(len(rows), -1)
-    return functions.Linear.apply(plus, rows, weight).unflatten(0, x.shape[:-1])
+    if serves(x, weight, bias) and pays(x.shape[:-1].numel()):
+        return functions.Linear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 class Linear(nn.Linear):
@@ -46,18 +44,12 @@ class RMSNorm(nn.Module):
 
 def normed_linear(x: Tensor, norm: RMSNorm, weights: Sequence[Tensor]) -> Tensor:
     """Normalise `x` [tokens, width], then apply several projections as one product."""
-    if len(x) < FEWEST_ROWS:  # when decoding, joining the weights would cost more than using them
+    if len(x) < 32:  # when decoding, joining the weights would cost more than using them
         normed = norm(x)
         return torch.cat([F.linear(normed, weight) for weight in weights], 1)
     if serves(x, norm.weight):
         return functions.NormedLinear.apply(x.contiguous(), norm.weight, norm.eps, *weights)
     return F.linear(norm(x), torch.cat(list(weights)))
-
-
-def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    if serves(residual, x, weight):
-        return functions.Linear.apply(residual, x, weight)
-    return residual + F.linear(x, weight)
 
 
 def add_gated_linear(residual: Tensor, both: Tensor, weight: Tensor) -> Tensor:

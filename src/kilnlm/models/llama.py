@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from kilnlm.config.architectures import LlamaShape
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.attention import Angles, KeyValues, Rotary, rotary_attention
-from kilnlm.models.layers import Embedding, Linear, RMSNorm, add_gated_linear, add_linear, normed_linear
+from kilnlm.models.layers import Embedding, Linear, RMSNorm, add_gated_linear, normed_linear
 from kilnlm.models.loss import HeadLoss
 from kilnlm.models.native.library import call, serves
 from kilnlm.models.protocol import Documents, LanguageModel, Output
@@ -56,7 +56,7 @@ class Block(nn.Module):
             q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 2)
             qkv = torch.cat([attention.q_norm(q), attention.k_norm(k), v], 2)
         mixed = rotary_attention(qkv, self.heads, angles, documents, past)
-        hidden = add_linear(hidden, mixed.reshape(len(hidden), -1), attention.o_proj.weight)
+        hidden = hidden + attention.o_proj(mixed.reshape(len(hidden), -1))
         both = normed_linear(
             hidden, self.post_attention_layernorm, (mlp.gate_proj.weight, mlp.up_proj.weight)
         )

@@ -13,7 +13,9 @@ from kilnlm.models.native.products import product
 
 def chunk_rows(vocab_size: int, device: str) -> int:
     """Each chunk reads the whole head and its gradient, so it must not be short. A GPU wants few, large kernels."""
-    return max(1024, (2**23 if device == "cpu" else 2**28) // vocab_size // 128 * 128)
+    # On a CPU, a buffer under 32 MiB is kept from step to step.
+    rows = (2**23 - 1 if device == "cpu" else 2**28) // vocab_size // 128 * 128
+    return rows if rows >= 512 else 1024
 
 
 def loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,7 +45,10 @@ class _HeadLoss(Function):
         logits = hidden.new_empty(rows, len(weight))
         total = hidden.new_zeros((), dtype=torch.float32)
         if learning:
-            dhidden, dweight = torch.empty_like(hidden), torch.empty_like(weight, dtype=torch.float32)
+            dhidden, dweight = (
+                hidden.new_empty(hidden.shape),
+                weight.new_empty(weight.shape, dtype=torch.float32),
+            )
         with torch.autocast(device, enabled=False):
             for start in range(0, len(hidden), rows):
                 chunk = hidden[start : start + rows]

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from kilnlm.runtime import devices
 from kilnlm.runtime.world import World
 
 _MEASURING_SECONDS = 0.1
+_ON_OUR_KERNELS = ("llama", "qwen3", "pmnet", "bit")
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,16 @@ class Speed:
     on_cpu: bool
 
     @classmethod
-    def measured(cls, device: torch.device, machine: Machine) -> "Speed":
+    def measured(cls, device: torch.device, machine: Machine, choices: Choices) -> "Speed":
         on_cpu = device.type == "cpu"
+        ours = choices["model.arch"] in (None, *_ON_OUR_KERNELS) and choices["train.compile"] is not True
+        multiply: Any = product if ours else torch.mm
         side, dtype = (512, torch.float32) if on_cpu else (4096, devices.DTYPES[machine.precision])
         matrix = torch.ones(side, side, dtype=dtype, device=device)
         result, times = torch.empty_like(matrix), list[float]()
         while len(times) < 4 or sum(times[1:]) < _MEASURING_SECONDS:
             began = time.perf_counter()
-            product(matrix, matrix, out=result)[0, 0].item()
+            multiply(matrix, matrix, out=result)[0, 0].item()
             times.append(time.perf_counter() - began)
         return cls(machine.ranks * 2 * side**3 / sorted(times)[len(times) // 4], on_cpu)
 
@@ -49,4 +53,4 @@ def measure_here(choices: Choices) -> tuple[Machine, Speed]:
     ranks = choices["devices"] or (torch.cuda.device_count() if device.type == "cuda" else 1)
     machine = Machine.of(World(device, 0, ranks, ranks))
     devices.tune(device, choose_threads(choices, machine))
-    return machine, Speed.measured(device, machine)
+    return machine, Speed.measured(device, machine, choices)

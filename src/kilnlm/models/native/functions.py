@@ -41,15 +41,21 @@ class Norm(Function):
 
 class Linear(Function):
     @staticmethod
-    def forward(ctx: Any, residual: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight.T, residual)
+        rows, y = x.flatten(0, -2), x.new_empty(*x.shape[:-1], len(weight))
+        product(rows, weight.T, None if bias is None else bias.expand(len(rows), -1), out=y.flatten(0, -2))
+        return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        return dy if ctx.needs_input_grad[0] else None, product(dy, weight), product(dy.T, x)
+        (x, weight), wanted, dy = ctx.saved_tensors, ctx.needs_input_grad, dy.flatten(0, -2)
+        multiply: Any = torch.mm if torch.is_grad_enabled() else product  # for a second derivative
+        return (
+            multiply(dy, weight).view(x.shape) if wanted[0] else None,
+            multiply(dy.T, x.flatten(0, -2)) if wanted[1] else None,
+            dy.sum(0) if wanted[2] else None,
+        )
 
 
 class NormedLinear(Function):

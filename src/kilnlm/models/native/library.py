@@ -72,11 +72,20 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def serves(*tensors: torch.Tensor) -> bool:
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """A subclass, such as a sharded tensor, may have no memory of its own."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
+    )
+
+
+def serves(*tensors: torch.Tensor | None) -> bool:
     """Whether the kernels can take these tensors. Under compilation the plain path is fused anyway."""
     return (
         not torch.compiler.is_compiling()
-        and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+        and all(tensor is None or _is_plain(tensor) for tensor in tensors)
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
         and not torch.is_autocast_enabled("cpu")
         and library() is not None
     )

@@ -10,7 +10,8 @@ from torch import Tensor
 from kilnlm.models.native import library
 
 _PRODUCT = struct.Struct("Pqqq" * 4 + "qqqqdd")
-FEWEST_ROWS = 32  # with fewer, copying the other factor costs more than using it
+_FEWEST_ROWS = 32  # with fewer, copying the other factor costs more than using it
+_ROWS_A_THREAD = 12  # the kernel shares out rows alone, this many at least
 
 
 def is_built() -> bool:
@@ -21,6 +22,11 @@ def is_built() -> bool:
 def _beats_torch() -> bool:
     """torch multiplies with Intel's MKL, which keeps its best code for Intel's processors."""
     return is_built() and "AuthenticAMD" in library.processor() and torch.backends.mkl.is_available()
+
+
+def pays(rows: int) -> bool:
+    """Whether the kernel is the faster for a product of this many rows."""
+    return rows >= max(_FEWEST_ROWS, _ROWS_A_THREAD * torch.get_num_threads()) and _beats_torch()
 
 
 def _described(matrices: Tensor | None) -> tuple[int, ...]:
@@ -56,8 +62,9 @@ def product(
 
     Autograd does not follow it.
     """
-    if a.shape[-2] >= FEWEST_ROWS and b.numel() and library.serves(a, b) and _beats_torch():
+    if library.serves(a, b, plus, out) and pays(a.shape[-2]) and b.numel():
         return by_kernel(a, b, plus, out, alpha, beta)
     if plus is None:
+        assert alpha == 1
         return torch.matmul(a, b, out=out)
     return (torch.addmm if a.ndim == 2 else torch.baddbmm)(plus, a, b, alpha=alpha, beta=beta, out=out)
