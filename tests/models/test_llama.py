@@ -52,7 +52,7 @@ def assert_alike(ours, theirs, tolerance=1e-4):
     ],
     ids=["full", "grouped untied", "multi-query scaled", "qwen3"],
 )
-def test_trained_logits_and_gradients_equal_transformers(tiny, keys, kernels, monkeypatch):
+def test_trained_logits_and_gradients_equal_transformers(tiny, keys, kernels, product_kernel, monkeypatch):
     if not kernels:
         monkeypatch.setattr(library, "library", lambda: None)
     folder = kilnlm.train(tiny | keys | {"train.steps": 20}).model

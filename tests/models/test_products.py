@@ -6,8 +6,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
-from kilnlm.models import layers
+from kilnlm.models import layers, loss
 from kilnlm.models.native import products
+from kilnlm.training.muon import orthogonalise
 
 pytestmark = pytest.mark.skipif(not products.is_built(), reason="the kernel needs AVX2")
 SIZES = st.integers(1, 40) | st.sampled_from([96, 97, 255, 256, 259, 520])
@@ -63,8 +64,7 @@ def test_a_nan_reaches_its_row_and_no_other():
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_linear_layer_and_its_gradients_equal_torch(biased, monkeypatch):
-    monkeypatch.setattr(products, "_beats_torch", lambda: True)
+def test_a_linear_layer_and_its_gradients_equal_torch(biased, product_kernel):
     x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((3, 20, 37), (45, 37), (45,)))
     inputs, found = (x, weight, bias if biased else None), []
     for linear in (layers.linear, torch.nn.functional.linear):
@@ -77,9 +77,27 @@ def test_a_linear_layer_and_its_gradients_equal_torch(biased, monkeypatch):
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
-def test_a_tensor_that_the_kernel_cannot_read_goes_to_torch(monkeypatch):
-    monkeypatch.setattr(products, "_beats_torch", lambda: True)
+def test_a_tensor_that_the_kernel_cannot_read_goes_to_torch(product_kernel):
     with pytest.raises(RuntimeError, match="dtype"):
         layers.linear(torch.ones(64, 8), torch.ones(8, 8), torch.ones(8).bfloat16())
     with FakeTensorMode():
         assert layers.linear(torch.ones(64, 8), torch.ones(5, 8), None).shape == (64, 5)
+
+
+def test_muon_orthogonalises_alike_with_the_kernel(request):
+    gradients = torch.randn(5, 90, 40)
+    plain = orthogonalise(gradients, torch.float32, 5)
+    request.getfixturevalue("product_kernel")
+    torch.testing.assert_close(orthogonalise(gradients, torch.float32, 5), plain, rtol=0, atol=1e-4)
+
+
+def test_the_fused_loss_adds_up_its_chunks_with_the_kernel(product_kernel, monkeypatch):
+    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 64)
+    hidden, weight = torch.randn(200, 24, requires_grad=True), torch.randn(301, 24, requires_grad=True)
+    targets = torch.randint(301, (200,))
+    plain = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    found = [
+        (total, *torch.autograd.grad(total, (hidden, weight)))
+        for total in (loss.HeadLoss()(hidden, weight, targets), plain)
+    ]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from kilnlm.models.native import functions
 from kilnlm.models.native.library import serves
-from kilnlm.models.native.products import pays
+from kilnlm.models.native.products import suits
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if serves(x, weight, bias) and pays(x.shape[:-1].numel()):
+    if suits(x.numel() // x.shape[-1], x.numel() * len(weight), x, weight, bias):
         return functions.Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 

@@ -11,6 +11,7 @@ from kilnlm.models.native import library
 
 _PRODUCT = struct.Struct("Pqqq" * 4 + "qqqqdd")
 _FEWEST_ROWS = 32  # with fewer, copying the other factor costs more than using it
+_LEAST_WORK = 2**25  # multiplications; with fewer, the call costs more than the kernel saves
 _ROWS_A_THREAD = 12  # the kernel shares out rows alone, this many at least
 
 
@@ -24,9 +25,14 @@ def _beats_torch() -> bool:
     return is_built() and "AuthenticAMD" in library.processor() and torch.backends.mkl.is_available()
 
 
-def pays(rows: int) -> bool:
-    """Whether the kernel is the faster for a product of this many rows."""
-    return rows >= max(_FEWEST_ROWS, _ROWS_A_THREAD * torch.get_num_threads()) and _beats_torch()
+def suits(rows: int, work: int, *tensors: Tensor | None) -> bool:
+    """Whether the kernel can take these tensors, and is the faster for so many rows and multiplications."""
+    return (
+        work >= _LEAST_WORK
+        and library.serves(*tensors)
+        and rows >= max(_FEWEST_ROWS, _ROWS_A_THREAD * torch.get_num_threads())
+        and _beats_torch()
+    )
 
 
 def _described(matrices: Tensor | None) -> tuple[int, ...]:
@@ -62,7 +68,7 @@ def product(
 
     Autograd does not follow it.
     """
-    if library.serves(a, b, plus, out) and pays(a.shape[-2]) and b.numel():
+    if suits(a.shape[-2], a.numel() * b.shape[-1], a, b, plus, out):
         return by_kernel(a, b, plus, out, alpha, beta)
     if plus is None:
         assert alpha == 1

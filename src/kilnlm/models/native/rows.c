@@ -72,13 +72,17 @@ void cross_entropy(float *logits, const int64_t *targets, float *losses, size ro
             continue;
         }
         vec tops = splat(-INFINITY), sums = {0};
-        for (size i = 0; i < width; i += LANES) tops = larger(load(x + i, width - i, -INFINITY), tops);
+        size done = 0;
+        for (const vec *v = (vec *)x; done + 4 * LANES <= width; done += 4 * LANES, v += 4)
+            tops = larger(larger(larger(v[0], v[1]), larger(v[2], v[3])), tops);
+        for (size i = done; i < width; i += LANES) tops = larger(load(x + i, width - i, -INFINITY), tops);
         float top = tops[0], wanted = x[targets[row]];
         for (int i = 1; i < LANES; i++) top = tops[i] > top ? tops[i] : top;
         for (size i = 0; i < width; i += LANES) {
             vec e = exponential(load(x + i, width - i, -INFINITY) - top);
             store(x + i, width - i, e);
             sums += e;
+            __builtin_prefetch(x + width + i, 1, 2); /* the next row */
         }
         float sum = total(sums), share = 1 / sum;
 #pragma omp simd
