@@ -39,9 +39,21 @@ CASES = {
 }
 # The batches and learning rates from which each baseline was chosen.
 GRIDS = {
-    "docs": {2: [2e-3], 4: [3e-3, 5e-3], 6: [5e-3], 8: [5e-3, 7e-3, 1.2e-2], 12: [8e-3]},
-    "wikitext": {1: [1e-3, 4e-3], 2: [1e-3, 2e-3, 4e-3, 7e-3, 1.2e-2], 3: [7e-3], 4: [2e-3, 4e-3, 8e-3]},
-    "wider": {1: [7e-4, 1.4e-3], 2: [7e-4, 1.4e-3, 2.8e-3], 4: [1.4e-3, 2.8e-3]},
+    "docs": [(2, 2e-3), (4, 3e-3), (4, 5e-3), (6, 5e-3), (8, 5e-3), (8, 7e-3), (8, 1.2e-2), (12, 8e-3)],
+    "wikitext": [
+        (1, 1e-3),
+        (1, 4e-3),
+        (2, 1e-3),
+        (2, 2e-3),
+        (2, 4e-3),
+        (2, 7e-3),
+        (2, 1.2e-2),
+        (3, 7e-3),
+        (4, 2e-3),
+        (4, 4e-3),
+        (4, 8e-3),
+    ],
+    "wider": [(1, 7e-4), (1, 1.4e-3), (2, 7e-4), (2, 1.4e-3), (2, 2.8e-3), (4, 1.4e-3), (4, 2.8e-3)],
 }
 
 
@@ -188,7 +200,7 @@ def compare(name: str, folder: Path) -> None:
 def tune(name: str, folder: Path) -> None:
     """kilnlm's AdamW stands in for the baseline here: the tests show the two to be equal, and it is quicker."""
     case, data = CASES[name], data_of(name, folder)
-    for batch, lr in ((batch, lr) for batch, rates in GRIDS[name].items() for lr in rates):
+    for batch, lr in GRIDS[name]:
         adamw = {
             "optim.name": "adamw",
             "optim.schedule": "cosine",

@@ -46,7 +46,8 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(route, tiny, t
     assert succeed(sys.executable, "-c", "import kilnlm; print(kilnlm.__file__)", env=env).startswith(
         str(site)
     )
-    assert {".c", ".h"} <= {file.suffix for file in (site / "kilnlm/models/native").iterdir()}
+    shipped = {file.name for file in (site / "kilnlm/models/native").glob("*.[ch]")}
+    assert shipped == {"attention.c", "decode.c", "products.c", "rows.c", "vectors.h"}
     assert "nanomind" in succeed(site / "bin/kilnlm", "recipes", env=env)
     succeed(site / "bin/kilnlm", "train", *options(tiny), env=env)
     assert succeed(site / "bin/kilnlm", "generate", tiny["out"], "--prompt", "the", env=env).startswith("the")

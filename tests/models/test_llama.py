@@ -96,6 +96,13 @@ def test_a_build_that_fails_names_its_cause_and_leaves_the_plain_path(compiler, 
     assert compiler.split()[-1] in said and "Command" not in said and "KILNLM_KERNELS=0" in said
 
 
+def test_a_hook_on_the_attention_output_is_called(product_kernel):
+    model, seen = random_model(**SHAPE), []
+    model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda _, x, y: seen.append(y.shape))
+    model(torch.zeros(2, 40, dtype=torch.long))
+    assert seen == [(80, 32)]
+
+
 def test_the_fused_loss_equals_cross_entropy_and_never_holds_all_logits(monkeypatch):
     monkeypatch.setattr(loss, "chunk_rows", lambda *_: 16)
     hidden, weight = torch.randn(70, 8, requires_grad=True), torch.randn(301, 8, requires_grad=True)

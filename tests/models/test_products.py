@@ -14,6 +14,11 @@ pytestmark = pytest.mark.skipif(not products.is_built(), reason="the kernel need
 SIZES = st.integers(1, 40) | st.sampled_from([96, 97, 255, 256, 259, 520])
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
 def matrices(stack, rows, columns, turned, generator):
     """A window of something larger, between NaNs that show any reading past its edges."""
     inner = (columns, rows) if turned else (rows, columns)

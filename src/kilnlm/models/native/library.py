@@ -22,7 +22,6 @@ _FILES = sorted(Path(__file__).parent.glob("*.[ch]"))
 _FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fwrapv", "-shared", "-fPIC")
 
 
-@functools.cache
 def processor() -> str:
     """Its maker and its instructions."""
     lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
