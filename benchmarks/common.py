@@ -121,7 +121,7 @@ def engine_for(keys: dict[str, Any], world: Any = None) -> Any:
     from kilnlm.planning.hardware import Machine
     from kilnlm.planning.sizes import Supply
     from kilnlm.runtime import devices
-    from kilnlm.runtime.world import World
+    from kilnlm.runtime.distributed import World
     from kilnlm.training.engine import Engine
 
     world, choices = (
@@ -137,7 +137,7 @@ def stepper(engine: Any) -> Callable[[], None]:
     """One bare training step on random ids."""
     import numpy as np
 
-    from kilnlm.data.batch import Batch
+    from kilnlm.data.sampling.batch import Batch
     from kilnlm.training.state import State
 
     train, state = engine.config.train, State()

@@ -93,7 +93,7 @@ def read_epoch(path: str) -> dict[str, Any]:
     """What training's reader does, without the model."""
     with _open(path) as data:
         sampler = data.sampler(1024, seed=0)
-        for start in range(0, sampler.rows_per_epoch, 64):
+        for start in range(0, sampler.sequences_per_epoch, 64):
             sampler.batch(range(start, start + 64))
     return {}
 
@@ -127,7 +127,7 @@ def seek(folder: str) -> dict[str, Any]:
     with opening as data:
         sampler, seconds = data.sampler(1024, seed=0), []
         opened = time.perf_counter() - began
-        for position in random.Random(0).sample(range(3 * sampler.rows_per_epoch), 50):
+        for position in random.Random(0).sample(range(3 * sampler.sequences_per_epoch), 50):
             began = time.perf_counter()
             sampler.batch(range(position, position + 64))
             seconds.append(time.perf_counter() - began)

@@ -49,7 +49,7 @@ def memory(folder: Path) -> None:
 
 
 def saving(folder: str) -> dict[str, Any]:
-    from kilnlm.runs.saving import Contents, Saver
+    from kilnlm.runs.checkpoint_saver import Contents, Saver
 
     engine = engine_for(LARGE | {"optim.name": "adamw", "train.seq_len": 512, "train.batch_size": 2})
     saver, step, update = Saver(Path(folder), engine.world, 600), stepper(engine), engine.update

@@ -118,9 +118,9 @@ def peers(folder: Path) -> None:
 def operators(name: str, keys: dict[str, Any]) -> dict[str, Any]:
     import torch
 
+    from kilnlm.kernels.cpu import functions
+    from kilnlm.kernels.cpu.products import product
     from kilnlm.models import loss
-    from kilnlm.models.native import functions
-    from kilnlm.models.native.products import product
 
     spent, flops = Counter[str](), []
 

@@ -69,7 +69,7 @@ def hub(tmp_path, monkeypatch):
     from mock_hub import MockHub
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kilnlm.data.text.remote.WAITS", (0.0,) * 4)
+    monkeypatch.setattr("kilnlm.data.readers.remote.WAITS", (0.0,) * 4)
     with MockHub(tmp_path / "hf") as hub:
         yield hub
 
@@ -77,7 +77,7 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def product_kernel(monkeypatch):
     """Even tiny products take the kernel, on any processor for which it is built."""
-    from kilnlm.models.native import products
+    from kilnlm.kernels.cpu import products
 
     monkeypatch.setattr(products, "_LEAST_WORK", 1)
     monkeypatch.setattr(products, "_beats_torch", products.is_built)

@@ -145,9 +145,9 @@ def random_model(arch="llama", spread=0.2, **keys):
     import torch
 
     from kilnlm.config.model import ModelConfig
-    from kilnlm.models.build import make_model
+    from kilnlm.models.build import build_model
 
-    model = make_model(ModelConfig(arch=arch, **keys), seed=0)
+    model = build_model(ModelConfig(arch=arch, **keys), seed=0)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -46,7 +46,7 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(route, tiny, t
     assert succeed(sys.executable, "-c", "import kilnlm; print(kilnlm.__file__)", env=env).startswith(
         str(site)
     )
-    shipped = {file.name for file in (site / "kilnlm/models/native").glob("*.[ch]")}
+    shipped = {file.name for file in (site / "kilnlm/kernels/cpu").glob("*.[ch]")}
     assert shipped == {"attention.c", "decode.c", "products.c", "rows.c", "vectors.h"}
     assert "nanomind" in succeed(site / "bin/kilnlm", "recipes", env=env)
     succeed(site / "bin/kilnlm", "train", *options(tiny), env=env)

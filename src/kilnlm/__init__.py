@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kilnlm.api.evaluating import evaluate
-    from kilnlm.api.exporting import export
-    from kilnlm.api.plans import plan
-    from kilnlm.api.preparing import prepare
+    from kilnlm.api.evaluate import evaluate
+    from kilnlm.api.evaluate_tasks import evaluate_tasks
+    from kilnlm.api.export import export
+    from kilnlm.api.generate import generate, load, stream
+    from kilnlm.api.plan import plan
+    from kilnlm.api.prepare import prepare
     from kilnlm.api.recipes import recipes
-    from kilnlm.api.reports import report
-    from kilnlm.api.tasks import evaluate_tasks
-    from kilnlm.api.training import Result, resume, train
-    from kilnlm.api.using import generate, load, stream
-    from kilnlm.config.tree import Config
+    from kilnlm.api.report import report
+    from kilnlm.api.train import Result, resume, train
+    from kilnlm.config.schema import Config
     from kilnlm.models.protocol import LanguageModel, Output
     from kilnlm.runtime.errors import KilnError, Stopped, UserError
 
@@ -41,16 +41,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api.evaluating": ("evaluate",),
-    "api.exporting": ("export",),
-    "api.plans": ("plan",),
+    "api.evaluate": ("evaluate",),
+    "api.export": ("export",),
+    "api.plan": ("plan",),
     "api.recipes": ("recipes",),
-    "api.preparing": ("prepare",),
-    "api.reports": ("report",),
-    "api.tasks": ("evaluate_tasks",),
-    "api.training": ("Result", "resume", "train"),
-    "api.using": ("generate", "load", "stream"),
-    "config.tree": ("Config",),
+    "api.prepare": ("prepare",),
+    "api.report": ("report",),
+    "api.evaluate_tasks": ("evaluate_tasks",),
+    "api.train": ("Result", "resume", "train"),
+    "api.generate": ("generate", "load", "stream"),
+    "config.schema": ("Config",),
     "models.protocol": ("LanguageModel", "Output"),
     "runtime.errors": ("KilnError", "Stopped", "UserError"),
 }

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from kilnlm import Config, UserError
 from kilnlm.api.inputs import as_config
-from kilnlm.config.files import read_keys, write_config
-from kilnlm.config.options import parse_options
+from kilnlm.cli.options import parse_options
 from kilnlm.config.reference import reference
 from kilnlm.config.values import parse_count, seconds
+from kilnlm.config.yaml_files import read_keys, write_config
 
 YAML = "seed: 7\ndata:\n  train: café.txt\ntrain:\n  tokens: 1e6  # 1M\noptim:\n  lr: 3e-4\n  betas: [0.9, 0.95]\n"
 

@@ -11,9 +11,9 @@ import numpy as np
 import tokenizers
 
 from kilnlm.config.data import DataConfig
-from kilnlm.data import bundles, parts
-from kilnlm.data.batch import IGNORE
 from kilnlm.data.corpus import open_corpus
+from kilnlm.data.sampling.batch import IGNORE_INDEX
+from kilnlm.data.tokenize import chunks, shard_jobs
 from kilnlm.tokenizers import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
@@ -69,21 +69,21 @@ def packed(ids, seq_len):
 
 def epoch(corpus, seq_len, seed=0):
     sampler = corpus.sampler(seq_len, seed)
-    return rows_of(sampler.batch(range(sampler.rows_per_epoch)))
+    return rows_of(sampler.batch(range(sampler.sequences_per_epoch)))
 
 
 def held_ids(corpus, seq_len=64):
-    (held,) = corpus.held_out(seq_len, None).values()
+    (held,) = corpus.validation_sets(seq_len, None).values()
     batch = held.batch(range(len(held)))
-    return [int(batch.inputs[0, 0]), *batch.targets[batch.targets != IGNORE].tolist()]
+    return [int(batch.inputs[0, 0]), *batch.targets[batch.targets != IGNORE_INDEX].tolist()]
 
 
 def shrink(set_value=setattr):
     """Make a few kilobytes take many bundles, shards and parts."""
-    set_value(bundles, "BUNDLE_BYTES", 1000)
-    set_value(parts, "FIRST_SHARD_BYTES", 2000)
-    set_value(parts, "SHARD_BYTES", 8000)
-    set_value(parts, "PART_BYTES", 20_000)
+    set_value(chunks, "BUNDLE_BYTES", 1000)
+    set_value(shard_jobs, "FIRST_SHARD_BYTES", 2000)
+    set_value(shard_jobs, "SHARD_BYTES", 8000)
+    set_value(shard_jobs, "PART_BYTES", 20_000)
 
 
 def start_python(code, *args):

@@ -24,14 +24,14 @@ from data.kit import (
     write_jsonl,
 )
 
+from kilnlm.cli.data_summary import describe
 from kilnlm.config.data import DataConfig
-from kilnlm.data import duplicates
+from kilnlm.data.bpe_training import training_sample
 from kilnlm.data.corpus import resolve_tokenizer, survey
-from kilnlm.data.describe import describe
-from kilnlm.data.long_text import safe_pieces
+from kilnlm.data.readers import PIECE_CHARS
 from kilnlm.data.sources import locate
-from kilnlm.data.text import PIECE_CHARS
-from kilnlm.data.vocabulary import training_sample
+from kilnlm.data.tokenize import duplicates
+from kilnlm.data.tokenize.long_text import safe_pieces
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import load_tokenizer
 from kilnlm.tokenizers.byte_level import train_bpe
@@ -90,7 +90,7 @@ def test_few_documents_are_split_between_two_where_possible(tmp_path, capsys):
     with opened(path, val_fraction=0.01, layout="rows") as corpus:
         assert texts_of(held_ids(corpus, 128)) == texts[-1:]
     with opened(write_jsonl(tmp_path / "b.jsonl", ["tiny"]), val_fraction=0.01) as corpus:
-        assert corpus.held_out(8, None) == {} and corpus.train_tokens == 5
+        assert corpus.validation_sets(8, None) == {} and corpus.train_tokens == 5
     assert "too small to hold anything out" in capsys.readouterr().err
 
 
@@ -148,7 +148,7 @@ def test_long_documents_span_shards_and_are_dropped_as_duplicates(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", texts)
     with opened(path, drop_duplicates=True, layout="rows") as corpus:
         check = corpus.check(8)
-        assert corpus.longest_row == len(long.encode()) + 1
+        assert corpus.longest_sequence == len(long.encode()) + 1
         assert sorted(epoch(corpus, 8)) == sorted(tuple(marked([text[:9]])[:9]) for text in set(texts))
     del texts[3]
     assert check["digest"] == digest_of(np.concatenate([[*text.encode(), EOS] for text in texts]))
@@ -293,7 +293,7 @@ def test_a_bpe_never_learns_from_what_is_held_out(count, fraction, layout, tmp_p
     data = DataConfig(train=path, val_fraction=fraction, layout=layout)
     learned = set(" ".join(training_sample(locate(data, validation=False)[0], data, 10**6)).split())
     with opened(path, val_fraction=fraction, layout=layout) as corpus:
-        sets = corpus.held_out(1024, None).values()
+        sets = corpus.validation_sets(1024, None).values()
         held = {
             word
             for one in sets

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from running import random_model
 
 from kilnlm import UserError
-from kilnlm.config.bit import BitShape
 from kilnlm.config.model import ModelConfig
+from kilnlm.config.shapes import BitShape
 from kilnlm.models import bit
-from kilnlm.models.build import count_parameters, outline_model
+from kilnlm.models.build import build_on_meta, count_parameters
 
 SHAPE = {"d_model": 16, "nhead": 2, "num_layers": 2, "dim_feedforward": 24}
 IDS = torch.randint(2, (2, 23), generator=torch.Generator().manual_seed(0))
@@ -90,7 +90,7 @@ def test_the_memory_kept_does_not_grow_with_depth():
 
 def test_parameter_counts():
     large = ModelConfig(arch="bit", d_model=2048, nhead=32, num_layers=24, dim_feedforward=8192)
-    assert count_parameters(outline_model(large)) == 1_208_606_722
+    assert count_parameters(build_on_meta(large)) == 1_208_606_722
     assert (
         count_parameters(random_model("bit", **SHAPE, reversible=False))
         == 2 * (4 * 256 + 2 * 16 * 24 + 9 * 16 + 24) + 66

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from running import random_model
 
 import kilnlm
-from kilnlm.data.batch import Batch
+from kilnlm.data.sampling.batch import Batch
+from kilnlm.kernels.compilation import compile_blocks
+from kilnlm.kernels.cpu import library
 from kilnlm.models import loss
 from kilnlm.models.attention import Rotary
-from kilnlm.models.native import library
 from kilnlm.models.protocol import model_arguments
-from kilnlm.training.parallel import compile_blocks, recompute_blocks
+from kilnlm.training.parallel import recompute_blocks
 
 SHAPE = {
     "vocab_size": 50,
@@ -104,7 +105,7 @@ def test_a_hook_on_the_attention_output_is_called(product_kernel):
 
 
 def test_the_fused_loss_equals_cross_entropy_and_never_holds_all_logits(monkeypatch):
-    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 16)
+    monkeypatch.setattr(loss, "loss_chunk_size", lambda *_: 16)
     hidden, weight = torch.randn(70, 8, requires_grad=True), torch.randn(301, 8, requires_grad=True)
     targets = torch.randint(301, (70,)).masked_fill(torch.arange(70) % 5 == 0, -100)
     plain = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")

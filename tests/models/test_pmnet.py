@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import kilnlm
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.attention import attend_nearby
-from kilnlm.models.build import count_parameters, outline_model
+from kilnlm.models.build import build_on_meta, count_parameters
 
 SHAPE = {
     "vocab_size": 20,
@@ -149,7 +149,7 @@ def test_the_published_parameter_count():
         "memory_size": 512,
         "tie_word_embeddings": True,
     }
-    model = outline_model(ModelConfig(arch="pmnet", **sizes, **heads))
+    model = build_on_meta(ModelConfig(arch="pmnet", **sizes, **heads))
     assert count_parameters(model) == 118_970_368
     undecayed = {name for name, role in model.roles().items() if role == "other"}
     assert undecayed == {

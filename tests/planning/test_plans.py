@@ -6,7 +6,7 @@ from running import rows
 import kilnlm
 from kilnlm import UserError
 from kilnlm.api.inputs import as_config
-from kilnlm.config.options import parse_options
+from kilnlm.cli.options import parse_options
 
 
 @pytest.fixture

@@ -34,8 +34,8 @@ def test_packed_bits_start_each_row_on_a_byte(tmp_path):
     with open_corpus(
         DataConfig(train=tmp_path / "a.txt", val_fraction=0.1), load_tokenizer("bits"), vocab_size=2
     ) as data:
-        sampler, (held,) = data.sampler(64, 0), data.held_out(64, None).values()
-        for batch in (sampler.batch(range(sampler.rows_per_epoch)), held.batch(range(len(held) - 1))):
+        sampler, (held,) = data.sampler(64, 0), data.validation_sets(64, None).values()
+        for batch in (sampler.batch(range(sampler.sequences_per_epoch)), held.batch(range(len(held) - 1))):
             assert set(batch.lengths) == {63}
             assert all(bits.decode_strict(row[:63]) in text.encode() for row in batch.inputs)
         assert held.text_bytes() == pytest.approx(0.1 * len(text.encode()), abs=2)
@@ -62,7 +62,7 @@ def test_byt5_has_the_ids_of_transformers():
 def test_copy_paste_rows():
     task = "copy-paste:symbols=5,min_len=2,max_len=6,rows=50"
     with open_corpus(DataConfig(train=task, val=task), None, vocab_size=8) as data:
-        batch, (held,) = data.sampler(16, 0).batch(range(50)), data.held_out(16, None).values()
+        batch, (held,) = data.sampler(16, 0).batch(range(50)), data.validation_sets(16, None).values()
         assert {*map(bytes, batch.inputs[batch.lengths > 8])}.isdisjoint(
             map(bytes, held.batch(range(50)).inputs)
         )

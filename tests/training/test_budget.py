@@ -7,12 +7,12 @@ from running import events, rows, stopped
 import kilnlm
 from kilnlm import Config
 from kilnlm.training.budget_pace import BudgetPace
-from kilnlm.training.schedules import lr_factor
+from kilnlm.training.optim.schedules import lr_factor
 from kilnlm.training.state import State
 
 
 class Endless:
-    rows_per_epoch = 10**9
+    sequences_per_epoch = 10**9
 
 
 def simulated(state, seconds_a_step, until=float("inf")):

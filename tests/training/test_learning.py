@@ -14,10 +14,10 @@ from running import TINY, losses, rows, same_weights, saved_steps, weights
 
 import kilnlm
 from kilnlm import UserError
-from kilnlm.config.tree import OptimConfig
+from kilnlm.config.schema import OptimConfig
 from kilnlm.training.engine import Engine
-from kilnlm.training.muon import orthogonalise
-from kilnlm.training.schedules import lr_factor
+from kilnlm.training.optim.muon import orthogonalise
+from kilnlm.training.optim.schedules import lr_factor
 
 ADAMW = {"optim.name": "adamw"}
 

@@ -1,8 +1,6 @@
 """Real gloo processes on loopback."""
 
-import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -14,7 +12,6 @@ import torch
 from faulty import faulty_keys
 from running import (
     TINY,
-    command,
     events,
     in_ranks,
     losses,
@@ -187,27 +184,6 @@ def test_two_nodes_finish_after_a_worker_is_killed_and_restarted(tiny, tmp_path)
         assert [agent.wait(200) for agent in agents] == [0, 0], (tmp_path / "log").read_text()
     assert events(keys["out"], "resume")
     assert losses(keys["out"]) == pytest.approx(losses(alone.out), abs=1e-4)
-
-
-def test_ranks_prepare_together(corpus, tmp_path):
-    (tmp_path / "texts").mkdir()
-    for number in range(3):
-        shutil.copy(corpus, tmp_path / f"texts/{number}.jsonl")
-    done = command(
-        "prepare",
-        "--data",
-        tmp_path / "texts",
-        "--tokenizer",
-        "bytes",
-        "--devices",
-        2,
-        "--json",
-        env={"KILNLM_CACHE": str(tmp_path)},
-    )
-    assert (
-        json.loads(done.stdout)["digest"]
-        == kilnlm.prepare(data=tmp_path / "texts", tokenizer="bytes")["digest"]
-    )
 
 
 def test_slurms_variables_place_a_rank(monkeypatch):

@@ -1,11 +1,11 @@
 """What a finished run leaves: the model, `results.json` and the report."""
 
 from kilnlm.config.keys import nest
-from kilnlm.exporters.hf import export_hf
+from kilnlm.exporters.huggingface import export_hf
 from kilnlm.reporting.page import leave_report
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.saved import SavedModel
+from kilnlm.runs.loading import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError
 from kilnlm.runtime.files import write_json

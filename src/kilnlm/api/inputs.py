@@ -5,14 +5,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from kilnlm.config.built_in import given_way, without_aliases
-from kilnlm.config.files import is_built_in, read_keys
 from kilnlm.config.keys import flatten
-from kilnlm.config.tree import Config, overlay
-from kilnlm.data.copy_paste import is_copy_paste
+from kilnlm.config.recipe_keys import given_way, without_aliases
+from kilnlm.config.schema import Config, overlay
+from kilnlm.config.yaml_files import is_built_in, read_keys
 from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
-from kilnlm.data.in_memory import as_sources
-from kilnlm.data.text import is_hub_source
+from kilnlm.data.in_memory import with_data_stored
+from kilnlm.data.readers import is_copy_paste, is_hub_source
 from kilnlm.planning import budget, sizes
 from kilnlm.planning.choices import Choices
 from kilnlm.runtime.errors import UserError
@@ -33,11 +32,6 @@ def as_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
         base = given_way(str(recipe), base, keys)
     merged = overlay(base, keys)
     return Config(**with_data_stored(merged))
-
-
-def with_data_stored(keys: dict[str, Any]) -> dict[str, Any]:
-    sources = {key: keys[key] for key in ("data.train", "data.val") if key in keys}
-    return keys | {key: as_sources(value, keys.get("data.cache_dir")) for key, value in sources.items()}
 
 
 def anchored(config: Config) -> Config:

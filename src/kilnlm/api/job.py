@@ -10,7 +10,7 @@ from typing import Any
 
 from kilnlm.api.finishing import finish
 from kilnlm.api.inputs import find_tokenizer, open_data, survey_data
-from kilnlm.config.tree import Config
+from kilnlm.config.schema import Config
 from kilnlm.config.values import seconds
 from kilnlm.data.corpus import resolve_tokenizer
 from kilnlm.models.build import count_parameters
@@ -26,19 +26,19 @@ from kilnlm.reporting.page import leave_report
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import Record, RunFolder
 from kilnlm.runtime import clock, console, devices
+from kilnlm.runtime.distributed import World, join
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.files import atomic_folder
 from kilnlm.runtime.launch import Placement
-from kilnlm.runtime.world import World, join
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from kilnlm.training.engine import Engine
 from kilnlm.training.loop import train_to_the_end
-from kilnlm.training.preflight import preflight
 from kilnlm.training.recovery import RolledBack, newest_good, recorded
-from kilnlm.training.sizing import find_micro_batch
+from kilnlm.training.startup.embedding_init import start_from_word_vectors
+from kilnlm.training.startup.micro_batch import find_micro_batch
+from kilnlm.training.startup.preflight import preflight
 from kilnlm.training.state import State
 from kilnlm.training.trainer import Data, Trainer
-from kilnlm.training.word_vectors import start_from_word_vectors
 
 _WORTH_COLLECTING = 10**7  # parameters: the export loads the model again
 
@@ -46,17 +46,21 @@ _WORTH_COLLECTING = 10**7  # parameters: the export loads the model again
 def run_job(run: RunFolder, config: Config, place: Placement) -> None:
     with ExitStack() as lock:
         with join(devices.device_type(config.train.device), place, seconds(config.train.timeout)) as world:
-            world.by_leader(lambda: lock.enter_context(run.locked()))
+            world.on_rank_zero(lambda: lock.enter_context(run.locked()))
             with ExitStack() as stack:
                 job = _Job(run, config, world, stack)
                 try:
                     state = job.train()
                 except KilnError as error:
                     # One that was asked to stop may have only moments left.
-                    if world.leads and run.metrics.last() and not isinstance(error, Stopped | UserError):
+                    if (
+                        world.is_rank_zero
+                        and run.metrics.last()
+                        and not isinstance(error, Stopped | UserError)
+                    ):
                         leave_report(run)
                     raise
-        if world.leads:
+        if world.is_rank_zero:
             if job.record.parameters > _WORTH_COLLECTING:
                 gc.collect()
             finish(run, state)
@@ -65,16 +69,16 @@ def run_job(run: RunFolder, config: Config, place: Placement) -> None:
 class _Job:
     def __init__(self, run: RunFolder, config: Config, world: World, stack: ExitStack) -> None:
         self.run, self.world, machine = run, world, Machine.of(world)
-        earlier = world.by_leader(lambda: run.record() if run.exists() else None)
+        earlier = world.on_rank_zero(lambda: run.record() if run.exists() else None)
         self.resuming = earlier is not None
-        self.choices = choices = Choices(world.by_leader(partial(self._keys, config, machine)))
+        self.choices = choices = Choices(world.on_rank_zero(partial(self._keys, config, machine)))
         choices.is_new = not earlier
         found = survey_data(choices.config())
         devices.tune(world.device, choose_threads(choices, machine))
         if choices["budget"]:
             warm_up_plotting()  # now, as its first use on a machine can take seconds
-            choices.speed = world.by_leader(partial(Speed.measured, world.device, machine, choices))
-            choices.elapsed = world.by_leader(clock.elapsed)
+            choices.speed = world.on_rank_zero(partial(Speed.measured, world.device, machine, choices))
+            choices.elapsed = world.on_rank_zero(clock.elapsed)
         if from_the_start := not earlier and not config.branch_from:
             adopt_architecture(choices)
         tokenizer = self._stored_tokenizer(earlier) if earlier else find_tokenizer(choices, found)
@@ -84,11 +88,11 @@ class _Job:
         content = corpus.identity() | ({"the tokenizer": tokenizer.fingerprint} if tokenizer else {})
         if earlier:
             refuse_another_run(run, content_differences(earlier, content))
-        choices.elapsed = world.by_leader(clock.elapsed)
+        choices.elapsed = world.on_rank_zero(clock.elapsed)
         model, sampler, held_out, steps = derive(choices, corpus, tokenizer, found.text_bytes, machine)
         if config.branch_from and not earlier and config.train.context_warmup is None:
             choices.keys["train.context_warmup"] = fitted_context_warmup(choices.config(), sampler, steps)
-        choices.keys = world.by_leader(lambda: choices.keys)  # nodes may differ; the first decides
+        choices.keys = world.on_rank_zero(lambda: choices.keys)  # nodes may differ; the first decides
 
         self.record = replace(
             earlier or Record({}),
@@ -135,7 +139,7 @@ class _Job:
                 )
                 checkpoint, state = (
                     Checkpoint(Path(origin)),
-                    self.world.by_leader(partial(branched, *arguments)),
+                    self.world.on_rank_zero(partial(branched, *arguments)),
                 )
             # After a rollback the state's time includes this command's, which the clock counts already.
             state.spent = spent_before = state.spent if spent_before is None else spent_before
@@ -156,7 +160,7 @@ class _Job:
                 self._first_weights(engine, state)
             self._choose_micro_batch(engine)
             engine.config = self.choices.config()
-            self.world.by_leader(partial(self._begin, engine.config, state))
+            self.world.on_rank_zero(partial(self._begin, engine.config, state))
             engine.start(state)
             with ExitStack() as stack:
                 trainer = Trainer(self.run, engine, self.data, state, stack)
@@ -174,7 +178,7 @@ class _Job:
                 raise UserError("train.counted_tokens serves a Llama or Qwen3 from scratch. Leave it out.")
             began, sampler = time.perf_counter(), self.data.sampler
             window = engine.config.data.shuffle_window // (engine.config.train.seq_len or 1)
-            start_from_word_vectors(engine, sampler, sampler.rows_per_epoch or max(1, window))
+            start_from_word_vectors(engine, sampler, sampler.sequences_per_epoch or max(1, window))
             state.seconds += time.perf_counter() - began  # it is learning, so it counts as training time
         preflight(engine)
 
@@ -184,7 +188,7 @@ class _Job:
             choices.fill(
                 "train.micro_batch_size", find_micro_batch(engine), "the most that fits and gains speed"
             )
-        failures = self.world.by_leader(partial(recorded, self.run, "out_of_memory"))
+        failures = self.world.on_rank_zero(partial(recorded, self.run, "out_of_memory"))
         here = [
             failure["micro_batch_size"] for failure in failures if failure["hardware"] == self.record.hardware
         ]

@@ -1,8 +1,8 @@
 """`recipes`: the built-in set-ups."""
 
-from kilnlm.config import files
+from kilnlm.config import yaml_files
 
 
 def recipes() -> dict[str, str]:
     """The YAML text of each built-in recipe, by name. Its first line says what it is."""
-    return files.recipes()
+    return yaml_files.recipes()

@@ -7,8 +7,8 @@ from argparse import Namespace
 from typing import Any
 
 import kilnlm
+from kilnlm.cli.options import parse_options
 from kilnlm.cli.tables import describe_plan, describe_recall
-from kilnlm.config.options import parse_options
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.launch import placement
@@ -44,7 +44,7 @@ def resume(arguments: Namespace, options: list[str]) -> None:
 
 
 def prepare(arguments: Namespace, options: list[str]) -> None:
-    from kilnlm.data.describe import describe
+    from kilnlm.cli.data_summary import describe
 
     check = kilnlm.prepare(arguments.recipe, **parse_options(options))
     _print_once(json.dumps(check, indent=2) if arguments.json else describe(check))
@@ -128,7 +128,7 @@ def report(arguments: Namespace, options: list[str]) -> None:
 
 
 def cache(arguments: Namespace, options: list[str]) -> None:
-    from kilnlm.data.cache import cache_folder, clear, list_entries
+    from kilnlm.data.tokenize.cache import cache_folder, clear, list_entries
 
     folder = cache_folder(arguments.folder)
     entries = clear(folder, arguments.names or None) if arguments.action == "clear" else list_entries(folder)

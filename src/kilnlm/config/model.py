@@ -4,10 +4,8 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from kilnlm.config.architectures import LlamaShape
-from kilnlm.config.bit import BitShape
 from kilnlm.config.keys import explain, loosely_typed
-from kilnlm.config.pmnet import PMNetShape
+from kilnlm.config.shapes import BitShape, LlamaShape, PMNetShape
 from kilnlm.config.values import FREE, PathText, Section
 from kilnlm.runtime.errors import did_you_mean
 

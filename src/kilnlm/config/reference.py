@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from kilnlm.config.architectures import RopeScaling
 from kilnlm.config.data import ReadOptions, Source
 from kilnlm.config.model import SHAPES, ModelConfig
-from kilnlm.config.tree import kind_of, sections
+from kilnlm.config.schema import kind_of, sections
+from kilnlm.config.shapes import RopeScaling
 from kilnlm.config.values import Section
 
 _INTRODUCTION = """# Config reference

@@ -7,17 +7,17 @@ from functools import cached_property
 from typing import Any
 
 from kilnlm.config.data import DataConfig
-from kilnlm.data.batch import HeldOut, Sampler
-from kilnlm.data.check import inspect, row_losses
+from kilnlm.data.bpe_training import resolve_tokenizer
+from kilnlm.data.inspection import inspect, row_losses
 from kilnlm.data.opening import Opener
-from kilnlm.data.rows import Cutter, HeldOutRows, Layout, mean_row_tokens
-from kilnlm.data.sampler import Feed, MixedSampler, StoreFeed, StreamFeed
+from kilnlm.data.sampling.batch import Sampler, ValidationSet
+from kilnlm.data.sampling.packing import Cutter, HeldOutRows, Layout, mean_row_tokens
+from kilnlm.data.sampling.sampler import Feed, MixedSampler, StoreFeed, StreamFeed
 from kilnlm.data.sources import Survey, locate, survey
-from kilnlm.data.split import held_fraction
-from kilnlm.data.store import Store
-from kilnlm.data.stream import Stream
-from kilnlm.data.tokenised import Tokenised, totals
-from kilnlm.data.vocabulary import resolve_tokenizer
+from kilnlm.data.store.token_store import Store
+from kilnlm.data.store.tokenized_source import Tokenised, totals
+from kilnlm.data.store.validation_split import held_fraction
+from kilnlm.data.tokenize.streaming import Stream
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
@@ -79,7 +79,7 @@ class Corpus:
         self.train_tokens = None if self._streams else sum(source.train.tokens for source in train)
 
     @cached_property
-    def longest_row(self) -> int | None:
+    def longest_sequence(self) -> int | None:
         """The ids in the longest document, for the rows layout; of a stream, in its first shards."""
         if self.layout != "rows":
             return None
@@ -115,7 +115,7 @@ class Corpus:
         weights = [weight / tokens for weight, tokens in zip(self._weights or sizes, row_tokens, strict=True)]
         return MixedSampler(feeds, [[source.name] for source in train], weights, sizes, cutter)
 
-    def held_out(self, seq_len: int, max_tokens: int | None) -> dict[str, HeldOut]:
+    def validation_sets(self, seq_len: int, max_tokens: int | None) -> dict[str, ValidationSet]:
         stores = {one.name: one.train for one in self._val} or {one.name: one.held for one in self._train()}
         cutter = self._cutter(seq_len)
         for name, store in stores.items():

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kilnlm.data.cache import cache_folder, use_entry, writing_to
-from kilnlm.data.copy_paste import is_copy_paste
+from kilnlm.data.readers import is_copy_paste
+from kilnlm.data.tokenize.cache import cache_folder, use_entry, writing_to
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import checksum
@@ -65,3 +65,8 @@ def as_sources(value: Any, cache_dir: str | None) -> Any:
             "An IterableDataset cannot be resumed exactly. Give a Dataset, or the Hub name with data.stream."
         )
     return _stored(value, cache_dir) if hasattr(value, "to_parquet") else value
+
+
+def with_data_stored(keys: dict[str, Any]) -> dict[str, Any]:
+    sources = {key: keys[key] for key in ("data.train", "data.val") if key in keys}
+    return keys | {key: as_sources(value, keys.get("data.cache_dir")) for key, value in sources.items()}

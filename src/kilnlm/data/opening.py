@@ -7,17 +7,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from kilnlm.config.data import DataConfig
-from kilnlm.data.bundles import Reader
-from kilnlm.data.cache import cache_folder, use_entry
-from kilnlm.data.columns import OpenFiles
-from kilnlm.data.encoding import Encoder
-from kilnlm.data.parts import SHARD_BYTES, Job, complete
 from kilnlm.data.sources import BYTES_A_TOKEN, Located
-from kilnlm.data.split import held_fraction, split, stream_head_bytes
-from kilnlm.data.store import Store
-from kilnlm.data.stream import Stream
-from kilnlm.data.token_files import open_token_files, spread
-from kilnlm.data.tokenised import Tokenised, stores_of
+from kilnlm.data.store.file_arrays import OpenFiles
+from kilnlm.data.store.token_files import open_token_files, spread
+from kilnlm.data.store.token_store import Store
+from kilnlm.data.store.tokenized_source import Tokenised, stores_of
+from kilnlm.data.store.validation_split import held_fraction, split, stream_head_bytes
+from kilnlm.data.tokenize.cache import cache_folder, use_entry
+from kilnlm.data.tokenize.chunks import Reader
+from kilnlm.data.tokenize.encoding import Encoder
+from kilnlm.data.tokenize.shard_jobs import SHARD_BYTES, Job, complete
+from kilnlm.data.tokenize.streaming import Stream
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer

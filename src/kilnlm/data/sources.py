@@ -4,12 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from kilnlm.config.data import DataConfig, ReadOptions, Source
-from kilnlm.data.copy_paste import CopyPaste, is_copy_paste
-from kilnlm.data.text import Input, find_inputs
-from kilnlm.data.text.fields import IDS
-from kilnlm.data.text.inputs import FileInput
-from kilnlm.data.token_files import find_token_files
-from kilnlm.data.token_formats import Format
+from kilnlm.data.readers import IDS, CopyPaste, FileInput, Input, find_inputs, is_copy_paste
+from kilnlm.data.store.token_files import find_token_files
+from kilnlm.data.store.token_formats import Format
 
 # Typical of English text. They serve estimates only, and never what a run sees.
 BYTES_A_TOKEN = 4

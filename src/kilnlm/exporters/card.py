@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.saved import SavedModel
+from kilnlm.runs.loading import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.files import read_json
 

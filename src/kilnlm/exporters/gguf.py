@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kilnlm.config.architectures import LlamaShape
+from kilnlm.config.shapes import LlamaShape
 from kilnlm.exporters.gguf_vocabulary import write_vocabulary
 from kilnlm.models.attention import Rotary
-from kilnlm.models.build import outline_model, stored_tensors
-from kilnlm.runs.saved import SavedModel
+from kilnlm.models.build import build_on_meta, stored_tensors
+from kilnlm.runs.loading import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError, UserError, require
 from kilnlm.runtime.files import atomic_path
@@ -54,7 +54,7 @@ def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
     if shape.rope_scaling and config.arch != "llama":
         raise UserError("llama.cpp scales RoPE this way for Llama alone. Use --format hf.")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.arch.upper()], shape.num_hidden_layers)
-    wanted = stored_tensors(outline_model(config))
+    wanted = stored_tensors(build_on_meta(config))
     weights, head_size = source.tensors_for(config, wanted), shape.head_dim or 0
     to.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(to) as draft:

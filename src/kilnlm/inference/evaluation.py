@@ -1,17 +1,17 @@
 """Loss, perplexity and bits per byte over held-out data, on one rank or many."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
-from kilnlm.data.batch import IGNORE, Batch, HeldOut, spans
+from kilnlm.data.sampling.batch import IGNORE_INDEX, ValidationSet
+from kilnlm.data.sampling.prefetch import micro_batches
 from kilnlm.inference.recall import Recall
 from kilnlm.models.protocol import LanguageModel, model_arguments
-from kilnlm.runtime.world import World
+from kilnlm.runtime.distributed import World
 
 
 @dataclass(frozen=True)
@@ -49,34 +49,10 @@ def overall(scores: Mapping[str, Score]) -> Score:
     )
 
 
-def micro_batches(
-    read: Callable[[range], Batch], rows: range, world: World, most: int
-) -> Iterator[tuple[range, Batch]]:
-    """This rank's share of `rows`. Every rank gets as many pieces, of one shape, filled up with empty rows."""
-    share = -(-len(rows) // world.size)
-    size = -(-share // -(-share // most)) if share else 1
-    mine = rows[world.rank * share : (world.rank + 1) * share]
-    for places in spans(range(share), size):
-        piece = mine[places.start : places.stop]
-        yield piece, _filled(read(piece), size)
-
-
-def _filled(batch: Batch, size: int) -> Batch:
-    if not (missing := size - len(batch.lengths)):
-        return batch
-    below = ((0, missing), (0, 0))
-    return Batch(
-        np.pad(batch.inputs, below),
-        np.pad(batch.targets, below, constant_values=IGNORE),
-        np.pad(batch.lengths, (0, missing)),
-        None if batch.documents is None else np.pad(batch.documents, below),
-    )
-
-
 @torch.no_grad()
 def score(
     model: LanguageModel,
-    held_out: HeldOut,
+    held_out: ValidationSet,
     world: World,
     micro_batch_size: int,
     report: Callable[[float], None] = lambda done: None,
@@ -88,10 +64,10 @@ def score(
     for rows, padded in micro_batches(held_out.batch, range(len(held_out)), world, micro_batch_size):
         batch = padded.trimmed()
         losses.append(model(**model_arguments(batch, world.device)).loss)
-        tokens += int((batch.targets != IGNORE).sum())
+        tokens += int((batch.targets != IGNORE_INDEX).sum())
         if recall:
             recall.add(batch)
         report(rows.stop / len(held_out))
     totals = torch.tensor([torch.stack(losses).cpu().double().sum().item(), tokens], dtype=torch.float64)
-    nats, counted = world.sum(totals).tolist()
+    nats, counted = world.all_reduce(totals).tolist()
     return Score(nats, int(counted), held_out.text_bytes(), recall.figures() if recall else {})

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kilnlm.data.batch import IGNORE, Batch
+from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.models.protocol import LanguageModel, model_arguments
-from kilnlm.runtime.world import World
+from kilnlm.runtime.distributed import World
 
 
 class Recall:
@@ -18,13 +18,13 @@ class Recall:
     def add(self, batch: Batch) -> None:
         logits = self._model(**model_arguments(batch, self._world.device) | {"targets": None}).logits
         right = torch.argmax(logits, -1).cpu().numpy() == batch.targets
-        self._rows += zip((batch.targets != IGNORE).sum(1).tolist(), right.sum(1).tolist(), strict=True)
+        self._rows += zip((batch.targets != IGNORE_INDEX).sum(1).tolist(), right.sum(1).tolist(), strict=True)
 
     def figures(self) -> dict[str, Any]:
         """Over all ranks. Past the attention's reach, only a memory can do better than chance."""
-        rows = np.array([row for rows in self._world.gather(self._rows) for row in rows if row[0]]).reshape(
-            -1, 2
-        )
+        rows = np.array(
+            [row for rows in self._world.all_gather(self._rows) for row in rows if row[0]]
+        ).reshape(-1, 2)
         distances, reach = rows[:, 0], self._model.reach
 
         def scored(chosen: Any, suffix: str = "") -> dict[str, float]:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kilnlm.config.architectures import RopeScaling
-from kilnlm.models.native import functions
-from kilnlm.models.native.library import serves
+from kilnlm.config.shapes import RopeScaling
+from kilnlm.kernels.cpu import functions
+from kilnlm.kernels.cpu.library import serves
 from kilnlm.models.protocol import Documents
 
 
@@ -54,7 +54,7 @@ def rotate(x: Tensor, angles: Angles) -> Tensor:
     return torch.cat([a * angles.cos - b * angles.sin, b * angles.cos + a * angles.sin], -1).to(x.dtype)
 
 
-class KeyValues:
+class KVCache:
     """One layer's past keys and values, in a buffer that is renewed at twice the size when it is full."""
 
     def __init__(self, window: int | None = None) -> None:
@@ -150,7 +150,7 @@ def attend_nearby(
 
 
 def rotary_attention(
-    qkv: Tensor, heads: int, angles: Angles, documents: Documents | None, past: KeyValues | None
+    qkv: Tensor, heads: int, angles: Angles, documents: Documents | None, past: KVCache | None
 ) -> Tensor:
     """From `qkv` [rows, length, query heads + 2 x key heads, size] to [rows, length, query heads, size]."""
     if past is None and serves(qkv):

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kilnlm.config.bit import BitShape
 from kilnlm.config.model import ModelConfig
-from kilnlm.models.attention import KeyValues, attend, attend_nearby
+from kilnlm.config.shapes import BitShape
+from kilnlm.models.attention import KVCache, attend, attend_nearby
 from kilnlm.models.layers import Embedding, Linear, linear
 from kilnlm.models.protocol import Documents, LanguageModel, Output
 from kilnlm.models.reversible import Tape, couple
@@ -46,7 +46,7 @@ class Attention(nn.Module):
         self.in_proj_bias = nn.Parameter(torch.empty(3 * shape.d_model))
         self.out_proj = Linear(shape.d_model, shape.d_model)
 
-    def forward(self, x: Tensor, documents: Documents | None, past: KeyValues | None, maps: Any) -> Tensor:
+    def forward(self, x: Tensor, documents: Documents | None, past: KVCache | None, maps: Any) -> Tensor:
         shape, length, seen = self.shape, x.shape[1], past.seen if past else 0
         q, k, v = (
             linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(-1, (3, shape.nhead, -1)).unbind(2)
@@ -116,7 +116,7 @@ class BitTransformer(LanguageModel):
         targets: Tensor | None = None,
         lengths: Tensor | None = None,
         documents: Documents | None = None,
-        cache: list[KeyValues] | None = None,
+        cache: list[KVCache] | None = None,
     ) -> Output:
         (rows, length), seen, device = input_ids.shape, cache[0].seen if cache else 0, input_ids.device
         if seen + length > self.shape.max_seq_len:
@@ -154,8 +154,8 @@ class BitTransformer(LanguageModel):
     def compiled_methods(self) -> list[tuple[nn.Module, str]]:
         return [(block, half) for block in self.layers for half in ("mix", "feed")]
 
-    def new_cache(self) -> list[KeyValues]:
-        return [KeyValues() for _ in self.layers]
+    def new_cache(self) -> list[KVCache]:
+        return [KVCache() for _ in self.layers]
 
     def flops_per_token(self, length: int) -> float:
         seen = min(length, (self.shape.chunk_size or length) + self.shape.overlap)

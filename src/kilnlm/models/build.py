@@ -16,14 +16,14 @@ from kilnlm.models.protocol import LanguageModel
 Placer = Callable[[nn.Module], object]
 
 # Each of these modules has `build(config)` and `from_saved(...)`, and is imported only when it is used.
-_MODULES = {"llama": "llama", "qwen3": "llama", "pmnet": "pmnet", "bit": "bit", "hf": "hf", "own": "own"}
+_MODULES = {"llama": "llama", "qwen3": "llama", "pmnet": "pmnet", "bit": "bit", "hf": "hf", "own": "custom"}
 
 
 def _module(arch: str) -> ModuleType:
-    return importlib.import_module(f"kilnlm.models.{_MODULES.get(arch, 'own')}")
+    return importlib.import_module(f"kilnlm.models.{_MODULES.get(arch, 'custom')}")
 
 
-def outline_model(config: ModelConfig) -> LanguageModel:
+def build_on_meta(config: ModelConfig) -> LanguageModel:
     """The model of a resolved config, with no storage."""
     module = _module(config.arch)
     try:
@@ -33,9 +33,9 @@ def outline_model(config: ModelConfig) -> LanguageModel:
         return module.build(config)
 
 
-def make_model(config: ModelConfig, seed: int | None, place: Placer = lambda unit: None) -> LanguageModel:
+def build_model(config: ModelConfig, seed: int | None, place: Placer = lambda unit: None) -> LanguageModel:
     """With storage. With no seed, the values are left for a load to fill."""
-    model = outline_model(config)
+    model = build_on_meta(config)
     with torch.random.fork_rng(devices=[]):
         if type(model).initialise is LanguageModel.initialise or next(model.buffers(), None) is not None:
             torch.default_generator.manual_seed(seed or 0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kilnlm.config.keys import unknown_key
 from kilnlm.config.model import ModelConfig
-from kilnlm.data.batch import IGNORE
+from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.models.protocol import SPECIAL_IDS, Documents, LanguageModel, Output
 from kilnlm.runtime.errors import UserError, first_line, require
 
@@ -61,14 +61,14 @@ class Wrapped(LanguageModel):
 
     def _own_loss(self, inputs: Tensor, targets: Tensor, given: dict[str, Any]) -> Tensor:
         """The model shifts labels itself, so it gets them unshifted, with the row's last id put back."""
-        labels, full = F.pad(targets, (1, 0), value=IGNORE), inputs.shape[1] == self.max_length
+        labels, full = F.pad(targets, (1, 0), value=IGNORE_INDEX), inputs.shape[1] == self.max_length
         if full:  # there is no position left for that id, so its target is scored here
             labels = labels[:, :-1].clone()
         else:
             inputs = torch.cat([inputs, targets[:, -1:].clamp(min=0)], 1)
             if (positions := given.get("position_ids")) is not None:
                 given["position_ids"] = torch.cat([positions, positions[:, -1:] + 1], 1)
-        count = (labels != IGNORE).sum()
+        count = (labels != IGNORE_INDEX).sum()
         labels[0, -1] = labels[0, -1].where(count > 0, 0)  # a mean over nothing would be NaN
         output = self.inner(input_ids=inputs, labels=labels, **given)
         last = F.cross_entropy(output.logits[:, -1].float(), targets[:, -1], reduction="sum") if full else 0

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kilnlm.models.native import functions
-from kilnlm.models.native.library import serves
-from kilnlm.models.native.products import suits
+from kilnlm.kernels.cpu import functions
+from kilnlm.kernels.cpu.library import serves
+from kilnlm.kernels.cpu.products import suits
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kilnlm.config.architectures import LlamaShape
 from kilnlm.config.model import ModelConfig
-from kilnlm.models.attention import Angles, KeyValues, Rotary, rotary_attention
+from kilnlm.config.shapes import LlamaShape
+from kilnlm.kernels.cpu.library import call, serves
+from kilnlm.models.attention import Angles, KVCache, Rotary, rotary_attention
 from kilnlm.models.layers import Embedding, Linear, RMSNorm, add_gated_linear, normed_linear
 from kilnlm.models.loss import HeadLoss
-from kilnlm.models.native.library import call, serves
 from kilnlm.models.protocol import Documents, LanguageModel, Output
 
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
@@ -43,7 +43,7 @@ class Block(nn.Module):
         )
 
     def forward(
-        self, hidden: Tensor, angles: Angles, documents: Documents | None, past: KeyValues | None
+        self, hidden: Tensor, angles: Angles, documents: Documents | None, past: KVCache | None
     ) -> Tensor:
         """`hidden` is [rows x length, width]."""
         attention, mlp = self.self_attn, self.mlp
@@ -62,7 +62,7 @@ class Block(nn.Module):
         )
         return add_gated_linear(hidden, both, mlp.down_proj.weight)
 
-    def _decode(self, hidden: Tensor, angles: Angles, past: KeyValues) -> Tensor:
+    def _decode(self, hidden: Tensor, angles: Angles, past: KVCache) -> Tensor:
         """The same for one new token, in one call of a CPU kernel."""
         first, second, size = self.input_layernorm, self.post_attention_layernorm, 2 * angles.cos.shape[-1]
         attention = [layer.weight for layer in self.self_attn.values()] + [None, None]
@@ -104,7 +104,7 @@ class Llama(LanguageModel):
         targets: Tensor | None = None,
         lengths: Tensor | None = None,
         documents: Documents | None = None,
-        cache: list[KeyValues] | None = None,
+        cache: list[KVCache] | None = None,
     ) -> Output:
         angles = self.rotary(input_ids, documents, cache[0].seen if cache else 0)
         hidden = self.model.embed_tokens(input_ids.flatten())
@@ -141,8 +141,8 @@ class Llama(LanguageModel):
         else:
             weight.normal_(0, 0.02)
 
-    def new_cache(self) -> list[KeyValues]:
-        return [KeyValues() for _ in self.model.layers]
+    def new_cache(self) -> list[KVCache]:
+        return [KVCache() for _ in self.model.layers]
 
     def flops_per_token(self, length: int) -> float:
         shape = self.shape

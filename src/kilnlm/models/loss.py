@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import Function, once_differentiable
 
-from kilnlm.models.native import library
-from kilnlm.models.native.products import product
+from kilnlm.kernels.cpu import library
+from kilnlm.kernels.cpu.products import product
 
 
-def chunk_rows(vocab_size: int, device: str) -> int:
+def loss_chunk_size(vocab_size: int, device: str) -> int:
     """Each chunk reads the whole head and its gradient, so it must not be short. A GPU wants few, large kernels."""
     # On a CPU, a buffer under 32 MiB is kept from step to step.
     rows = (2**23 - 1 if device == "cpu" else 2**28) // vocab_size // 128 * 128
@@ -41,7 +41,7 @@ class _HeadLoss(Function):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        rows = min(len(hidden), chunk_rows(len(weight), device))
+        rows = min(len(hidden), loss_chunk_size(len(weight), device))
         logits = hidden.new_empty(rows, len(weight))
         total = hidden.new_zeros((), dtype=torch.float32)
         if learning:

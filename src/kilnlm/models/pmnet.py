@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kilnlm.config.model import ModelConfig
-from kilnlm.config.pmnet import PMNetShape
-from kilnlm.models.attention import Angles, KeyValues, Rotary, attend, attend_nearby, rotate
+from kilnlm.config.shapes import PMNetShape
+from kilnlm.models.attention import Angles, KVCache, Rotary, attend, attend_nearby, rotate
 from kilnlm.models.layers import Embedding, Linear, RMSNorm
 from kilnlm.models.loss import HeadLoss
 from kilnlm.models.phasor_memory import NodeStates, Read, Write
@@ -37,7 +37,7 @@ _PUBLISHED_DEFAULTS = {
 class Past(NamedTuple):
     """One layer's cache."""
 
-    keys: KeyValues
+    keys: KVCache
     nodes: NodeStates
 
 
@@ -192,7 +192,7 @@ class PMNet(LanguageModel):
     def new_cache(self) -> list[Past]:
         return [
             Past(
-                KeyValues(window),
+                KVCache(window),
                 NodeStates(self.shape.num_memory ** (index // self.shape.memory_write_period)),
             )
             for index, window in enumerate(self.shape.windows())

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from kilnlm.data.batch import Batch
+from kilnlm.data.sampling.batch import Batch
 
 Role = Literal["matrix", "embedding", "head", "other"]
 """`matrix`: a hidden matrix, for Muon. `other`: gains, biases and the like, which are never decayed."""

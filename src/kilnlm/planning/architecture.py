@@ -7,7 +7,7 @@ from typing import Any
 from kilnlm.config.keys import flatten
 from kilnlm.config.model import ModelConfig
 from kilnlm.planning.choices import Choices
-from kilnlm.runs.saved import SavedModel, find_model
+from kilnlm.runs.loading import SavedModel, find_model
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import read_json

@@ -4,14 +4,14 @@ import math
 from pathlib import Path
 from typing import Any
 
-from kilnlm.config.files import read_keys
-from kilnlm.config.tree import LENGTH_KEYS, Config, kind_of, overlay
-from kilnlm.data.batch import Sampler
+from kilnlm.config.schema import LENGTH_KEYS, Config, kind_of, overlay
+from kilnlm.config.yaml_files import read_keys
+from kilnlm.data.sampling.batch import Sampler
 from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
-from kilnlm.training.schedules import lr_factor
+from kilnlm.training.optim.schedules import lr_factor
 from kilnlm.training.state import State
 
 _COOL_DOWN = 0.2  # of the steps so far

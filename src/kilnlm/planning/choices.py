@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kilnlm.config.tree import FORMAT_VERSION, Config
+from kilnlm.config.schema import FORMAT_VERSION, Config
 
 if TYPE_CHECKING:
     from kilnlm.planning.speed import Speed

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kilnlm.config.tree import Config, kind_of
+from kilnlm.config.schema import Config, kind_of
 from kilnlm.runs.folder import Record, RunFolder
 from kilnlm.runtime.errors import UserError
 

@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from kilnlm.config.architectures import DecoderShape
 from kilnlm.config.model import SHAPES
-from kilnlm.data.batch import HeldOut, Sampler
-from kilnlm.data.copy_paste import is_copy_paste
+from kilnlm.config.shapes import DecoderShape
 from kilnlm.data.corpus import Corpus
-from kilnlm.models.build import outline_model
+from kilnlm.data.readers import is_copy_paste
+from kilnlm.data.sampling.batch import Sampler, ValidationSet
+from kilnlm.models.build import build_on_meta
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.planning import budget, sizes
 from kilnlm.planning.choices import Choices
@@ -25,7 +25,7 @@ class Derived(NamedTuple):
     model: LanguageModel
     """Without storage."""
     sampler: Sampler
-    held_out: dict[str, HeldOut]
+    held_out: dict[str, ValidationSet]
     steps: int
     """Under a budget or for a stream, an estimate."""
 
@@ -39,7 +39,7 @@ def derive_model(choices: Choices, supply: sizes.Supply) -> tuple[LanguageModel,
         tokens = sizes.expected_tokens(choices, supply)
     if decoder:
         sizes.choose_shape(choices, tokens)
-    model = outline_model(choices.config().model)
+    model = build_on_meta(choices.config().model)
     length = sizes.choose_seq_len(choices, supply, model.width, model.max_length)
     if decoder:
         declared = choices.fill("model.max_position_embeddings", length, "the trained length")
@@ -91,7 +91,7 @@ def derive_schedule(
     return steps
 
 
-def _choose_prompt(choices: Choices, held_out: dict[str, HeldOut], tokenizer: Tokenizer | None) -> None:
+def _choose_prompt(choices: Choices, held_out: dict[str, ValidationSet], tokenizer: Tokenizer | None) -> None:
     if tokenizer and held_out and not choices["eval.by_distance"]:
         row = next(iter(held_out.values())).batch(range(1))
         words = tokenizer.decode(row.inputs[0, : row.lengths[0]].tolist()).split()[:4]
@@ -105,13 +105,13 @@ def derive(
     """Fills in `choices`, but for the micro batch, which takes a trial."""
     estimate = text_bytes // sizes.BYTES_PER_TOKEN if text_bytes else None
     exact = corpus.train_tokens is not None
-    supply = sizes.Supply(corpus.train_tokens if exact else estimate, exact, corpus.longest_row)
+    supply = sizes.Supply(corpus.train_tokens if exact else estimate, exact, corpus.longest_sequence)
     choices.fill("data.layout", corpus.layout, "suits the data")
     model, tokens = derive_model(choices, supply)
     length = choices["train.seq_len"]
     sampler = corpus.sampler(length, choices["seed"] or 0)
-    steps = derive_schedule(choices, model, tokens, sampler.rows_per_epoch, machine, estimate)
-    held_out = corpus.held_out(length, choices["eval.max_tokens"])
+    steps = derive_schedule(choices, model, tokens, sampler.sequences_per_epoch, machine, estimate)
+    held_out = corpus.validation_sets(length, choices["eval.max_tokens"])
     if not held_out and "checkpoint.export" in choices.reasons:
         choices.keys["checkpoint.export"], choices.reasons["checkpoint.export"] = (
             "last",

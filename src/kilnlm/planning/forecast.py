@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from kilnlm.config.tree import Config
+from kilnlm.config.schema import Config
 from kilnlm.config.values import seconds
-from kilnlm.data.batch import Batch
+from kilnlm.data.sampling.batch import Batch
 from kilnlm.models.build import count_parameters
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.planning import memory
 from kilnlm.planning.hardware import Machine
 from kilnlm.planning.speed import Speed
 from kilnlm.runtime import console, devices
-from kilnlm.runtime.world import World
+from kilnlm.runtime.distributed import World
 from kilnlm.training.engine import Engine
 from kilnlm.training.pace import context_at
 from kilnlm.training.state import State

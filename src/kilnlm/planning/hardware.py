@@ -11,8 +11,8 @@ import torch
 
 from kilnlm.planning.choices import Choices
 from kilnlm.runtime import console, devices
+from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError, did_you_mean
-from kilnlm.runtime.world import World
 
 GPU_EFFICIENCY = 0.4  # the usual share of a GPU's peak
 _COMPILE_REPAID_SECONDS = 600

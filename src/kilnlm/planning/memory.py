@@ -1,13 +1,12 @@
 """The memory and the disk that a run takes, from the model's outline alone."""
 
-from kilnlm.config.tree import Config, OptimConfig
+from kilnlm.config.schema import Config, OptimConfig
+from kilnlm.kernels.interface import has_cpu_kernels, has_fused_loss, loss_chunk_size
 from kilnlm.models.build import count_parameters
-from kilnlm.models.loss import HeadLoss, chunk_rows
-from kilnlm.models.native.library import library
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.planning.hardware import Machine
 from kilnlm.training.parallel import shards_of
-from kilnlm.training.sizing import ENOUGH_TOKENS
+from kilnlm.training.startup.micro_batch import ENOUGH_TOKENS
 
 _PROCESS_BYTES = 350e6  # Python, torch, the tokenizer and the report
 _TRANSFORMERS_BYTES = 170e6
@@ -29,7 +28,7 @@ def peak_bytes(model: LanguageModel, config: Config, machine: Machine, rows: int
     """Of one rank's device, with a micro batch of `rows`."""
     train, on_cpu, shards = config.train, machine.type == "cpu", shards_of(config.train, machine.ranks)
     length, blocks, parameters = train.seq_len or 1, model.blocks(), count_parameters(model)
-    lean = train.compile is True or (on_cpu and train.precision == "fp32" and library() is not None)
+    lean = train.compile is True or (on_cpu and train.precision == "fp32" and has_cpu_kernels())
     each, head = model.activations_per_token(length, lean)
     depth, itemsize = (
         len(blocks),
@@ -40,8 +39,8 @@ def peak_bytes(model: LanguageModel, config: Config, machine: Machine, rows: int
     else:
         kept = each + depth * model.width * 4 / itemsize if train.recompute else depth * each
     activations = rows * length * itemsize * (kept + each + head) * (_HEAP_SLACK if on_cpu else 1)
-    if any(isinstance(module, HeadLoss) for module in model.modules()):
-        logits = min(rows * length, chunk_rows(model.vocab_size, machine.type)) * model.vocab_size
+    if has_fused_loss(model):
+        logits = min(rows * length, loss_chunk_size(model.vocab_size, machine.type)) * model.vocab_size
         activations += logits * (4 if lean else 10)
 
     state, gradients = state_bytes(model, config.optim) / shards, 4 * parameters / shards

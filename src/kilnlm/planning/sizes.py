@@ -32,7 +32,7 @@ class Supply:
     tokens: int | None
     """Exact, or for a stream an estimate."""
     exact: bool
-    longest_row: int | None = None
+    longest_sequence: int | None = None
     """Under the `rows` layout."""
 
 
@@ -157,8 +157,8 @@ def choose_seq_len(choices: Choices, supply: Supply, width: int, limit: int | No
     length, reason = usual_seq_len(width), "suits the width"
     if choices["model.arch"] == "bit":
         length, reason = limit or length, "the model's longest input"
-    if supply.longest_row:
-        length, reason = min(max(supply.longest_row - 1, 1), 8192), "fits the longest row"
+    if supply.longest_sequence:
+        length, reason = min(max(supply.longest_sequence - 1, 1), 8192), "fits the longest row"
     elif supply.exact and supply.tokens is not None:
         while length > 8 and length * (choices["train.batch_size"] or 4) >= supply.tokens:
             length, reason = length // 2, "the data is small"
@@ -172,23 +172,26 @@ def choose_seq_len(choices: Choices, supply: Supply, width: int, limit: int | No
     return length
 
 
-def choose_batch_and_steps(choices: Choices, tokens: float, rows_per_epoch: int | None) -> None:
+def choose_batch_and_steps(choices: Choices, tokens: float, sequences_per_epoch: int | None) -> None:
     length = choices["train.seq_len"]
     rows = max(_batch_tokens(tokens), 512) / length
     unit = 2 ** max(0, math.floor(math.log2(rows)) - 1)  # 1, 2, 3, 4, 6, 8, 12, 16, 24, ...
-    rows = max(1, min(round(rows / unit) * unit, rows_per_epoch or math.inf))
+    rows = max(1, min(round(rows / unit) * unit, sequences_per_epoch or math.inf))
     batch = choices.fill(
         "train.batch_size", rows, f"{console.count(rows * length)} tokens a step suit the run's length"
     )
-    if rows_per_epoch is not None and rows_per_epoch < batch:
+    if sequences_per_epoch is not None and sequences_per_epoch < batch:
         raise UserError(
-            f"The training data makes {rows_per_epoch} sequences of {length} tokens, less than one batch of {batch}. "
-            "Lower train.batch_size or train.seq_len, or give more data."
+            f"The training data makes {sequences_per_epoch} sequences of {length} tokens, "
+            f"less than one batch of {batch}. Lower train.batch_size or train.seq_len, or give more data."
         )
     if choices["train.tokens"]:
         steps, reason = -(-choices["train.tokens"] // (batch * length)), "train.tokens"
-    elif choices["train.epochs"] and rows_per_epoch:
-        steps, reason = math.ceil(math.ceil(choices["train.epochs"] * rows_per_epoch) / batch), "train.epochs"
+    elif choices["train.epochs"] and sequences_per_epoch:
+        steps, reason = (
+            math.ceil(math.ceil(choices["train.epochs"] * sequences_per_epoch) / batch),
+            "train.epochs",
+        )
     else:
         return
     if choices.fill("train.steps", steps, f"from {reason}") != steps:

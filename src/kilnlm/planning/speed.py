@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from kilnlm.models.native.products import product
+from kilnlm.kernels.interface import matmul
 from kilnlm.planning.choices import Choices
 from kilnlm.planning.hardware import GPU_EFFICIENCY, Machine, choose_threads
 from kilnlm.runtime import devices
-from kilnlm.runtime.world import World
+from kilnlm.runtime.distributed import World
 
 _MEASURING_SECONDS = 0.1
 _ON_OUR_KERNELS = ("llama", "qwen3", "pmnet", "bit")
@@ -26,7 +26,7 @@ class Speed:
     def measured(cls, device: torch.device, machine: Machine, choices: Choices) -> "Speed":
         on_cpu = device.type == "cpu"
         ours = choices["model.arch"] in (None, *_ON_OUR_KERNELS) and choices["train.compile"] is not True
-        multiply: Any = product if ours else torch.mm
+        multiply: Any = matmul if ours else torch.mm
         side, dtype = (512, torch.float32) if on_cpu else (4096, devices.DTYPES[machine.precision])
         matrix = torch.ones(side, side, dtype=dtype, device=device)
         result, times = torch.empty_like(matrix), list[float]()

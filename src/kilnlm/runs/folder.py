@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kilnlm.config.files import read_keys, write_config
-from kilnlm.config.tree import Config
+from kilnlm.config.schema import Config
+from kilnlm.config.yaml_files import read_keys, write_config
 from kilnlm.runs.logs import JsonLines
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import check_version, read_json, sweep_unfinished, write_json

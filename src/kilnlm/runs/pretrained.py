@@ -7,7 +7,7 @@ from torch import Tensor
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.build import stored_tensors
 from kilnlm.models.protocol import LanguageModel
-from kilnlm.runs.saved import copy_tensors, find_model
+from kilnlm.runs.loading import copy_tensors, find_model
 
 
 def load_pretrained(

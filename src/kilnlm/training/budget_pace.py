@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from kilnlm.config.tree import Config
+from kilnlm.config.schema import Config
 from kilnlm.config.values import seconds
-from kilnlm.data.batch import Sampler
+from kilnlm.data.sampling.batch import Sampler
 from kilnlm.training.state import State, Stride
 
 MOST_EPOCHS = 40
@@ -43,7 +43,7 @@ class BudgetPace:
         state.planned_steps = state.planned_steps or state.step + self._within_epochs(state, 2 * steps + 3)
 
     def _within_epochs(self, state: State, steps: float) -> int:
-        rows: float | None = self._sampler.rows_per_epoch
+        rows: float | None = self._sampler.sequences_per_epoch
         if rows is None and state.position:  # a stream's length shows as it is read
             rows = state.position / max(self._sampler.epochs_at(state.position), 1e-12)
         return max(1, int(min(steps, (MOST_EPOCHS * (rows or math.inf) - state.position) / self._batch)))

@@ -11,18 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kilnlm.config.tree import Config
-from kilnlm.data.batch import IGNORE, Batch
-from kilnlm.models.build import make_model, stored_tensors
+from kilnlm.config.schema import Config
+from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
+from kilnlm.kernels.interface import apply_kernels, compile_blocks
+from kilnlm.models.build import build_model, stored_tensors
 from kilnlm.models.protocol import Output, model_arguments
+from kilnlm.runs.checkpoint_saver import Rows
 from kilnlm.runs.checkpoints import Checkpoint
+from kilnlm.runs.loading import copy_tensors
 from kilnlm.runs.pretrained import load_pretrained
-from kilnlm.runs.saved import copy_tensors
-from kilnlm.runs.saving import Rows
 from kilnlm.runtime import clock, devices
-from kilnlm.runtime.world import World
-from kilnlm.training.optimizer import Optimizer
-from kilnlm.training.parallel import Layout, compile_blocks, recompute_blocks
+from kilnlm.runtime.distributed import World
+from kilnlm.training.optim.optimizer import Optimizer
+from kilnlm.training.parallel import Layout, recompute_blocks
 from kilnlm.training.state import Outcome, State
 
 _FIRST_LOSS_SCALE = 2.0**16
@@ -34,9 +35,10 @@ class Engine:
     def __init__(self, config: Config, world: World, checkpoint: Checkpoint | None = None) -> None:
         self.config, self.world, self.precision = config, world, config.train.precision
         self.layout = Layout.of(config.train, world)
-        self.model = make_model(
+        self.model = build_model(
             config.model, None if checkpoint else config.seed, self.layout.placer(self.precision)
         )
+        apply_kernels(self.model)
         if config.train.recompute and not self.model.recomputes:
             recompute_blocks(self.model)
         self.module: nn.Module = self.model
@@ -112,7 +114,7 @@ class Engine:
                 assert output.loss is not None
                 (output.loss * (state.loss_scale * world.size / nominal)).backward()
             sums["nats"] += output.loss.detach()
-            sums["targets"] += int((batch.targets != IGNORE).sum())
+            sums["targets"] += int((batch.targets != IGNORE_INDEX).sum())
             sums["tokens"] += int(batch.lengths.sum())
             sums["rows"] += len(rows)
             for name, value in output.metrics.items():
@@ -120,7 +122,7 @@ class Engine:
         self._gradients = self.optimizer.gradients()
         gradients = [gradient for gradient in self._gradients.values() if gradient.numel()]
         sums["squares"] = torch.stack(torch._foreach_norm(gradients)).square().sum() / self.layout.replicas
-        sums["stop"], sums["clock"] = stop, clock.elapsed() if world.leads else 0
+        sums["stop"], sums["clock"] = stop, clock.elapsed() if world.is_rank_zero else 0
         totals = self._summed(sums)
 
         to_mean = nominal / max(totals["targets"], 1) / state.loss_scale
@@ -153,7 +155,7 @@ class Engine:
             else torch.full((), value, dtype=torch.float64, device=device)
             for value in values.values()
         ]
-        return dict(zip(values, self.world.sum(torch.stack(scalars)).tolist(), strict=True))
+        return dict(zip(values, self.world.all_reduce(torch.stack(scalars)).tolist(), strict=True))
 
     def update(self, state: State, outcome: Outcome, lr_factor: float, progress: float) -> None:
         """Apply the gradient that `measure` found, unless the step is to be skipped. It takes the run to `progress`."""

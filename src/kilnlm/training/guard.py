@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from kilnlm.config.tree import GuardConfig
+from kilnlm.config.schema import GuardConfig
 from kilnlm.training.state import Outcome, State
 
 _SMOOTHING = 0.1

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from kilnlm.data.batch import Sampler
+from kilnlm.data.sampling.batch import Sampler
 from kilnlm.inference.evaluation import Score, overall, perplexity
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
@@ -32,7 +32,7 @@ class Monitor:
         self.best_speed = peak * self.world.size / flops if peak else None
 
     def stepped(self, state: State, rows: range, outcome: Outcome) -> None:
-        if outcome.skipped and self.world.leads:
+        if outcome.skipped and self.world.is_rank_zero:
             reason = "fp16 overflowed, so the loss scale is halved" if outcome.overflow else outcome.skipped
             self.run.note("skip", state.step, reason=reason, position=rows.start)
             console.warn(f"Step {state.step} was skipped: {reason}.")
@@ -44,7 +44,7 @@ class Monitor:
         )
 
     def log(self, state: State, outcome: Outcome, scores: dict[str, Score]) -> None:
-        if not self.world.leads:
+        if not self.world.is_rank_zero:
             return
         speed, self.logged = _speed(self.logged, state), (state.tokens, state.seconds)
         row: dict[str, Any] = {

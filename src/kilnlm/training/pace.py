@@ -4,8 +4,8 @@ import bisect
 import math
 from typing import Protocol
 
-from kilnlm.config.tree import TrainConfig
-from kilnlm.data.batch import Sampler
+from kilnlm.config.schema import TrainConfig
+from kilnlm.data.sampling.batch import Sampler
 from kilnlm.training.state import State, Stride
 
 _SHORTEST_PIECE = 32
@@ -23,8 +23,8 @@ class FixedPace:
     def __init__(self, train: TrainConfig, sampler: Sampler) -> None:
         self._steps, self._batch = train.steps or 1, train.batch_size or 1
         self._rows = self._steps * self._batch
-        if train.epochs and sampler.rows_per_epoch:
-            self._rows = math.ceil(train.epochs * sampler.rows_per_epoch)
+        if train.epochs and sampler.sequences_per_epoch:
+            self._rows = math.ceil(train.epochs * sampler.sequences_per_epoch)
 
     def stride(self, state: State) -> Stride:
         size = max(1, min(self._batch, self._rows - state.step * self._batch))

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kilnlm.config.tree import TrainConfig
-from kilnlm.models.loss import HeadLoss
+from kilnlm.config.schema import TrainConfig
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime.devices import DTYPES, keep_freed_buffers
-from kilnlm.runtime.world import World
+from kilnlm.runtime.distributed import World
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -105,18 +104,3 @@ def recompute_blocks(model: LanguageModel) -> None:
 
     for block in model.blocks():
         block.forward = partial(recomputed, block.forward)
-
-
-def compile_blocks(model: LanguageModel, **options: Any) -> None:
-    """Blocks share their code, so one compilation serves them all. No module is wrapped, so no name changes."""
-
-    def for_training(plain: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = torch.compile(plain, **options)
-        # Evaluation and generation come in many shapes, and each would be compiled anew.
-        return lambda *args, **kwargs: (compiled if model.training else plain)(*args, **kwargs)
-
-    for owner, method in model.compiled_methods():
-        setattr(owner, method, for_training(getattr(owner, method)))
-    for module in model.modules():
-        if isinstance(module, HeadLoss):
-            module.score = for_training(module.score)

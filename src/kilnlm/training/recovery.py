@@ -2,15 +2,15 @@
 
 from functools import partial
 
-from kilnlm.config.tree import Config
-from kilnlm.data.batch import Sampler
+from kilnlm.config.schema import Config
+from kilnlm.data.sampling.batch import Sampler
 from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
 from kilnlm.runtime import console
+from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import KilnError
 from kilnlm.runtime.files import remove_folder
-from kilnlm.runtime.world import World
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.training.guard import Watch
 from kilnlm.training.state import State
@@ -29,20 +29,22 @@ def recorded(run: RunFolder, event: str) -> list[Row]:
 
 def newest_good(run: RunFolder, world: World) -> tuple[Checkpoint | None, State]:
     """The checkpoint to go on from, with the logs cut back to it. The ranks share the checking."""
-    found, rollbacks = world.by_leader(lambda: (list_checkpoints(run.checkpoints), recorded(run, "rollback")))
+    found, rollbacks = world.on_rank_zero(
+        lambda: (list_checkpoints(run.checkpoints), recorded(run, "rollback"))
+    )
     for checkpoint in reversed(found):
         if damage := next(
-            filter(None, world.gather(checkpoint.damage(slice(world.rank, None, world.size)))), None
+            filter(None, world.all_gather(checkpoint.damage(slice(world.rank, None, world.size)))), None
         ):
-            world.by_leader(partial(checkpoint.set_aside, damage))
-            world.by_leader(partial(run.note, "damaged_checkpoint", checkpoint.step, damage=damage))
+            world.on_rank_zero(partial(checkpoint.set_aside, damage))
+            world.on_rank_zero(partial(run.note, "damaged_checkpoint", checkpoint.step, damage=damage))
             continue
-        state = State.restored(world.by_leader(checkpoint.state))
+        state = State.restored(world.on_rank_zero(checkpoint.state))
         if all(rollback["to_step"] >= state.step for rollback in rollbacks[state.rollbacks :]):
-            world.by_leader(partial(_cut_logs, run, state.step))
+            world.on_rank_zero(partial(_cut_logs, run, state.step))
             return checkpoint, state
-        world.by_leader(partial(remove_folder, checkpoint.path))
-    world.by_leader(partial(_cut_logs, run, 0))
+        world.on_rank_zero(partial(remove_folder, checkpoint.path))
+    world.on_rank_zero(partial(_cut_logs, run, 0))
     return None, State()
 
 

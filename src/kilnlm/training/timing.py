@@ -4,7 +4,7 @@ import math
 import os
 import timeit
 
-from kilnlm.config.tree import TrainConfig
+from kilnlm.config.schema import TrainConfig
 from kilnlm.config.values import seconds
 from kilnlm.runtime import clock
 

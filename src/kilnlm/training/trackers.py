@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from kilnlm.config.keys import nest
-from kilnlm.config.tree import Config
+from kilnlm.config.schema import Config
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
 from kilnlm.runtime import console

@@ -10,15 +10,17 @@ from pathlib import Path
 
 import torch
 
-from kilnlm.config.files import write_config
 from kilnlm.config.values import seconds
-from kilnlm.data.batch import IGNORE, HeldOut, Sampler
+from kilnlm.config.yaml_files import write_config
+from kilnlm.data.sampling.batch import IGNORE_INDEX, Sampler, ValidationSet
+from kilnlm.data.sampling.prefetch import Feed
 from kilnlm.inference.evaluation import Score, overall, score
+from kilnlm.inference.samples import greedy_samples
 from kilnlm.models.protocol import model_arguments
+from kilnlm.runs.checkpoint_saver import Contents, Saver
 from kilnlm.runs.checkpoints import prune
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.saved import model_description
-from kilnlm.runs.saving import Contents, Saver
+from kilnlm.runs.loading import model_description
 from kilnlm.runtime import console
 from kilnlm.runtime.files import write_json
 from kilnlm.runtime.launch import stop_file
@@ -26,13 +28,11 @@ from kilnlm.runtime.signals import stop_requests
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.training.budget_pace import BudgetPace
 from kilnlm.training.engine import Engine
-from kilnlm.training.feed import Feed
 from kilnlm.training.guard import find_trouble, troubled
 from kilnlm.training.monitor import Monitor
+from kilnlm.training.optim.schedules import lr_factor
 from kilnlm.training.pace import FixedPace, Pace, StreamPace, context_at
 from kilnlm.training.recovery import RolledBack, honour_rollbacks, record_rollback, recorded
-from kilnlm.training.samples import samples
-from kilnlm.training.schedules import lr_factor
 from kilnlm.training.state import Outcome, State
 from kilnlm.training.timing import Deadline, closing_seconds
 from kilnlm.training.trackers import open_trackers
@@ -41,7 +41,7 @@ from kilnlm.training.trackers import open_trackers
 @dataclass(frozen=True)
 class Data:
     sampler: Sampler
-    held_out: dict[str, HeldOut]
+    held_out: dict[str, ValidationSet]
     tokenizer: Tokenizer | None
     expected_steps: int
 
@@ -50,10 +50,14 @@ class Trainer:
     def __init__(self, run: RunFolder, engine: Engine, data: Data, state: State, stack: ExitStack) -> None:
         self.run, self.engine, self.data, self.state = run, engine, data, state
         self.config, self.world, train = engine.config, engine.world, engine.config.train
-        self.rollbacks = self.world.by_leader(partial(recorded, run, "rollback"))
+        self.rollbacks = self.world.on_rank_zero(partial(recorded, run, "rollback"))
         self.feed = stack.enter_context(closing(Feed(data.sampler, self.world, train.micro_batch_size or 1)))
         self.saver = stack.enter_context(closing(Saver(run.checkpoints, self.world, seconds(train.timeout))))
-        track = stack.enter_context(open_trackers(run, self.config, state.step)) if self.world.leads else None
+        track = (
+            stack.enter_context(open_trackers(run, self.config, state.step))
+            if self.world.is_rank_zero
+            else None
+        )
         show = stack.enter_context(console.progress("Training"))
         self.monitor = Monitor(run, engine, data.sampler, state, show, track)
         self.stop, self.stop_file = stack.enter_context(stop_requests()), stop_file()
@@ -67,7 +71,7 @@ class Trainer:
             return (FixedPace if config.train.steps else StreamPace)(config.train, data.sampler)
 
         def record(**details: float) -> None:
-            if self.world.leads:
+            if self.world.is_rank_zero:
                 self.run.note("replan", self.state.step, **details)
 
         return BudgetPace(
@@ -76,7 +80,7 @@ class Trainer:
             self.state,
             steps=data.expected_steps,
             held_out_rows=sum(map(len, data.held_out.values())),
-            closing=self.world.by_leader(partial(closing_seconds, bytes_to_save * self.world.size)),
+            closing=self.world.on_rank_zero(partial(closing_seconds, bytes_to_save * self.world.size)),
             record=record,
         )
 
@@ -86,7 +90,7 @@ class Trainer:
         stride = self.pace.stride(state)
         length = context_at(self.config.train, state.progress)
         pieces = [
-            (rows, batch.in_pieces(length))
+            (rows, batch.split_sequences(length))
             for rows, batch in self.feed.take(stride.rows, stride.progress < 1)
         ]
         state.waited += time.perf_counter() - began
@@ -107,7 +111,7 @@ class Trainer:
         if trouble := find_trouble(self.config.guard, self.state, rows, outcome, self._loss_of_batch_at):
             self.saver.wait()
             sampler, tokenizer = self.data.sampler, self.data.tokenizer
-            self.world.by_leader(
+            self.world.on_rank_zero(
                 partial(record_rollback, self.run, self.config, self.state, trouble, sampler, tokenizer)
             )
             raise RolledBack
@@ -117,8 +121,8 @@ class Trainer:
         with self.engine.inference():
             for _, batch in self.feed.read(range(position, position + (self.config.train.batch_size or 1))):
                 loss = self.engine.model(**model_arguments(batch, self.world.device)).loss
-                totals += torch.tensor([loss.item(), (batch.targets != IGNORE).sum()])
-        self.world.sum(totals)
+                totals += torch.tensor([loss.item(), (batch.targets != IGNORE_INDEX).sum()])
+        self.world.all_reduce(totals)
         return (totals[0] / totals[1]).item()
 
     def evaluate(self) -> dict[str, Score]:
@@ -126,9 +130,16 @@ class Trainer:
         if isinstance(self.pace, BudgetPace):
             self.pace.evaluated()
         with engine.inference():
-            if tokenizer and (self.world.leads or engine.layout.shards > 1):
-                for row in samples(engine.model, tokenizer, config, self.world.device):
-                    if self.world.leads:
+            if tokenizer and (self.world.is_rank_zero or engine.layout.shards > 1):
+                for row in greedy_samples(
+                    engine.model,
+                    tokenizer,
+                    config.log.prompts,
+                    length=config.log.sample_tokens,
+                    context=config.train.seq_len or 1,
+                    marks=config.data.marks,
+                ):
+                    if self.world.is_rank_zero:
                         self.run.samples.append({"step": self.state.step} | row)
             rows, by_distance = config.train.micro_batch_size or 1, bool(config.eval.by_distance)
             return {

@@ -1,0 +1,1 @@
+"""Token stores to batches: order, packing and prefetching."""

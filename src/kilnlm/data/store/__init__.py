@@ -1,0 +1,1 @@
+"""Token shards and token files, and the validation split."""

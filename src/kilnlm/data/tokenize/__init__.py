@@ -1,0 +1,1 @@
+"""Records to token shards: encoding, the cache and streaming."""

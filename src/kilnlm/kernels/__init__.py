@@ -1,0 +1,1 @@
+"""Fast paths, applied to a plain model from outside."""

@@ -1,0 +1,1 @@
+"""What happens once, between building the model and step 1."""

@@ -1,0 +1,87 @@
+"""Write files as users have them, and read them back as lists."""
+
+import csv
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from kilnlm.config.data import Source
+from kilnlm.data.readers import PIECE_CHARS, LongText, find_inputs
+
+TEXTS = [
+    "The café opened, at last.",
+    'She said "hi"; he left.\nSecond line.',
+    "日本語 😀",
+    "  indented\tcode",
+]
+
+
+def inputs(path, *, validation=False, **options):
+    return find_inputs(Source(path=str(path), **options), validation=validation)
+
+
+def whole(record):
+    if not isinstance(record, LongText):
+        assert not isinstance(record, str) or len(record) <= PIECE_CHARS
+        return record
+    pieces = list(record.pieces)
+    assert max(map(len, pieces)) <= PIECE_CHARS < sum(map(len, pieces))
+    return "".join(pieces)
+
+
+def read(path, **options):
+    return [whole(record) for file in inputs(path, **options) for record in file.records()]
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def rows(texts, field="text"):
+    return [{"id": number, field: text} for number, text in enumerate(texts)]
+
+
+def as_json_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+
+
+def as_csv(records, delimiter=","):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, records[0], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(records)
+    return out.getvalue().encode()
+
+
+def as_parquet(records, **options):
+    out = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(records), out, **options)
+    return out.getvalue()
+
+
+def as_arrow(records, new_writer=pa.ipc.new_stream):
+    out, table = io.BytesIO(), pa.Table.from_pylist(records)
+    with new_writer(out, table.schema) as writer:
+        writer.write_table(table, max_chunksize=300)
+    return out.getvalue()
+
+
+TEXT_FORMATS = {
+    "jsonl": as_json_lines,
+    "array": lambda records: json.dumps(records).encode(),
+    "indented array": lambda records: json.dumps(records, indent=2, ensure_ascii=False).encode(),
+    "indented objects": lambda records: "\n".join(json.dumps(one, indent=2) for one in records).encode(),
+    "csv": as_csv,
+    "semicolons": lambda records: as_csv(records, ";"),
+    "tsv": lambda records: as_csv(records, "\t"),
+    "separated": lambda records: "".join(one["text"] + "\n<|endoftext|>\n" for one in records).encode(),
+}
+FORMATS = TEXT_FORMATS | {
+    "parquet": lambda records: as_parquet(records, row_group_size=300),
+    "arrow stream": as_arrow,
+    "arrow file": lambda records: as_arrow(records, pa.ipc.new_file),
+}

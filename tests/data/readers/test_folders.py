@@ -1,0 +1,110 @@
+import gzip
+import os
+import random
+
+import pytest
+from data.readers.reading import as_json_lines, as_parquet, inputs, read, rows, write
+
+from kilnlm.data.readers import Skipped, list_files
+from kilnlm.runtime.errors import UserError
+
+NOISE = random.Random(0).randbytes(2000)
+
+
+def fill(folder, files):
+    for name, content in files.items():
+        write(folder / name, content)
+    return folder
+
+
+def test_a_folder_is_read_in_order_without_hidden_and_binary_files(tmp_path, capsys):
+    files = {"b.txt": "b", "a/z.py": "a", "c.jsonl.gz": gzip.compress(as_json_lines(rows(["c"])))}
+    fill(tmp_path, files | {".git/HEAD": "x", "a/.env": "x", "logo.png": NOISE})
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    (tmp_path / "broken").symlink_to("nowhere")
+    assert [path.name for path in list_files(str(tmp_path))] == ["z.py", "b.txt", "c.jsonl.gz", "logo.png"]
+    assert read(tmp_path) == ["a", "b", "c"]
+    notices = capsys.readouterr().err
+    assert [notices.count(words) for words in ("2 hidden files", "1 binary file", "1 broken link")] == [1] * 3
+
+
+def test_globs_and_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(fill(tmp_path, {"d/a.txt": "a", "d/e/b.txt": "b", "d/[c].md": "c"})))
+    assert read("~/d/*.txt") == ["a"]
+    assert read("~/d/**/*.txt") == ["a", "b"]
+    assert read("~/d/**") == ["c", "a", "b"]
+    assert read("~/d/[c].md") == ["c"]
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("trian.txt", r"no file or folder trian\.txt\. Did you mean train\.txt"),
+        ("nowhere/train.jsonl", "no file or folder"),
+        ("*.csv", "No file matches"),
+        ("", "path is empty"),
+        ("s3://bucket/key", "is a URL"),
+        ("x" * 5000, "too long"),
+        ("hollow", "no files to read"),
+        ("pipe", "is a pipe"),
+        ("empty.jsonl", r"empty\.jsonl is empty"),
+        ("pictures", "only binary files"),
+        ("pictures/a.png", r"a\.png is a binary file"),
+        ("pointers", r"a\.parquet is a Git LFS pointer"),
+        ("packed.gz", "Decompress it"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_cannot_be_read_is_refused_at_once(tmp_path, monkeypatch, path, message):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+    fill(tmp_path, {"train.txt": "a", "empty.jsonl": "", "pictures/a.png": NOISE})
+    fill(tmp_path, {"pointers/a.parquet": pointer, "packed.gz": gzip.compress(as_parquet(rows(["a"])))})
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hollow").mkdir()
+    os.mkfifo("pipe")
+    with pytest.raises(UserError, match=message):
+        inputs(path)
+
+
+def test_every_file_of_a_source_tree_is_a_document(tmp_path):
+    files = {
+        "README.md": "# A, b\n",
+        "index.js": "[a, b] = [b, a];\n",
+        "package.json": '{"name": "thing"}\n',
+        "tsconfig.json": '{\n  // a comment\n  "strict": true\n}\n',
+    }
+    assert read(fill(tmp_path, files)) == list(files.values())
+    files |= {f"z{n}.py": f"x = {n}\n" for n in range(5)} | {"zz.csv": "a,b\n1,2\n"}
+    assert read(fill(tmp_path, files)) == list(files.values())
+
+
+def test_the_notes_of_a_data_set_are_not_data(tmp_path, capsys):
+    fill(tmp_path, {"README.md": "# Card", "LICENSE": "MIT", "dataset_info.json": '{"description": "x"}'})
+    assert read(fill(tmp_path, {"data/0.parquet": as_parquet(rows(["a", "b"]))})) == ["a", "b"]
+    assert "Skipped 3 files of notes or settings" in capsys.readouterr().err
+
+
+def test_records_with_an_unclear_field_are_not_read_as_text(tmp_path):
+    fill(tmp_path, {"notes.txt": "x", "data.jsonl": as_json_lines([{"title": "a", "body": "b"}] * 2)})
+    with pytest.raises(UserError, match="title, body"):
+        inputs(tmp_path)
+
+
+def test_one_file_in_another_encoding_is_skipped_and_many_are_refused(tmp_path):
+    fill(tmp_path, {"a.txt": "a", "b.txt": b"caf\xe9 noir", "c.txt": ""})
+    assert read(tmp_path) == [
+        "a",
+        Skipped("invalid Unicode", f"{tmp_path}/b.txt, line 1", bad=True),
+        Skipped("empty", f"{tmp_path}/c.txt", bad=False),
+    ]
+    with pytest.raises(UserError, match=r"2 of the 4 files.*data\.encoding"):
+        inputs(fill(tmp_path, {"d.txt": b"th\xe9"}))
+
+
+def test_the_stamp_sees_an_edit_that_keeps_size_and_date(tmp_path):
+    path = write(tmp_path / "a.txt", "one")
+    stamp, stat = inputs(path)[0].stamp, path.stat()
+    assert inputs(path)[0].stamp == stamp
+    while path.stat().st_ctime_ns == stat.st_ctime_ns:  # the clock ticks coarsely
+        os.utime(write(path, "two"), ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert inputs(path)[0].stamp != stamp

@@ -1,0 +1,131 @@
+import gzip
+import time
+
+import numpy as np
+import pytest
+from data.kit import documents, held_ids, marked, opened, packed, rows_of, shrink, write_ids, write_jsonl
+
+from kilnlm.data import opening
+from kilnlm.runtime.errors import UserError
+
+TEXTS = documents(1200)
+IDS = marked(TEXTS)
+ROWS = packed(IDS, 32)
+
+
+@pytest.fixture
+def stream(tmp_path, monkeypatch):
+    shrink(monkeypatch.setattr)
+    monkeypatch.setattr(opening, "stream_head_bytes", lambda data: 20_000)
+    for number in range(4):
+        write_jsonl(tmp_path / f"data/{number}.jsonl", TEXTS[number * 300 :][:300])
+
+    def open_stream(cache="cache", train=tmp_path / "data", **options):
+        return opened(
+            train, **{"stream": True, "shuffle_window": 3200, **options}, cache_dir=str(tmp_path / cache)
+        )
+
+    return open_stream
+
+
+def test_a_stream_shuffles_within_windows_and_then_by_epoch(stream):
+    with stream() as corpus:
+        sampler = corpus.sampler(32, 0)
+        rows = rows_of(sampler.batch(range(2 * len(ROWS))))
+        assert sampler.sequences_per_epoch is None and corpus.train_tokens is None
+    for start in range(0, len(ROWS), 100):
+        window = rows[: len(ROWS)][start : start + 100]
+        assert window != ROWS[start : start + 100] and sorted(window) == sorted(ROWS[start : start + 100])
+    assert sorted(rows[len(ROWS) :]) == sorted(ROWS) and rows[len(ROWS) :] != rows[: len(ROWS)]
+
+
+def test_reading_stops_near_what_is_asked_for_and_the_disk_is_stated_first(stream, capsys):
+    with stream(needed_tokens=10_000) as corpus:
+        assert capsys.readouterr().err.startswith(
+            "Streaming data, shuffled in windows of 3.2k tokens. Its tokens"
+        )
+        corpus.sampler(32, 0).batch(range(310))
+        time.sleep(0.3)
+        summary = corpus.summary()
+    assert 10_000 < summary["tokens"] < 25_000 < len(IDS) / 4 and not summary["complete"]
+
+
+def test_the_next_window_is_read_before_it_is_asked_for(stream):
+    with stream(shuffle_window=32_000) as corpus:
+        corpus.sampler(32, 0).batch(range(1))
+        deadline = time.monotonic() + 20
+        while corpus.summary()["tokens"] < 64_000:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+def test_a_resume_is_exact_with_the_cache_half_full_or_gone(stream):
+    def run(cache, start, stop):
+        with stream(cache, val_fraction=0.1) as corpus:
+            sampler = corpus.sampler(32, 3)
+            before = held_ids(corpus)
+            rows = rows_of(sampler.batch(range(start, stop)))
+            assert held_ids(corpus) == before
+            return rows, before, sampler.epochs_at(777), corpus.identity()
+
+    unbroken = run("whole", 0, 5000)
+    first, second, elsewhere = run("broken", 0, 1234), run("broken", 1234, 5000), run("new", 1234, 2000)
+    assert first[0] + second[0] == unbroken[0] and elsewhere[0] == unbroken[0][1234:2000]
+    assert first[1:] == second[1:] == elsewhere[1:] == unbroken[1:]
+
+
+def test_progress_rises_steadily_and_is_whole_at_the_end(stream):
+    with stream() as corpus:
+        sampler = corpus.sampler(32, 0)
+        epochs = np.array([sampler.epochs_at(position) for position in range(len(ROWS) + 1)])
+        assert sampler.epochs_at(3 * len(ROWS)) == 3
+    assert epochs[0] == 0 and epochs[-1] == 1 and (np.diff(epochs) > 0).all()
+    assert np.abs(epochs - np.linspace(0, 1, len(epochs))).max() < 0.02
+    with stream(max_rows=500) as corpus:
+        rows = len(packed(marked(TEXTS[:500]), 32))
+        sampler = corpus.sampler(32, 0)
+        assert sampler.epochs_at(rows // 2) == pytest.approx(0.5, abs=0.03) and sampler.epochs_at(rows) == 1
+
+
+def test_a_stream_of_rows_gives_each_document_once(stream):
+    with stream(layout="rows") as corpus:
+        rows = rows_of(corpus.sampler(400, 0).batch(range(1200)))
+    assert sorted(rows) == sorted(tuple(marked([text])) for text in TEXTS)
+
+
+def test_streams_mix_with_token_files(stream, tmp_path):
+    sources = [tmp_path / "data", write_ids(tmp_path / "a.bin", [1, 2] * 16_000)]
+    with stream(train=sources, weights=[1, 3]) as corpus:
+        sampler = corpus.sampler(32, 0)
+        assert (sampler.batch(range(400)).inputs.max(axis=1) == 2).sum() == 300
+        assert sampler.source_epochs_at(400) == pytest.approx(
+            {"data": 100 / len(ROWS), "a.bin": 300 / 999}, 0.1
+        )
+    with stream(train=sources) as corpus:
+        share = (corpus.sampler(32, 0).batch(range(400)).inputs.max(axis=1) == 2).mean()
+        assert share == pytest.approx(32_000 / (32_000 + len(IDS)), abs=0.02)
+
+
+def test_a_stream_that_idles_still_serves_another_that_needs_more(stream):
+    with stream() as idle, stream() as eager:
+        rows = rows_of(eager.sampler(32, 0).batch(range(len(ROWS))))
+        assert sorted(rows) == sorted(ROWS) and rows_of(idle.sampler(32, 0).batch(range(50))) == rows[:50]
+    with stream("second") as idle, stream("second", stream=False) as whole:
+        assert whole.train_tokens == len(IDS)
+
+
+def test_a_fault_further_on_reaches_the_run_when_it_gets_there(stream, tmp_path):
+    path = write_jsonl(tmp_path / "long.jsonl.gz", documents(9000))
+    path.write_bytes(gzip.compress(path.read_bytes(), 1)[:-9000])
+    with stream(train=path) as corpus:
+        sampler = corpus.sampler(32, 0)
+        assert sampler.batch(range(100)).inputs.shape == (100, 32)
+        with pytest.raises(UserError, match="truncated"):
+            sampler.batch(range(10**6, 10**6 + 1))
+
+
+def test_the_check_reads_a_stream_to_its_end_or_to_the_need(stream):
+    with stream(needed_tokens=30_000) as corpus:
+        assert 30_000 <= corpus.check(32)["tokens"] < 45_000
+    with stream() as corpus, stream("other", stream=False) as whole:
+        assert corpus.check(32) == whole.check(32)
