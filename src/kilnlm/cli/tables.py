@@ -3,7 +3,6 @@
 from statistics import fmean
 from typing import Any
 
-from kilnlm.planning.choices import choice_line
 from kilnlm.runtime import console
 
 
@@ -24,7 +23,7 @@ def describe_plan(plan: dict[str, Any]) -> str:
         "Disk": known("disk_bytes", console.size),
         "Time": known("seconds", console.duration) + how,
     }
-    chosen = [choice_line(key, one["value"], one["reason"]) for key, one in plan["chosen"].items()]
+    chosen = [console.format_choice(key, one["value"], one["reason"]) for key, one in plan["chosen"].items()]
     return "\n".join(
         ["Chosen for this run:", *chosen, "", *(f"{name:<16}{fact}" for name, fact in facts.items())]
     )

@@ -55,6 +55,26 @@ def duration(seconds: float) -> str:
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
+def format_choice(key: str, value: object, reason: str) -> str:
+    """One line of the table of automatic choices: the key, its value, and why it was chosen."""
+    setting = f"{key} = {_format_value(value)}"
+    return f"  {setting:<40} {reason}"
+
+
+def _format_value(value: object) -> str:
+    """A config value as it would be typed on the command line. Inline JSON is too long for a table."""
+    if isinstance(value, list | tuple):
+        return ",".join(_format_value(item) for item in value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        if value.startswith("{"):
+            return "{...}"
+        is_one_word = value.split() == [value]
+        return value if is_one_word else repr(value)
+    return str(value)
+
+
 class Progress(Protocol):
     def __call__(self, fraction: float | None, detail: str) -> None:
         """Show the share done (None where the total is unknown) and a few words."""
