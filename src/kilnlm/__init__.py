@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from kilnlm.api.evaluate import evaluate
     from kilnlm.api.evaluate_tasks import evaluate_tasks
     from kilnlm.api.export import export
-    from kilnlm.api.generate import generate, load, stream
+    from kilnlm.api.generate import generate, stream
+    from kilnlm.api.load import load
     from kilnlm.api.plan import plan
     from kilnlm.api.prepare import prepare
     from kilnlm.api.recipes import recipes
@@ -40,29 +41,36 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
-    "api.evaluate": ("evaluate",),
-    "api.export": ("export",),
-    "api.plan": ("plan",),
-    "api.recipes": ("recipes",),
-    "api.prepare": ("prepare",),
-    "api.report": ("report",),
-    "api.evaluate_tasks": ("evaluate_tasks",),
-    "api.train": ("Result", "resume", "train"),
-    "api.generate": ("generate", "load", "stream"),
-    "config.schema": ("Config",),
-    "models.protocol": ("LanguageModel", "Output"),
-    "runtime.errors": ("KilnError", "Stopped", "UserError"),
+# Each name is imported on first use, so that `import kilnlm` does not wait for torch.
+_MODULE_OF = {
+    "Config": "kilnlm.config.schema",
+    "KilnError": "kilnlm.runtime.errors",
+    "LanguageModel": "kilnlm.models.protocol",
+    "Output": "kilnlm.models.protocol",
+    "Result": "kilnlm.api.train",
+    "Stopped": "kilnlm.runtime.errors",
+    "UserError": "kilnlm.runtime.errors",
+    "evaluate": "kilnlm.api.evaluate",
+    "evaluate_tasks": "kilnlm.api.evaluate_tasks",
+    "export": "kilnlm.api.export",
+    "generate": "kilnlm.api.generate",
+    "load": "kilnlm.api.load",
+    "plan": "kilnlm.api.plan",
+    "prepare": "kilnlm.api.prepare",
+    "recipes": "kilnlm.api.recipes",
+    "report": "kilnlm.api.report",
+    "resume": "kilnlm.api.train",
+    "stream": "kilnlm.api.generate",
+    "train": "kilnlm.api.train",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `import kilnlm` does not wait for torch."""
-    name = "evaluate" if name == "eval" else name  # the command's name, kept out of `import *`
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"kilnlm.{home}"), name)
-    raise AttributeError(f"module 'kilnlm' has no attribute {name!r}")
+    if name == "eval":  # the command's name; not in `__all__`, where `import *` would hide the builtin
+        name = "evaluate"
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'kilnlm' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,8 @@ import transformers
 from running import rows
 
 import kilnlm
-from kilnlm.inference.generation import Sampling, decode_stream
+from kilnlm.inference.generation import Sampling
+from kilnlm.inference.text_generator import decode_stream
 from kilnlm.tokenizers import load_tokenizer
 
 
@@ -52,7 +53,7 @@ def test_a_seed_decides_the_text_and_a_long_prompt_is_cut(trained):
 )
 def test_sampling_draws_from_the_likeliest(sampling, allowed):
     logits, generator = torch.tensor([0.2, 0.4, 0.1, 0.3]).log(), torch.Generator().manual_seed(0)
-    assert {Sampling(1.0, **sampling).choose(logits, generator) for _ in range(200)} == allowed
+    assert {Sampling(1.0, **sampling).sample_token(logits, generator) for _ in range(200)} == allowed
 
 
 @pytest.mark.parametrize("name", ["bytes", "bits"])

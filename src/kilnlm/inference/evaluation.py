@@ -1,7 +1,7 @@
-"""Loss, perplexity and bits per byte over held-out data, on one rank or many."""
+"""Loss, perplexity and bits per byte over a validation set, on one rank or many."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,18 +9,24 @@ import torch
 
 from kilnlm.data.sampling.batch import IGNORE_INDEX, ValidationSet
 from kilnlm.data.sampling.prefetch import micro_batches
-from kilnlm.inference.recall import Recall
+from kilnlm.inference.recall import RecallAccuracy
 from kilnlm.models.protocol import LanguageModel, model_arguments
+from kilnlm.runtime.console import Progress
 from kilnlm.runtime.distributed import World
+
+_MAX_EXPONENT = 700  # math.exp raises OverflowError a little above 709
 
 
 @dataclass(frozen=True)
 class Score:
     nats: float
+    """The cross-entropy, summed over the targets."""
     tokens: int
+    """The number of targets."""
     text_bytes: float | None
+    """The UTF-8 bytes that the targets stand for; None without a tokenizer."""
     details: Mapping[str, Any] = field(default_factory=dict)
-    """Further figures, as JSON values. Each is logged as `val_NAME`."""
+    """Further metrics, as JSON values. Each is logged as `val_NAME`."""
 
     @property
     def loss(self) -> float:
@@ -32,42 +38,50 @@ class Score:
 
     @property
     def bits_per_byte(self) -> float | None:
+        """Unlike the loss, it compares across tokenizers."""
         return self.nats / math.log(2) / self.text_bytes if self.text_bytes else None
 
 
 def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)
+    return math.inf if loss > _MAX_EXPONENT else math.exp(loss)
 
 
 def overall(scores: Mapping[str, Score]) -> Score:
-    sizes = [score.text_bytes for score in scores.values()]
+    """Several sources as one, each weighted by its tokens. Details do not add up, so a lone source keeps them."""
+    parts = list(scores.values())
+    known_bytes = [part.text_bytes for part in parts if part.text_bytes is not None]
     return Score(
-        sum(score.nats for score in scores.values()),
-        sum(score.tokens for score in scores.values()),
-        None if None in sizes else sum(size or 0 for size in sizes),
-        next(iter(scores.values())).details if len(scores) == 1 else {},
+        nats=sum(part.nats for part in parts),
+        tokens=sum(part.tokens for part in parts),
+        text_bytes=sum(known_bytes) if len(known_bytes) == len(parts) else None,
+        details=parts[0].details if len(parts) == 1 else {},
     )
 
 
 @torch.no_grad()
 def score(
     model: LanguageModel,
-    held_out: ValidationSet,
+    validation_set: ValidationSet,
     world: World,
     micro_batch_size: int,
-    report: Callable[[float], None] = lambda done: None,
+    progress: Progress | None = None,
     *,
     by_distance: bool = False,
 ) -> Score:
-    recall = Recall(model, world) if by_distance else None
-    losses, tokens = [torch.zeros((), device=world.device)], 0
-    for rows, padded in micro_batches(held_out.batch, range(len(held_out)), world, micro_batch_size):
+    """The ranks divide the sequences among them, and each returns the score of the whole set."""
+    recall = RecallAccuracy(model, world) if by_distance else None
+    losses = [torch.zeros((), device=world.device)]  # left on the device, so that the loop has no host sync
+    tokens = 0
+    sequences = range(len(validation_set))
+    for positions, padded in micro_batches(validation_set.batch, sequences, world, micro_batch_size):
         batch = padded.trimmed()
         losses.append(model(**model_arguments(batch, world.device)).loss)
         tokens += int((batch.targets != IGNORE_INDEX).sum())
         if recall:
             recall.add(batch)
-        report(rows.stop / len(held_out))
-    totals = torch.tensor([torch.stack(losses).cpu().double().sum().item(), tokens], dtype=torch.float64)
-    nats, counted = world.all_reduce(totals).tolist()
-    return Score(nats, int(counted), held_out.text_bytes(), recall.figures() if recall else {})
+        if progress:
+            progress(positions.stop / len(sequences), "")
+    nats = torch.stack(losses).cpu().double().sum().item()
+    total_nats, total_tokens = world.all_reduce(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
+    details = recall.compute() if recall else {}
+    return Score(total_nats, int(total_tokens), validation_set.text_bytes(), details)

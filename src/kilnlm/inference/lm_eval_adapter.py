@@ -4,78 +4,84 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from kilnlm.inference.generation import Sampling, continue_ids, decode_stream, prompt_ids
-from kilnlm.models.protocol import LanguageModel
-from kilnlm.tokenizers import Tokenizer
+from kilnlm.inference.generation import Sampling
+from kilnlm.inference.text_generator import TextGenerator
 
-_DEFAULT_NEW_TOKENS = 256
+_DEFAULT_NEW_TOKENS = 256  # as for the harness's own Hugging Face models
 
 
 class HarnessModel(LM):  # type: ignore[misc]
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, context: int, marks: str) -> None:
-        super().__init__()
-        self._model, self._tokenizer, self._context, self._marks = model, tokenizer, context, marks
+    """Answers the harness's three kinds of request, one request at a time."""
 
-    def _ids(self, text: str) -> list[int]:
-        return prompt_ids(self._tokenizer, text, self._marks)
+    def __init__(self, generator: TextGenerator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
+        return [self._score_continuation(*request.args) for request in requests]
+
+    def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
+        return [self._score_document(request.args[0]) for request in requests]
+
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
+        return [self._generate(*request.args) for request in requests]
+
+    def _score_continuation(self, context: str, continuation: str) -> tuple[float, bool]:
+        generator = self._generator
+        # As the harness does for other models, a space at the seam belongs to the continuation.
+        context_ids = generator.encode_prompt(context.rstrip())
+        if context.strip():
+            continuation_ids = generator.encode_prompt(context + continuation)[len(context_ids) :]
+        else:
+            continuation_ids = generator.tokenizer.encode(context + continuation)
+        return self._score_suffix(context_ids + continuation_ids, len(continuation_ids))
+
+    def _score_document(self, text: str) -> float:
+        tokenizer = self._generator.tokenizer
+        ids = tokenizer.encode(text)
+        if tokenizer.eos_id is not None:  # BOS or EOS goes first, so that the first token is scored too
+            ids = self._generator.encode_prompt("") + ids
+        log_likelihood, _ = self._score_suffix(ids, max(0, len(ids) - 1))
+        return log_likelihood
 
     @torch.no_grad()
-    def _scored(self, ids: Sequence[int], count: int) -> tuple[float, bool]:
-        """The log-likelihood of the last `count` ids, and whether each is the likeliest."""
-        total, greedy, device = 0.0, True, next(self._model.parameters()).device
-        for start in range(len(ids) - count, len(ids), self._context):
-            stop = min(start + self._context, len(ids))
-            window = torch.tensor(ids[max(0, stop - self._context - 1) : stop], device=device)
-            logits, wanted = (
-                self._model(window[None, :-1]).logits[0, start - stop :].float(),
-                window[start - stop :],
-            )
-            total += logits.log_softmax(-1).gather(1, wanted[:, None]).sum().item()
-            greedy = greedy and bool((logits.argmax(-1) == wanted).all())
-        return total, greedy
+    def _score_suffix(self, ids: Sequence[int], count: int) -> tuple[float, bool]:
+        """The log-likelihood of the last `count` ids, and whether greedy decoding would give them."""
+        model = self._generator.model
+        context_length = self._generator.context_length
+        device = next(model.parameters()).device
+        log_likelihood = 0.0
+        is_greedy = True
+        for start in range(len(ids) - count, len(ids), context_length):
+            stop = min(start + context_length, len(ids))
+            scored = stop - start
+            # Each window holds as many earlier ids as fit.
+            window = torch.tensor(ids[max(0, stop - context_length - 1) : stop], device=device)
+            logits = model(window[None, :-1]).logits[0, -scored:].float()
+            targets = window[-scored:]
+            log_likelihood += logits.log_softmax(-1).gather(1, targets[:, None]).sum().item()
+            is_greedy = is_greedy and bool((logits.argmax(-1) == targets).all())
+        return log_likelihood, is_greedy
 
-    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        results = []
-        for context, continuation in (request.args for request in requests):
-            # As the harness does for other models, a space at the seam belongs to the continuation.
-            before = self._ids(context.rstrip())
-            if context.strip():
-                after = self._ids(context + continuation)[len(before) :]
-            else:
-                after = self._tokenizer.encode(context + continuation)
-            results.append(self._scored(before + after, len(after)))
-        return results
-
-    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        start = [] if self._tokenizer.eos_id is None else self._ids("")
-        texts = (start + self._tokenizer.encode(request.args[0]) for request in requests)
-        return [self._scored(ids, max(0, len(ids) - 1))[0] for ids in texts]
-
-    def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        return [self._generated(*request.args) for request in requests]
-
-    def _generated(self, prompt: str, options: dict[str, Any]) -> str:
-        tokenizer, start, unit = self._tokenizer, self._ids(prompt), self._tokenizer.ids_per_symbol
-        stops = [stop] if isinstance(stop := options.get("until") or [], str) else stop
-        count = options.get("max_gen_toks", _DEFAULT_NEW_TOKENS) * unit
-        temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0
+    def _generate(self, prompt: str, options: dict[str, Any]) -> str:
+        stop_strings = options.get("until") or []
+        if isinstance(stop_strings, str):
+            stop_strings = [stop_strings]
         sampling = Sampling(
-            temperature, options.get("top_k"), options.get("top_p", 1.0), int(torch.randint(2**62, ()))
+            temperature=options.get("temperature", 1.0) if options.get("do_sample") else 0,
+            top_k=options.get("top_k"),
+            top_p=options.get("top_p", 1.0),
+            seed=int(torch.randint(2**62, ())),  # from torch's global generator, which the harness seeds
         )
-        ids = continue_ids(
-            self._model,
-            start,
-            count,
-            sampling,
-            vocab_size=tokenizer.vocab_size,
-            context=self._context,
-            unit=unit,
-        )
+        prompt_ids = self._generator.encode_prompt(prompt)
+        length = options.get("max_gen_toks", _DEFAULT_NEW_TOKENS)
         text = ""
-        for piece in decode_stream(tokenizer, start, ids):
-            text += piece
-            if found := [text.index(stop) for stop in stops if stop and stop in text]:
-                return text[: min(found)]
+        for chunk in self._generator.generate_text(prompt_ids, length, sampling):
+            text += chunk
+            stop_positions = [text.index(stop) for stop in stop_strings if stop and stop in text]
+            if stop_positions:
+                return text[: min(stop_positions)]
         return text

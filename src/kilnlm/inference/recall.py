@@ -1,40 +1,57 @@
-"""Accuracy by distance, for rows that repeat themselves: n counted targets each lie n places behind."""
+"""Accuracy by distance on the copy task (`eval.by_distance`).
+
+A sequence holds n tokens and then repeats them, and only the repeat is scored. Each of its n targets thus lies
+n positions after the token that it copies, so the number of targets is the distance.
+"""
 
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.models.protocol import LanguageModel, model_arguments
 from kilnlm.runtime.distributed import World
 
 
-class Recall:
+class RecallAccuracy:
     def __init__(self, model: LanguageModel, world: World) -> None:
-        self._model, self._world = model, world
-        self._rows: list[tuple[int, int]] = []
+        self._model = model
+        self._world = world
+        self._counts: list[tuple[int, int]] = []
+        """For each sequence: its targets, and how many of them were predicted correctly."""
 
     def add(self, batch: Batch) -> None:
-        logits = self._model(**model_arguments(batch, self._world.device) | {"targets": None}).logits
-        right = torch.argmax(logits, -1).cpu().numpy() == batch.targets
-        self._rows += zip((batch.targets != IGNORE_INDEX).sum(1).tolist(), right.sum(1).tolist(), strict=True)
+        arguments = model_arguments(batch, self._world.device) | {"targets": None}  # for logits, not a loss
+        predictions = self._model(**arguments).logits.argmax(-1).cpu().numpy()
+        targets = (batch.targets != IGNORE_INDEX).sum(1)
+        correct = (predictions == batch.targets).sum(1)
+        self._counts += zip(targets.tolist(), correct.tolist(), strict=True)
 
-    def figures(self) -> dict[str, Any]:
-        """Over all ranks. Past the attention's reach, only a memory can do better than chance."""
-        rows = np.array(
-            [row for rows in self._world.all_gather(self._rows) for row in rows if row[0]]
-        ).reshape(-1, 2)
-        distances, reach = rows[:, 0], self._model.reach
+    def compute(self) -> dict[str, Any]:
+        """The metrics over all ranks."""
+        gathered = [pair for rank_counts in self._world.all_gather(self._counts) for pair in rank_counts]
+        counts = np.array(gathered, np.int64).reshape(-1, 2)
+        counts = counts[counts[:, 0] > 0]
+        distances = counts[:, 0]
 
-        def scored(chosen: Any, suffix: str = "") -> dict[str, float]:
-            counted, right = rows[chosen].T
-            shares = {
-                "accuracy": right.sum() / max(counted.sum(), 1),
-                "exact_match": np.sum(right == counted) / max(len(right), 1),
-            }
-            return {name + suffix: float(share) for name, share in shares.items() if len(counted)}
+        metrics: dict[str, Any] = _accuracies(counts)
+        if self._model.reach is not None:
+            # Past the attention's receptive field, only a memory can do better than chance.
+            for name, value in _accuracies(counts[distances > self._model.reach]).items():
+                metrics[f"{name}_beyond_reach"] = value
+        metrics["by_distance"] = {
+            str(distance): _accuracies(counts[distances == distance]) for distance in np.unique(distances)
+        }
+        return metrics
 
-        beyond = scored(distances > reach, "_beyond_reach") if reach is not None else {}
-        by_distance = {str(n): scored(distances == n) for n in np.unique(distances)}
-        return scored(distances > 0) | beyond | {"by_distance": by_distance}
+
+def _accuracies(counts: NDArray[np.int64]) -> dict[str, float]:
+    """The fraction of the tokens that are correct, and of the sequences that are correct throughout."""
+    if len(counts) == 0:
+        return {}
+    targets, correct = counts.T
+    return {
+        "accuracy": float(correct.sum() / targets.sum()),
+        "exact_match": float(np.mean(correct == targets)),
+    }

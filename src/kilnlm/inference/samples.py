@@ -1,14 +1,17 @@
-"""Greedy continuations of the log's prompts, as training goes on."""
+"""The greedy continuations of `log.prompts` that a run logs at each evaluation."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from kilnlm.inference.generation import Sampling, continue_ids, decode_stream, prompt_ids
+from kilnlm.inference.generation import Sampling
+from kilnlm.inference.text_generator import TextGenerator, decode_stream
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runs.logs import Row
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.bits import BitTokenizer, decode_lenient
+
+_GREEDY = Sampling(temperature=0)
 
 
 def greedy_samples(
@@ -20,19 +23,23 @@ def greedy_samples(
     context: int,
     marks: str,
 ) -> Iterator[Row]:
-    device, unit = next(model.parameters()).device, tokenizer.ids_per_symbol
+    """A row of `samples.jsonl` for each prompt, continued for `length` symbols."""
+    generator = TextGenerator(model, tokenizer, context, marks)
     for prompt in prompts:
-        start, count = prompt_ids(tokenizer, prompt, marks), length * unit
-        # Run to the full count, EOS or not, so that sharded ranks stay in step.
-        ids = list(
-            continue_ids(
-                model, start, count, Sampling(0), vocab_size=tokenizer.vocab_size, context=context, unit=unit
-            )
-        )
-        row: Row = {"prompt": prompt, "text": "".join(decode_stream(tokenizer, start, ids))}
-        metrics = model(torch.tensor([(start + ids)[:context]], device=device)).metrics
-        if telemetry := {name: value.item() for name, value in metrics.items() if not value.ndim}:
+        prompt_ids = generator.encode_prompt(prompt)
+        # Each forward pass of a sharded model is a collective, so no rank may stop early at EOS.
+        new_ids = list(generator.generate_ids(prompt_ids, length, _GREEDY))
+        row: Row = {"prompt": prompt, "text": "".join(decode_stream(tokenizer, prompt_ids, new_ids))}
+        telemetry = _scalar_metrics(model, (prompt_ids + new_ids)[:context])
+        if telemetry:
             row["telemetry"] = telemetry
         if isinstance(tokenizer, BitTokenizer):
-            row["bad_parity"] = decode_lenient(ids)[1]
+            _, row["bad_parity"] = decode_lenient(new_ids)
         yield row
+
+
+def _scalar_metrics(model: LanguageModel, ids: list[int]) -> dict[str, float]:
+    """What the architecture itself reports about a sequence."""
+    device = next(model.parameters()).device
+    metrics = model(torch.tensor([ids], device=device)).metrics
+    return {name: value.item() for name, value in metrics.items() if value.ndim == 0}

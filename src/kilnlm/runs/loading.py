@@ -24,6 +24,7 @@ from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
 """Of the `kilnlm` entry in a `config.json`."""
+_DEFAULT_CONTEXT_LENGTH = 2048
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
@@ -56,6 +57,17 @@ class SavedModel:
     def training(self) -> dict[str, Any]:
         """How text was cut and marked in training; empty for another program's model."""
         return self.description.get("kilnlm", {})
+
+    @property
+    def marks(self) -> str:
+        """The BOS/EOS convention of its training: a value of `data.marks`."""
+        return self.training.get("marks", "eos")
+
+    @property
+    def context_length(self) -> int:
+        """The sequence length it was trained at; for another program's model, the declared one."""
+        declared = self.description.get("max_position_embeddings") or self.description.get("n_positions")
+        return self.training.get("seq_len") or declared or _DEFAULT_CONTEXT_LENGTH
 
     @property
     def needs_kilnlm(self) -> bool:

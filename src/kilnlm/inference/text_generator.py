@@ -1,0 +1,84 @@
+"""Text in, text out: the one place that joins a model to its tokenizer for generation.
+
+`generate`, the samples logged in training and lm-evaluation-harness all go through `TextGenerator`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kilnlm.inference.generation import Sampling, continue_ids
+from kilnlm.models.protocol import LanguageModel
+from kilnlm.runtime import console
+from kilnlm.runtime.arithmetic import ceil_div
+from kilnlm.runtime.errors import UserError
+from kilnlm.tokenizers import Tokenizer
+
+_PROMPT_SYMBOLS_DECODED = 8  # more than the 4 bytes of the longest UTF-8 character
+_REPLACEMENT_CHARACTER = "\ufffd"  # what an unfinished UTF-8 sequence decodes to
+
+
+@dataclass(frozen=True)
+class TextGenerator:
+    """Lengths count symbols. A symbol is one token, except with the bit tokenizer, where a byte is 9 tokens."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer
+    context_length: int
+    marks: str
+    """The BOS/EOS convention that the model was trained with: a value of `data.marks`."""
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        """The ids as training would show them. An empty prompt starts where a document starts."""
+        ids = self.tokenizer.encode(prompt)
+        if self.marks == "bos_eos" and self.tokenizer.bos_id is not None:
+            return [self.tokenizer.bos_id, *ids]
+        if ids:
+            return ids
+        if self.tokenizer.eos_id is None:
+            raise UserError("This tokenizer has no BOS or EOS token to start from. Give a --prompt.")
+        return [self.tokenizer.eos_id]  # without BOS, each document follows the EOS of the one before
+
+    def generate_ids(self, prompt_ids: Sequence[int], symbols: int, sampling: Sampling) -> Iterator[int]:
+        """The ids of exactly this many symbols. EOS does not end them."""
+        return continue_ids(
+            self.model,
+            prompt_ids,
+            symbols * self.tokenizer.ids_per_symbol,
+            sampling,
+            vocab_size=self.tokenizer.vocab_size,
+            context=self.context_length,
+            ids_per_symbol=self.tokenizer.ids_per_symbol,
+        )
+
+    def generate_text(self, prompt_ids: Sequence[int], symbols: int, sampling: Sampling) -> Iterator[str]:
+        """The text of at most this many symbols, in chunks as it is generated. EOS ends it."""
+        return decode_stream(self.tokenizer, prompt_ids, self.generate_ids(prompt_ids, symbols, sampling))
+
+    def continue_prompt(self, prompt: str, max_new_tokens: int, sampling: Sampling) -> Iterator[str]:
+        """For a user's prompt. `max_new_tokens` is rounded up to whole symbols."""
+        prompt_ids = self.encode_prompt(prompt)
+        if len(prompt_ids) > self.context_length:
+            console.warn(
+                f"The prompt has {len(prompt_ids)} tokens, and the model sees only the last {self.context_length}."
+            )
+        symbols = ceil_div(max_new_tokens, self.tokenizer.ids_per_symbol)
+        return self.generate_text(prompt_ids, symbols, sampling)
+
+
+def decode_stream(tokenizer: Tokenizer, prompt_ids: Sequence[int], new_ids: Iterable[int]) -> Iterator[str]:
+    """The text of `new_ids` up to the first EOS, in chunks that end on whole characters."""
+    # A token's text can depend on the one before it (SentencePiece drops a leading space), so the end
+    # of the prompt is decoded along with the new ids.
+    ids = list(prompt_ids[-_PROMPT_SYMBOLS_DECODED * tokenizer.ids_per_symbol :])
+    text = tokenizer.decode(ids)
+    characters_sent = len(text)
+    for token in new_ids:
+        if token == tokenizer.eos_id:
+            break
+        ids.append(token)
+        text = tokenizer.decode(ids)
+        if len(text) > characters_sent and not text.endswith(_REPLACEMENT_CHARACTER):
+            yield text[characters_sent:]
+            characters_sent = len(text)
+    if len(text) > characters_sent:
+        yield text[characters_sent:]
