@@ -1,70 +1,147 @@
-"""One function a verb: call the API, and print its result on stdout."""
+"""One function per command: call the API, and print its result on stdout.
+
+Each takes the command's own arguments, and the config keys that were given as options.
+"""
 
 import json
 import math
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import kilnlm
-from kilnlm.cli.options import parse_options
-from kilnlm.cli.tables import describe_plan, describe_recall
+from kilnlm.cli.data_summary import describe
+from kilnlm.cli.eval_summary import describe_scores, describe_task
+from kilnlm.cli.plan_summary import describe_plan
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.launch import placement
 
+Keys = dict[str, Any]
+
 
 def _print(text: str, end: str = "\n") -> None:
-    """A terminal gets control characters spelt out; a pipe gets the text as it is."""
-    text = console.printable(text) if sys.stdout.isatty() else text
+    """A terminal gets control characters escaped; a pipe gets the text as it is."""
+    if sys.stdout.isatty():
+        text = console.printable(text)
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+    encodable = text.encode(encoding, "backslashreplace").decode(encoding)
+    print(encodable, end=end, flush=True)
 
 
-def _print_json(result: dict[str, Any]) -> None:
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: finite(item) for key, item in value.items()}
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    _print(json.dumps(finite(result), indent=2))
-
-
-def _print_once(text: str) -> None:
-    if not ((place := placement()) and place.rank):
+def _print_on_rank_zero(text: str) -> None:
+    """For the commands that torchrun or srun may start on many ranks."""
+    place = placement()
+    if place is None or place.rank == 0:
         _print(text)
 
 
-def train(arguments: Namespace, options: list[str]) -> None:
-    _print_once(str(kilnlm.train(arguments.recipe, **parse_options(options)).model))
+def _print_json(result: dict[str, Any]) -> None:
+    _print(json.dumps(_non_finite_to_null(result), indent=2))
 
 
-def resume(arguments: Namespace, options: list[str]) -> None:
-    _print_once(str(kilnlm.resume(arguments.subject, **parse_options(options)).model))
+def _non_finite_to_null(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _non_finite_to_null(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
-def prepare(arguments: Namespace, options: list[str]) -> None:
-    from kilnlm.cli.data_summary import describe
-
-    check = kilnlm.prepare(arguments.recipe, **parse_options(options))
-    _print_once(json.dumps(check, indent=2) if arguments.json else describe(check))
+def _options_of(arguments: Namespace) -> dict[str, Any]:
+    """For a command whose options are named after its function's parameters."""
+    return {name: value for name, value in vars(arguments).items() if name not in ("verb", "model")}
 
 
-def plan(arguments: Namespace, options: list[str]) -> None:
-    result = kilnlm.plan(arguments.recipe, gpu=arguments.gpu, **parse_options(options))
+def _train(arguments: Namespace, keys: Keys) -> None:
+    result = kilnlm.train(arguments.recipe, **keys)
+    _print_on_rank_zero(str(result.model))
+
+
+def _resume(arguments: Namespace, keys: Keys) -> None:
+    result = kilnlm.resume(arguments.run, **keys)
+    _print_on_rank_zero(str(result.model))
+
+
+def _prepare(arguments: Namespace, keys: Keys) -> None:
+    check = kilnlm.prepare(arguments.recipe, **keys)
+    _print_on_rank_zero(json.dumps(check, indent=2) if arguments.json else describe(check))
+
+
+def _plan(arguments: Namespace, keys: Keys) -> None:
+    plan = kilnlm.plan(arguments.recipe, gpu=arguments.gpu, **keys)
     if arguments.json:
-        _print_json(result)
+        _print_json(plan)
     else:
-        _print(describe_plan(result))
-    for warning in result["warnings"]:
+        _print(describe_plan(plan))
+    for warning in plan["warnings"]:
         console.warn(warning)
 
 
-def recipes(arguments: Namespace, options: list[str]) -> None:
+def _eval(arguments: Namespace, keys: Keys) -> None:
+    if arguments.tasks:
+        _eval_tasks(arguments, keys)
+    else:
+        _eval_data(arguments, keys)
+
+
+def _eval_data(arguments: Namespace, keys: Keys) -> None:
+    if arguments.seq_len:
+        keys["train.seq_len"] = arguments.seq_len
+    result = kilnlm.evaluate(arguments.model, trust_remote_code=arguments.trust_remote_code, **keys)
+    if arguments.json:
+        _print_json(result)
+    else:
+        _print(describe_scores(result))
+
+
+def _eval_tasks(arguments: Namespace, keys: Keys) -> None:
+    device = keys.pop("train.device", "auto")
+    unused = list(keys)
+    if arguments.seq_len:
+        unused.append("seq-len")
+    if unused:
+        raise UserError(f"eval --tasks has no use for --{unused[0]}. Leave out one of the two.")
+    result = kilnlm.evaluate_tasks(
+        arguments.model,
+        arguments.tasks,
+        task_path=arguments.task_path,
+        limit=arguments.limit,
+        shots=arguments.shots,
+        device=device,
+        trust_remote_code=arguments.trust_remote_code,
+    )
+    if arguments.json:
+        _print_json(result)
+    else:
+        for task, metrics in result["tasks"].items():
+            _print(describe_task(task, metrics))
+
+
+def _generate(arguments: Namespace, keys: Keys) -> None:
+    continuation = kilnlm.stream(arguments.model, **_options_of(arguments))
+    _print(arguments.prompt, end="")
+    for text in continuation:
+        _print(text, end="")
+    _print("")
+
+
+def _export(arguments: Namespace, keys: Keys) -> None:
+    _print(str(kilnlm.export(arguments.model, **_options_of(arguments))))
+
+
+def _report(arguments: Namespace, keys: Keys) -> None:
+    _print(str(kilnlm.report(*arguments.runs, to=arguments.to)))
+
+
+def _recipes(arguments: Namespace, keys: Keys) -> None:
     texts = kilnlm.recipes()
     if arguments.name is None:
         for name, text in texts.items():
-            _print(f"{name:<22}{text.splitlines()[0].removeprefix('# ')}")
+            summary = text.splitlines()[0].removeprefix("# ")
+            _print(f"{name:<22}{summary}")
     elif arguments.name in texts:
         _print(texts[arguments.name], end="")
     else:
@@ -72,73 +149,38 @@ def recipes(arguments: Namespace, options: list[str]) -> None:
         raise UserError(f"There is no recipe {arguments.name}.{hint} `kilnlm recipes` lists them.")
 
 
-def _eval_tasks(arguments: Namespace, options: list[str]) -> None:
-    keys = parse_options(options)
-    device = keys.pop("train.device", "auto")
-    if keys or arguments.seq_len:
-        raise UserError(
-            f"eval --tasks has no use for --{next(iter(keys), 'seq-len')}. Leave out one of the two."
-        )
-    settings = {key: getattr(arguments, key) for key in ("task_path", "limit", "shots", "trust_remote_code")}
-    result = kilnlm.evaluate_tasks(arguments.subject, arguments.tasks, device=device, **settings)
-    if arguments.json:
-        _print_json(result)
-        return
-    for task, figures in result["tasks"].items():
-        shown = (f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float))
-        _print(f"{task}: {'  '.join(shown)}")
-
-
-def eval(arguments: Namespace, options: list[str]) -> None:
-    if arguments.tasks:
-        _eval_tasks(arguments, options)
-        return
-    window = {"train.seq_len": arguments.seq_len} if arguments.seq_len else {}
-    result = kilnlm.evaluate(
-        arguments.subject, trust_remote_code=arguments.trust_remote_code, **parse_options(options) | window
-    )
-    if arguments.json:
-        _print_json(result)
-        return
-    several = result["sources"] if len(result["sources"]) > 1 else {}
-    for name, figures in (*several.items(), ("all" if several else "", result)):
-        bits = f"  bits per byte {figures['bits_per_byte']:.4f}" if figures["bits_per_byte"] else ""
-        line = f"loss {figures['loss']:.4f}  perplexity {figures['perplexity']:.2f}{bits}  tokens {figures['tokens']:,}"
-        _print(f"{name}: {line}" if name else line)
-    if "by_distance" in result:
-        _print(describe_recall(result))
-
-
-def generate(arguments: Namespace, options: list[str]) -> None:
-    settings = {key: value for key, value in vars(arguments).items() if key not in ("verb", "subject")}
-    pieces = kilnlm.stream(arguments.subject, **settings)
-    _print(arguments.prompt, end="")
-    for piece in pieces:
-        _print(piece, end="")
-    _print("")
-
-
-def export(arguments: Namespace, options: list[str]) -> None:
-    settings = {key: value for key, value in vars(arguments).items() if key not in ("verb", "subject")}
-    _print(str(kilnlm.export(arguments.subject, **settings)))
-
-
-def report(arguments: Namespace, options: list[str]) -> None:
-    _print(str(kilnlm.report(*arguments.runs, to=arguments.to)))
-
-
-def cache(arguments: Namespace, options: list[str]) -> None:
+def _cache(arguments: Namespace, keys: Keys) -> None:
     from kilnlm.data.tokenize.cache import cache_folder, clear, list_entries
 
     folder = cache_folder(arguments.folder)
-    entries = clear(folder, arguments.names or None) if arguments.action == "clear" else list_entries(folder)
+    if arguments.action == "clear":
+        entries = clear(folder, arguments.names or None)
+        label = "Cleared"
+    else:
+        entries = list_entries(folder)
+        label = "In all"
     for entry in entries:
         _print(f"{entry.name}  {console.size(entry.bytes):>9}  {entry.description}")
-    total = console.size(sum(entry.bytes for entry in entries))
-    _print(f"{'Cleared' if arguments.action == 'clear' else 'In all'} {total} in {folder}")
+    total_bytes = sum(entry.bytes for entry in entries)
+    _print(f"{label} {console.size(total_bytes)} in {folder}")
 
 
-def keys(arguments: Namespace, options: list[str]) -> None:
+def _keys(arguments: Namespace, keys: Keys) -> None:
     from kilnlm.config.reference import reference
 
     _print(reference(), end="")
+
+
+COMMANDS: dict[str, Callable[[Namespace, Keys], None]] = {
+    "train": _train,
+    "resume": _resume,
+    "prepare": _prepare,
+    "plan": _plan,
+    "eval": _eval,
+    "generate": _generate,
+    "export": _export,
+    "report": _report,
+    "recipes": _recipes,
+    "cache": _cache,
+    "keys": _keys,
+}

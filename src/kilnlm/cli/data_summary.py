@@ -1,49 +1,81 @@
-"""The data check, for people."""
+"""What `kilnlm prepare` prints for people."""
 
 from typing import Any
 
 from kilnlm.runtime import console
 
-_SAMPLE_CHARS = 400
+_MAX_SAMPLE_CHARS = 400
 
 
 def describe(check: dict[str, Any]) -> str:
-    facts = {
-        "Documents": _number(check["documents"]),
-        "Text": check["bytes"] and console.size(check["bytes"]),
-        "Tokens": f"{check['tokens']:,} ({check['train_tokens']:,} for training, "
-        f"{check['validation_tokens']:,} for validation){'' if check['complete'] else ' so far'}",
-        "Bytes a token": check["bytes_per_token"] and f"{check['bytes_per_token']:.2f}",
-        "Document tokens": ", ".join(
-            f"{name} {value:,.0f}" for name, value in (check["lengths"] or {}).items()
-        ),
-        "Rows": f"{check['rows']:,} of {check['seq_len']:,} tokens ({check['layout']}); "
-        + (f"{check['cut_rows']:,} cut, " if check["cut_rows"] else "")
-        + f"{check['unused_tokens']:,} tokens unused",
-        "Skipped": ", ".join(f"{count:,} {reason}" for reason, count in check["skipped"].items()) or "none",
-        "Duplicates": _number(check["duplicates"], " (drop them with --data.drop_duplicates)"),
-        "Also in training": _number(
-            check["validation_in_training"], " validation documents, which flatters the loss"
-        ),
-        "Digest": check["digest"],
-    }
-    lines = [f"{label:<18}{value}" for label, value in facts.items() if value]
+    """The figures of the data check, then each source's if there are several, then some decoded sequences."""
+    lines = [f"{label:<18}{text}" for label, text in _collect_figures(check).items()]
     if len(check["sources"]) > 1:
-        lines += ["", *map(_source, check["sources"])]
+        lines.append("")
+        lines += [_format_source(source) for source in check["sources"]]
     for sample in check["samples"]:
-        text = sample["text"][:_SAMPLE_CHARS] + " ..." * (len(sample["text"]) > _SAMPLE_CHARS)
-        lines += ["", f"A row of {sample['source']}, with {sample['counted_targets']:,} counted targets:"]
-        lines += [f"  | {line}" for line in text.split("\n")]
+        lines.append("")
+        lines += _format_sample(sample)
     return console.printable("\n".join(lines))
 
 
-def _number(value: int | None, advice: str = "") -> str | None:
-    return None if value is None else f"{value:,}{advice}" if value else "none"
+def _collect_figures(check: dict[str, Any]) -> dict[str, str]:
+    """By label. What is unknown, such as the size of the text behind a token file, is left out."""
+    figures = {}
+    if check["documents"] is not None:
+        figures["Documents"] = _format_count(check["documents"])
+    if check["bytes"]:
+        figures["Text"] = console.size(check["bytes"])
+    figures["Tokens"] = _format_tokens(check)
+    if check["bytes_per_token"]:
+        figures["Bytes per token"] = f"{check['bytes_per_token']:.2f}"
+    if check["lengths"]:
+        quantiles = [f"{name} {tokens:,.0f}" for name, tokens in check["lengths"].items()]
+        figures["Document tokens"] = ", ".join(quantiles)
+    figures["Sequences"] = _format_sequences(check)
+    skips = [f"{count:,} {reason}" for reason, count in check["skipped"].items()]
+    figures["Skipped"] = ", ".join(skips) or "none"
+    if check["duplicates"] is not None:
+        figures["Duplicates"] = _format_count(check["duplicates"], " (drop them with --data.drop_duplicates)")
+    if check["validation_in_training"] is not None:
+        figures["Contamination"] = _format_count(
+            check["validation_in_training"],
+            " validation documents are also in the training data, which flatters the loss",
+        )
+    figures["Digest"] = check["digest"]
+    return figures
 
 
-def _source(source: dict[str, Any]) -> str:
-    facts = [f"documents: {source['documents']:,}"] if source["documents"] is not None else []
-    facts.append(f"tokens: {source['tokens']:,}")
+def _format_count(count: int, remark: str = "") -> str:
+    return f"{count:,}{remark}" if count else "none"
+
+
+def _format_tokens(check: dict[str, Any]) -> str:
+    split = f"{check['train_tokens']:,} for training, {check['validation_tokens']:,} for validation"
+    text = f"{check['tokens']:,} ({split})"
+    return text if check["complete"] else f"{text} so far"
+
+
+def _format_sequences(check: dict[str, Any]) -> str:
+    text = f"{check['rows']:,} of {check['seq_len']:,} tokens ({check['layout']}); "
+    if check["cut_rows"]:
+        text += f"{check['cut_rows']:,} truncated, "
+    return f"{text}{check['unused_tokens']:,} tokens unused"
+
+
+def _format_source(source: dict[str, Any]) -> str:
+    figures = []
+    if source["documents"] is not None:
+        figures.append(f"documents: {source['documents']:,}")
+    figures.append(f"tokens: {source['tokens']:,}")
     if "weight" in source:
-        facts.append(f"weight: {source['weight']:.1%}")
-    return f"{source['name']} ({source['role']})  {', '.join(facts)}"
+        figures.append(f"weight: {source['weight']:.1%}")
+    return f"{source['name']} ({source['role']})  {', '.join(figures)}"
+
+
+def _format_sample(sample: dict[str, Any]) -> list[str]:
+    text = sample["text"]
+    if len(text) > _MAX_SAMPLE_CHARS:
+        text = f"{text[:_MAX_SAMPLE_CHARS]} ..."
+    heading = f"A sequence of {sample['source']}, with {sample['counted_targets']:,} targets in the loss:"
+    return [heading, *(f"  | {line}" for line in text.split("\n"))]

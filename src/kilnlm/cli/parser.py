@@ -1,148 +1,196 @@
-"""The verbs and their own options. Whatever else is on the line is a config key."""
+"""The verbs and their own options. Whatever else is on the line is a config key, for `options.py`."""
 
 import argparse
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from kilnlm import __version__
 from kilnlm.runtime.errors import UserError, did_you_mean
 
-_KEYS = """Every config key is an option, and beats the recipe. `kilnlm keys` lists them all. The usual ones:
+_RECIPE_HELP = """RECIPE is a built-in name or a YAML file.
+Every config key is an option, and overrides the recipe. `kilnlm keys` lists them all. The usual ones:
 
-  --data PATH          text or token files, a folder, a glob or a Hub data set; may repeat
-  --val PATH           validation data; by default a small share is held out
-  --out FOLDER         the run's folder
-  --budget 10m         the time to spend; model and settings are chosen to fit
-  --train.tokens N     the length of the run; or --train.steps, --train.epochs
-  --tokenizer NAME     bpe:N, bytes, a Hub name, a folder or a tokenizer.json
-  --devices N          local processes to start
-  --from CHECKPOINT    branch a run with its full state: cool it down now, or extend it"""
-_MODEL = "a run, a checkpoint, a model folder or a Hub name"
-_TAKE_RECIPE = ("train", "prepare", "plan")
-_TAKE_KEYS = (*_TAKE_RECIPE, "resume", "eval")
+  --data PATH                 text or token files, a folder, a glob or a Hub data set; may repeat
+  --val PATH                  validation data; by default 1% is split off the training data
+  --out FOLDER                the run's folder
+  --budget 10m                the wall-clock time to spend; the model and hyperparameters are chosen to fit
+  --train.tokens N            the length of the run; or --train.steps, --train.epochs
+  --train.seq_len N           the sequence (context) length
+  --train.batch_size N        the global batch size, in sequences
+  --train.micro_batch_size N  sequences per forward pass; gradient accumulation makes up the batch
+  --train.recompute           activation (gradient) checkpointing: less memory, more compute
+  --tokenizer NAME            bpe:N, bytes, a Hub name, a folder or a tokenizer.json
+  --devices N                 local ranks to start, for data parallelism (DDP or FSDP)
+  --from CHECKPOINT           branch a run with its full state: cool it down now, or extend it"""
+
+_VERBS = {
+    "train": "prepare, train and export; the same command again resumes",
+    "resume": "resume a run from its newest checkpoint, with its stored config",
+    "prepare": "tokenise only, and describe the data",
+    "plan": "parameters, tokens, steps, memory, disk and time; trains nothing",
+    "eval": "loss, perplexity and bits per byte on the data given by --data PATH",
+    "generate": "continue a prompt, by sampling or greedy decoding",
+    "export": "write a model as a Hugging Face folder or a GGUF file",
+    "report": "one offline HTML page with the loss curves; several runs are overlaid",
+    "recipes": "list the built-in recipes, or print one",
+    "cache": "list the cached token shards and tokenizers, or clear them",
+    "keys": "print the config reference",
+}
+_VERBS_WITH_RECIPE = ("train", "prepare", "plan")
+# These two take config keys beside a positional argument, which must then come first.
+_LEADING_POSITIONAL = {"resume": "RUN", "eval": "MODEL"}
+_VERBS_WITH_CONFIG_KEYS = (*_VERBS_WITH_RECIPE, *_LEADING_POSITIONAL)
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises `UserError` in place of exiting, and knows the names of its options."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.option_names: list[str] = []
+        super().__init__(**settings)
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        action = super().add_argument(*names, **settings)
+        self.option_names += action.option_strings
+        return action
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The verb's own arguments, and the words that are left for the config."""
+    parser, verbs = _build_parsers()
+    words = words or ["--help"]
+    _check_first_words(words, verbs)
+    arguments, rest = parser.parse_known_args([_with_hyphens(word) for word in words])
+    verb = arguments.verb
+    if verb is None:
+        parser.error("a command is missing")
+    if rest and verb not in _VERBS_WITH_CONFIG_KEYS:
+        hint = did_you_mean(rest[0], verbs[verb].option_names)
+        raise UserError(f"kilnlm {verb} does not take {rest[0]}.{hint}")
+    if verb in _VERBS_WITH_RECIPE:
+        # As an optional positional, argparse would fill the recipe with the value of the first config key.
+        has_recipe = bool(rest) and not rest[0].startswith("-")
+        arguments.recipe = rest.pop(0) if has_recipe else None
+    return arguments, rest
+
+
+def _check_first_words(words: Sequence[str], verbs: dict[str, _Parser]) -> None:
+    """Two mistakes for which argparse has a poor message, or none."""
+    verb = words[0]
+    if not verb.startswith("-") and verb not in verbs:
+        raise UserError(f"There is no command {verb!r}.{did_you_mean(verb, verbs)} See `kilnlm --help`.")
+    if verb in _LEADING_POSITIONAL and len(words) > 1 and words[1].startswith("--"):
+        option = _with_hyphens(words[1]).partition("=")[0]
+        if (
+            option not in verbs[verb].option_names
+        ):  # a config key, whose value would be taken for the positional
+            positional = _LEADING_POSITIONAL[verb]
+            raise UserError(f"Put {positional} before the options: kilnlm {verb} {positional} {words[1]} ...")
+
+
+def _with_hyphens(word: str) -> str:
+    """`--top_k=5` as `--top-k=5`."""
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value
+
+
 def whole_number(text: str) -> int:
+    """Takes `5G` or `1e3` as a config key does. argparse shows this function's name for a bad value."""
     from kilnlm.config.values import parse_count
 
     return parse_count(text)
 
 
-def _build() -> tuple[_Parser, dict[str, _Parser]]:
+def _build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    """The main parser, and each verb's."""
     parser = _Parser(prog="kilnlm", description="Pretrain a language model: text in, a model out.")
     parser.add_argument("--version", action="version", version=f"kilnlm {__version__}")
-    verbs = parser.add_subparsers(dest="verb", metavar="COMMAND")
-
-    def verb(name: str, purpose: str, subject: str | None = None) -> _Parser:
-        with_recipe = name in _TAKE_RECIPE
-        added = verbs.add_parser(
+    subparsers = parser.add_subparsers(dest="verb", metavar="COMMAND")
+    verbs: dict[str, _Parser] = {}
+    for name, purpose in _VERBS.items():
+        takes_recipe = name in _VERBS_WITH_RECIPE
+        verbs[name] = subparsers.add_parser(
             name,
             help=purpose,
             description=purpose,
-            usage=f"kilnlm {name} [RECIPE] [options]" if with_recipe else None,
-            epilog=f"RECIPE is a built-in name or a YAML file.\n{_KEYS}" if with_recipe else None,
+            usage=f"kilnlm {name} [RECIPE] [options]" if takes_recipe else None,
+            epilog=_RECIPE_HELP if takes_recipe else None,
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
+            allow_abbrev=False,  # or a config key could be read as the start of an option
         )
-        if subject:
-            added.add_argument(
-                "subject", metavar=subject, help=_MODEL if subject == "MODEL" else "a run's folder"
-            )
-        if subject == "MODEL":
-            added.add_argument(
-                "--trust-remote-code", action="store_true", help="run code that comes with the model"
-            )
-        if name in ("prepare", "plan", "eval"):
-            added.add_argument("--json", action="store_true", help="print one JSON object")
-        return added
 
-    verb("train", "prepare, train and export; the same command again resumes")
-    verb("resume", "go on from a run's stored config", "RUN")
-    verb("prepare", "tokenise only, and describe the data")
-    verb("plan", "parameters, tokens, steps, memory, disk and time; trains nothing").add_argument(
+    for name in ("eval", "generate", "export"):
+        _add_model_arguments(verbs[name])
+    for name in ("prepare", "plan", "eval"):
+        verbs[name].add_argument("--json", action="store_true", help="print one JSON object")
+    verbs["resume"].add_argument("run", metavar="RUN", help="a run's folder")
+    verbs["plan"].add_argument(
         "--gpu", metavar="NAME", help="estimate for this GPU, such as H100, times --devices"
     )
+    verbs["recipes"].add_argument("name", nargs="?", metavar="NAME", help="the recipe to print")
+    _add_eval_arguments(verbs["eval"])
+    _add_generate_arguments(verbs["generate"])
+    _add_export_arguments(verbs["export"])
+    _add_report_arguments(verbs["report"])
+    _add_cache_arguments(verbs["cache"])
+    return parser, verbs
 
-    scoring = verb("eval", "loss, perplexity and bits per byte on the data given by --data PATH", "MODEL")
-    scoring.add_argument("--seq-len", metavar="N", help="tokens in a window (default: the trained length)")
-    scoring.add_argument(
-        "--tasks", metavar="A,B", help="run these lm-evaluation-harness tasks in place of --data"
+
+def _add_model_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run, a checkpoint, a model folder or a Hub name")
+    add("--trust-remote-code", action="store_true", help="run code that comes with the model")
+
+
+def _add_eval_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("--seq-len", metavar="N", help="the context length of each window (default: as in training)")
+    add("--tasks", metavar="A,B", help="run these lm-evaluation-harness tasks in place of --data")
+    add("--task-path", metavar="FOLDER", help="where your own task files are")
+    add("--limit", type=whole_number, metavar="N", help="the most examples to score per task")
+    add("--shots", type=whole_number, metavar="N", help="few-shot examples in each prompt")
+
+
+def _add_generate_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("--prompt", default="", metavar="TEXT", help="the text to continue (default: start a document)")
+    add(
+        "--max-new-tokens",
+        type=whole_number,
+        default=200,
+        metavar="N",
+        help="unless EOS comes first (default: 200)",
     )
-    scoring.add_argument("--task-path", metavar="FOLDER", help="where your own task files are")
-    scoring.add_argument("--limit", type=whole_number, metavar="N", help="examples of each task")
-    scoring.add_argument("--shots", type=whole_number, metavar="N", help="solved examples in each prompt")
-
-    text = verb("generate", "continue a prompt", "MODEL")
-    text.add_argument(
-        "--prompt", default="", metavar="TEXT", help="the text to continue (default: start a document)"
-    )
-    text.add_argument("--max-new-tokens", type=whole_number, default=200, metavar="N", help="(default: 200)")
-    text.add_argument(
-        "--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default: 0.8)"
-    )
-    text.add_argument("--top-k", type=whole_number, metavar="K", help="draw from the K likeliest tokens")
-    text.add_argument(
-        "--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P"
-    )
-    text.add_argument("--seed", type=whole_number, default=0, metavar="S", help="(default: 0)")
-    text.add_argument("--tokenizer", metavar="NAME", help="for a model that was trained on token files")
-    text.add_argument("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto")
-
-    export = verb("export", "write a model for other programs", "MODEL")
-    export.add_argument("--format", choices=("hf", "gguf"), default="hf")
-    export.add_argument("--to", required=True, metavar="PATH")
-    export.add_argument("--dtype", default="float32", help="f32 (default), f16, bf16; for gguf also q8_0")
-    export.add_argument(
-        "--shard-size", type=whole_number, metavar="BYTES", help="of each hf file (default: 5G)"
-    )
-    export.add_argument("--verify", action="store_true", help="also check the result in transformers")
-
-    report = verb("report", "one offline HTML page; several runs are overlaid")
-    report.add_argument("runs", nargs="+", metavar="RUN")
-    report.add_argument("--to", metavar="PATH", help="(default: the run's report.html, or comparison.html)")
-
-    recipes = verb("recipes", "list the built-in recipes, or print one")
-    recipes.add_argument("name", nargs="?", metavar="NAME")
-
-    cache = verb("cache", "list the cached token stores and tokenizers, or clear them")
-    cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
-    cache.add_argument(
-        "names", nargs="*", metavar="NAME", help="entries to clear (default: all that are not in use)"
-    )
-    cache.add_argument("--data.cache-dir", dest="folder", metavar="FOLDER")
-
-    verb("keys", "print the config reference")
-    return parser, dict(verbs.choices)
+    add("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy decoding (default: 0.8)")
+    add("--top-k", type=whole_number, metavar="K", help="top-k sampling: only the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling: the likeliest that sum to P")
+    add("--seed", type=whole_number, default=0, metavar="S", help="the seed of the sampling (default: 0)")
+    add("--tokenizer", metavar="NAME", help="for a model that was trained on token files")
+    add("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto", help="(default: auto)")
 
 
-def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The verb's own arguments, and the words that are left for the config."""
-    parser, verbs = _build()
-    if words and not words[0].startswith("-") and words[0] not in verbs:
-        raise UserError(
-            f"There is no command {words[0]!r}.{did_you_mean(words[0], verbs)} See `kilnlm --help`."
-        )
+def _add_export_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("--format", choices=("hf", "gguf"), default="hf", help="for transformers (default) or llama.cpp")
+    add("--to", required=True, metavar="PATH", help="the folder or file to write")
+    add("--dtype", default="float32", help="f32 (default), f16, bf16; for gguf also the quantised q8_0")
+    add("--shard-size", type=whole_number, metavar="BYTES", help="of each safetensors shard (default: 5G)")
+    add("--verify", action="store_true", help="also compare logits and token ids in transformers")
 
-    def hyphened(word: str) -> str:
-        name, equals, value = word.partition("=")
-        return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
-    if len(words) > 1 and words[0] in ("eval", "resume") and words[1].startswith("--"):
-        own = verbs[words[0]]._option_string_actions
-        if hyphened(words[1]).partition("=")[0] not in own:  # its value would be taken for the subject
-            subject = "RUN" if words[0] == "resume" else "MODEL"
-            raise UserError(f"Put {subject} before the options: kilnlm {words[0]} {subject} {words[1]} ...")
-    arguments, rest = parser.parse_known_args([hyphened(word) for word in words] or ["--help"])
-    if arguments.verb is None:
-        parser.error("a command is missing")
-    if rest and arguments.verb not in _TAKE_KEYS:
-        known = verbs[arguments.verb]._option_string_actions
-        raise UserError(f"kilnlm {arguments.verb} does not take {rest[0]}.{did_you_mean(rest[0], known)}")
-    if arguments.verb in _TAKE_RECIPE:
-        arguments.recipe = rest.pop(0) if rest and not rest[0].startswith("-") else None
-    return arguments, rest
+def _add_report_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run's folder")
+    add("--to", metavar="PATH", help="(default: the run's report.html, or comparison.html)")
+
+
+def _add_cache_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("action", nargs="?", choices=("list", "clear"), default="list", help="(default: list)")
+    add("names", nargs="*", metavar="NAME", help="entries to clear (default: all that are not in use)")
+    add("--data.cache-dir", dest="folder", metavar="FOLDER", help="the cache, if it is not the default one")

@@ -1,10 +1,11 @@
-"""What holds for the built-in recipes alone: other names for their keys, and keys that give way to a user's."""
+"""Rules for the built-in recipes only: aliases for their keys, and keys that a user's keys make void."""
 
 from typing import Any
 
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 
+# The command-line flags of the published set-up, and the key that each one sets.
 _ALIASES = {
     "nanomind": {
         "data_path": "data.train",
@@ -35,27 +36,36 @@ _ALIASES = {
 
 
 def without_aliases(recipe: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """`keys`, with each of the recipe's aliases replaced by the key that it stands for."""
     aliases = _ALIASES.get(recipe, {})
-    result = {key: value for key, value in keys.items() if key not in aliases}
+    translated = {key: value for key, value in keys.items() if key not in aliases}
     for alias, key in aliases.items():
-        if alias in keys and key in keys:
+        if alias not in keys:
+            continue
+        if key in keys:
             raise UserError(f"--{alias} is another name for --{key}. Give only one of them.")
-        if alias in keys:
-            result[key] = keys[alias]
-    if "bf16" in keys and aliases:  # asks for bf16 where the device has it, which `auto` does
-        result["train.precision"] = "fp32" if str(keys["bf16"]).lower() in ("false", "0", "no") else "auto"
-    return result
+        translated[key] = _precision_for(keys[alias]) if alias == "bf16" else keys[alias]
+    return translated
 
 
-def given_way(recipe: str, own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _precision_for(bf16: object) -> str:
+    """`--bf16` asks for bf16 where the device has it, which is what `auto` does."""
+    return "fp32" if str(bf16).lower() in ("false", "0", "no") else "auto"
+
+
+def given_way(recipe: str, recipe_keys: dict[str, Any], user_keys: dict[str, Any]) -> dict[str, Any]:
     """The recipe's keys, less those that make sense only beside one that the user has replaced."""
-    dropped = ["data.val"] if "data.train" in given else []
-    if given.get("model.init_from"):
-        dropped += [key for key in own if key.startswith("model.")]
-        dropped += ["tokenizer"] if recipe == "apex-350m" else []
-    elif recipe == "apex-350m" and "tokenizer" not in given:
-        if "model.vocab_size" in given:  # the guess rested on the vocabulary
-            dropped.append("tokenizer")
+    dropped = set()
+    if "data.train" in user_keys:
+        dropped.add("data.val")
+    is_pretrained = bool(user_keys.get("model.init_from"))
+    if is_pretrained:
+        dropped.update(key for key in recipe_keys if key.startswith("model."))
+
+    # This recipe's tokenizer is a guess from its vocabulary size, so it goes when that does.
+    if recipe == "apex-350m" and "tokenizer" not in user_keys:
+        if is_pretrained or "model.vocab_size" in user_keys:
+            dropped.add("tokenizer")
         else:
             console.say("apex-350m's tokenizer is not known. Its vocabulary fits GPT-2's, so that is taken.")
-    return {key: value for key, value in own.items() if key not in dropped}
+    return {key: value for key, value in recipe_keys.items() if key not in dropped}

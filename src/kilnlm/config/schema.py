@@ -1,4 +1,4 @@
-"""The config tree. A key left at None or `auto` is derived from the data, the hardware and the model's size."""
+"""`Config` and its sections. A key left at None or `auto` is derived from the data, the hardware and the model."""
 
 from typing import Annotated, Any, Literal
 
@@ -14,12 +14,12 @@ from kilnlm.config.values import (
     Count,
     Duration,
     Fraction,
+    FractionUpToOne,
     Interval,
     PathText,
     Positive,
     Real,
     Section,
-    Share,
     Whole,
     comma_list,
 )
@@ -28,151 +28,176 @@ from kilnlm.runtime.errors import UserError
 FORMAT_VERSION = 1
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs", "budget")
 
-_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-AutoCount = Annotated[Count | None, BeforeValidator(lambda value: None if value == "auto" else value)]
-Precision = Annotated[
-    Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(lambda name: _PRECISIONS.get(str(name), name))
-]
+_MUTUALLY_EXCLUSIVE_KEYS = (LENGTH_KEYS, ("optim.warmup_steps", "optim.warmup_fraction"))
+_PRECISION_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def _auto_to_none(value: object) -> object:
+    return None if value == "auto" else value
+
+
+def _shorten_precision(name: object) -> object:
+    return _PRECISION_ALIASES.get(str(name), name)
+
+
+def _text_to_list(value: object) -> object:
+    """Unlike `comma_list`, this leaves the commas of a text alone."""
+    return [value] if isinstance(value, str) else value
+
+
+AutoCount = Annotated[Count | None, BeforeValidator(_auto_to_none)]
+Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_shorten_precision)]
+Trackers = Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(comma_list)]
+Prompts = Annotated[list[str], BeforeValidator(_text_to_list)]
 
 
 class TrainConfig(Section):
     seq_len: Count | None = None
-    """Tokens in a sequence."""
+    """The sequence (context) length, in tokens."""
     batch_size: Count | None = None
-    """Sequences in a step, over all ranks and micro batches."""
+    """The global batch size: sequences per optimiser step, over all ranks. A rank whose part of it is larger
+    than `micro_batch_size` uses gradient accumulation."""
     steps: Count | None = None
     """The length of the run, in optimiser steps."""
     tokens: Count | None = None
     """The length of the run, in tokens; rounded up to whole steps."""
     epochs: Positive | None = None
-    """The length of the run, in passes over the data. One pass, where no length is given."""
+    """The length of the run, in epochs. A run that is given no length takes one epoch."""
     context_warmup: Fraction | None = None
-    """The first share of the run, in which each row is cut into pieces that double in length up to `seq_len`."""
+    """Sequence-length warm-up: over this first fraction of the run, each sequence is split into shorter ones,
+    whose length doubles up to `seq_len`. The tokens per step stay the same. 0 for none."""
     counted_tokens: Whole | None = None
-    """For `llama` and `qwen3`: training tokens whose neighbours place the first embedding. 0 draws it."""
+    """Bigram initialisation, for `llama` and `qwen3`: initialise the embedding from bigram counts over this
+    many training tokens. 0 for random."""
     micro_batch_size: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
-    """Sequences that a rank computes at once. Found by a trial step; it never changes what a step sees."""
+    """Sequences per forward and backward pass on one rank. Gradient accumulation makes up the rest of
+    `batch_size`, so this changes memory and speed, but never the batch. By default a trial step finds it."""
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(default="auto", json_schema_extra=HARDWARE)
     """`auto` takes CUDA, else MPS, else the CPU."""
     precision: Precision = Field(default="auto", json_schema_extra=HARDWARE)
-    """Of compute; weights stay float32. `auto` takes bf16 where it is fast, and fp16 on older GPUs."""
+    """Mixed precision: the dtype of compute, while the weights and the optimiser state stay float32. `auto`
+    takes bf16 where it is fast, fp16 with loss scaling on older GPUs, and else fp32."""
     compile: bool | Literal["auto"] = Field(default="auto", json_schema_extra=HARDWARE)
-    """Compile each block. `auto` does so on a GPU when the run is long enough to repay it."""
+    """Apply `torch.compile` to each block. `auto` does so on a GPU when the run is long enough to repay it."""
     recompute: bool = Field(default=False, json_schema_extra=HARDWARE)
-    """Compute each block's activations again in the backward pass, to save memory."""
+    """Activation (gradient) checkpointing: recompute each block's activations in the backward pass. Less
+    memory, for about a third more compute."""
     parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = Field(default="auto", json_schema_extra=HARDWARE)
-    """How ranks share the model. `auto` shards only what does not fit."""
+    """The kind of data parallelism: `ddp` replicates the model, `fsdp` shards it over all ranks, and `hsdp`
+    shards it within groups of `shard_size` ranks. `auto` shards only a model that does not fit."""
     shard_size: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
-    """Ranks that share one copy of the model under `hsdp`. By default those of a node."""
+    """Under `hsdp`, the ranks over which one replica of the model is sharded. By default those of a node."""
     threads: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
-    """CPU threads of each rank. By default the cores are shared out."""
+    """CPU threads per rank. By default the cores are divided among a node's ranks."""
     timeout: Duration = Field(default="10m", json_schema_extra=FREE)
-    """How long ranks wait for one that is dead or stuck before the job ends."""
+    """The timeout of collectives: how long ranks wait for one that is dead or stuck before the job ends."""
     time_limit: Duration | None = Field(default=None, json_schema_extra=FREE)
     """Save and stop before this much time has passed since the command began. Slurm's limit is honoured too."""
     stop_at_step: Count | None = Field(default=None, json_schema_extra=FREE)
-    """Save and stop after this step, leaving the schedule as it is."""
+    """Save and stop after this step, leaving the learning-rate schedule as it is."""
 
 
 class OptimConfig(Section):
     name: Literal["muon", "adamw"] = "muon"
-    """`muon` trains the hidden matrices with Muon and the rest with AdamW."""
+    """The optimiser. `muon` trains the hidden matrices with Muon, and the other parameters with AdamW."""
     lr: Positive | None = None
     """The peak learning rate: under `muon`, that of the hidden matrices."""
     adam_lr: Positive | None = None
-    """Under `muon`, the peak learning rate of the embedding, the head and the gains."""
+    """Under `muon`, the peak learning rate of the embedding, the head and the norm weights."""
     momentum: Fraction | None = None
     """Muon's momentum."""
     ns_steps: Count | None = None
     """Newton-Schulz iterations that orthogonalise Muon's update."""
     betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(comma_list)] | None = None
-    """AdamW's two decay rates, such as `0.9,0.95`."""
+    """AdamW's beta1 and beta2, such as `0.9,0.95`."""
     eps: Positive = 1e-8
-    """Added to AdamW's denominator."""
+    """AdamW's epsilon."""
     weight_decay: Real | None = None
-    """Decoupled weight decay: under `muon`, that of the hidden matrices. Gains and biases never get any."""
+    """Decoupled weight decay: under `muon`, that of the hidden matrices. Norm weights and biases get none."""
     adam_weight_decay: Real | None = None
     """Under `muon`, the weight decay of the embedding and the head."""
-    average: Share | None = None
-    """The finished weights are a moving average over about this last share of the run. 0 takes the last step's."""
+    average: FractionUpToOne | None = None
+    """Weight EMA: the final weights are an exponential moving average whose time constant is this fraction of
+    the run. 0 takes the last step's weights."""
     clip: Real = 1.0
-    """The largest norm of the whole gradient. 0 does not clip."""
+    """Gradient clipping: the largest global L2 norm of the gradients. 0 does not clip."""
     schedule: Literal["wsd", "cosine", "linear", "constant", "onecycle"] = "wsd"
-    """What follows the warm-up. `wsd` holds the peak and then decays."""
+    """The learning-rate schedule after the warm-up. `wsd` (warmup-stable-decay) holds the peak, then decays."""
     warmup_steps: Whole | None = None
-    """Steps over which the learning rate rises to its peak."""
+    """The learning-rate warm-up: steps over which the rate rises to its peak."""
     warmup_fraction: Fraction | None = None
-    """The warm-up as a share of the run, where `warmup_steps` is not given."""
-    decay_fraction: Share = 0.8
-    """The last share of the run, over which `wsd` decays."""
+    """The warm-up as a fraction of the run, where `warmup_steps` is not given."""
+    decay_fraction: FractionUpToOne = 0.8
+    """The last fraction of the run, over which `wsd` decays (its cooldown)."""
     decay_power: Positive | None = None
-    """The shape of that decay: 1 is linear, and 0.5 stays high for longer, which suits `average`."""
-    final_lr_fraction: Share | None = None
-    """Where the decay ends, as a share of the peak: 0, or 1/250,000 for `onecycle`."""
+    """The exponent of that decay: 1 is linear, and 0.5 stays high for longer, which goes well with the EMA of
+    `average`."""
+    final_lr_fraction: FractionUpToOne | None = None
+    """The final learning rate, as a fraction of the peak. By default 0, or 1/250,000 for `onecycle`."""
 
 
 class CheckpointConfig(Section):
     every: Interval = "5m"
     """Steps, or a duration, between checkpoints."""
     keep: Count | Literal["all"] = 3
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints to keep, or `all`."""
     keep_best: bool = True
     """Also save and keep the checkpoint with the lowest validation loss."""
     export: Literal["last", "best"] | None = None
-    """The checkpoint that becomes `model/`. By default the last."""
+    """The checkpoint that becomes `model/`: the `last`, or the `best` by validation loss. By default the last."""
 
 
 class EvalConfig(Section):
     every: Interval | None = None
     """Steps, or a duration, between evaluations. By default they take a few percent of the run."""
     max_tokens: Count | None = None
-    """Validation tokens of each source that an evaluation scores, spread evenly over it."""
+    """The most validation tokens per source that an evaluation scores, spread evenly over the source."""
     by_distance: bool | None = None
-    """Also score accuracy by the distance of a copy. By default for `copy-paste` data alone."""
+    """Also score accuracy by the distance of a copy. By default for `copy-paste` data only."""
 
 
 class LogConfig(Section):
     every: Interval = 10
     """Steps, or a duration, between rows of `metrics.jsonl`."""
-    trackers: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(comma_list)] = Field(
-        default=[]
-    )
-    """`wandb`, `tensorboard` or both: where each row is sent too."""
-    prompts: Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = (
-        Field(default=[])
-    )
-    """Continued greedily at each evaluation, into `samples.jsonl`. By default, the start of the held-out text."""
+    trackers: Trackers = Field(default=[])
+    """Experiment trackers that also get each row: `wandb`, `tensorboard` or both."""
+    prompts: Prompts = Field(default=[])
+    """Prompts that each evaluation continues by greedy decoding, into `samples.jsonl`. By default the start
+    of the validation text."""
     sample_tokens: Count = 48
-    """The length of each such continuation."""
+    """The length of each such sample, in tokens."""
 
 
 class GuardConfig(Section):
     spike: Real = 1.0
-    """A loss this many nats above its running mean, and far outside its usual spread, is a spike. 0 looks for none."""
+    """Loss spike detection: a loss this many nats above its EMA, and far outside its usual variation, is a
+    spike. 0 turns detection off."""
     patience: Count = 10
-    """Spiking or non-finite steps in a row that cause a rollback."""
+    """Consecutive steps with a loss spike, or a NaN or infinite loss or gradient, that cause a rollback to
+    an earlier checkpoint."""
     rollbacks: Whole = 3
-    """Rollbacks that may be tried without getting past the trouble before the run stops."""
+    """How many rollbacks may fail to get past the same place before the run stops."""
 
 
 class Config(Section):
     """All that defines a run. Takes sections as dicts, or dotted keys: `Config(**{"train.steps": 100})`."""
 
     format_version: Count = Field(default=FORMAT_VERSION, json_schema_extra=FREE)
-    """The version of a stored config."""
+    """The format version of a stored config."""
     out: PathText | None = Field(default=None, json_schema_extra=FREE)
     """The run's folder. By default `runs/` and the name of the first source."""
     seed: Whole = 0
-    """Decides the first weights, the order of the data and dropout."""
+    """The random seed of the weight initialisation, the data order and dropout."""
     devices: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
-    """Local processes to start. By default one for each GPU, or one on a CPU."""
+    """Local ranks (processes) to start. By default one per GPU, or one on a CPU."""
     budget: Duration | None = None
     """The length of the run as wall-clock time, from the command's start to its exit: `90s`, `10m`, `8h`."""
     tokenizer: PathText | None = Field(default=None, json_schema_extra=CONTENT)
     """`bpe:N` (trained on the data), `bytes`, `byt5`, `bits`, a Hub name, a folder or a `tokenizer.json`.
-    By default `bpe:N`, with N to suit the amount of text."""
+    By default `bpe:N`, with the vocabulary size N chosen from the amount of text."""
     branch_from: PathText | None = None
-    """A run or a checkpoint to go on from with its full state; `--from` for short."""
+    """A run or a checkpoint to branch from, with its weights, optimiser state and position in the data;
+    `--from` for short."""
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
@@ -184,23 +209,13 @@ class Config(Section):
 
     def __init__(self, /, **values: Any) -> None:
         keys = flatten(values)
-        if (
-            str(keys.get("format_version", 1)).isdigit()
-            and int(keys.get("format_version", 1)) > FORMAT_VERSION
-        ):
-            raise UserError(
-                f"The config has format version {keys['format_version']}. Upgrade kilnlm to read it."
-            )
+        _check_format_version(keys)  # first, as a later version's keys would be reported as unknown
         try:
             super().__init__(**nest(keys))
         except ValidationError as error:
-            raise explain(error, known_keys(str(keys.get("model.arch", "llama")))) from None
-        lengths = [key for key in LENGTH_KEYS if keys.get(key) is not None]
-        # A stored config holds the steps beside the length that they were derived from.
-        if len(lengths) > 1 and not (
-            "format_version" in keys and lengths[0] == "train.steps" and len(lengths) == 2
-        ):
-            raise UserError(f"{' and '.join(lengths)} each set the length of the run. Give only one of them.")
+            arch = str(keys.get("model.arch", "llama"))
+            raise explain(error, known_keys(arch)) from None
+        _check_one_length(keys)
 
     def given(self) -> dict[str, Any]:
         """The keys that were set, as dotted keys with plain values."""
@@ -208,6 +223,7 @@ class Config(Section):
 
     def values(self) -> dict[str, Any]:
         """Every key, as dotted keys with plain values. A source shows only what was set on it."""
+        # A source that listed all its options would stop inheriting them from `data` when read back.
         sources = {key: value for key, value in self.given().items() if key in ("data.train", "data.val")}
         return flatten(self.model_dump(mode="json")) | sources
 
@@ -216,42 +232,60 @@ class Config(Section):
         return Config(**overlay(self.given(), keys))
 
 
+def _check_format_version(keys: dict[str, Any]) -> None:
+    version = str(keys.get("format_version", FORMAT_VERSION))
+    if version.isdigit() and int(version) > FORMAT_VERSION:
+        raise UserError(f"The config has format version {version}. Upgrade kilnlm to read it.")
+
+
+def _check_one_length(keys: dict[str, Any]) -> None:
+    lengths = [key for key in LENGTH_KEYS if keys.get(key) is not None]
+    # A stored config holds the steps beside the length that they were derived from.
+    is_stored = "format_version" in keys
+    allowed = 2 if is_stored and "train.steps" in lengths else 1
+    if len(lengths) > allowed:
+        raise UserError(f"{' and '.join(lengths)} each set the length of the run. Give only one of them.")
+
+
 def overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """`over` laid on `base`. A key also displaces those that say the same thing in another way."""
-    displaced: set[str] = set()
-    for rivals in (LENGTH_KEYS, ("optim.warmup_steps", "optim.warmup_fraction")):
-        if any(over.get(key) is not None and over[key] != base.get(key) for key in rivals):
-            displaced.update(rivals)
-    return {key: value for key, value in base.items() if key not in displaced} | over
+    """The dotted keys of `base`, overridden by `over`. A new `train.tokens` also drops `train.steps`, and so on."""
+    replaced: set[str] = set()
+    for group in _MUTUALLY_EXCLUSIVE_KEYS:
+        if any(over.get(key) is not None and over[key] != base.get(key) for key in group):
+            replaced.update(group)
+    kept = {key: value for key, value in base.items() if key not in replaced}
+    return kept | over
 
 
-def sections(arch: str) -> dict[str, list[type[Section]]]:
-    """The classes that define each section's keys; the top level is the section named ""."""
-    found: dict[str, list[type[Section]]] = {"": [Config]}
-    for name, field in Config.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            found[name] = [field.annotation]
-    found["model"] += [SHAPES[arch]] if arch in SHAPES else []
-    return found
+def section_classes() -> dict[str, type[Section]]:
+    """The class of each section of `Config`, by the section's name."""
+    return {
+        name: field.annotation
+        for name, field in Config.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+    }
 
 
 def known_keys(arch: str) -> list[str]:
-    by_section = sections(arch)
-    return [
-        f"{section}.{name}".lstrip(".")
-        for section, classes in by_section.items()
-        for name in (name for cls in classes for name in cls.model_fields)
-        if section or name not in by_section
-    ]
+    """Every dotted key of a config with this architecture."""
+    sections = section_classes()
+    keys = [name for name in Config.model_fields if name not in sections]
+    for section, cls in sections.items():
+        keys += [f"{section}.{name}" for name in cls.model_fields]
+        if section == "model" and arch in SHAPES:
+            keys += [f"model.{name}" for name in SHAPES[arch].model_fields]
+    return keys
 
 
 def kind_of(key: str) -> str:
-    """`identity`, `content`, `hardware` or `free`."""
-    cls: Any = Config
-    for part in key.split(".")[:2]:
-        if (field := getattr(cls, "model_fields", {}).get(part)) is None:
-            break
-        if field.json_schema_extra:
-            return field.json_schema_extra["kind"]
-        cls = field.annotation
+    """`identity`, `content`, `hardware` or `free`. The kind of a whole section holds for each of its keys."""
+    section, _, rest = key.partition(".")
+    fields = [Config.model_fields.get(section)]
+    section_class = section_classes().get(section)
+    if section_class is not None:
+        name = rest.partition(".")[0]
+        fields.append(section_class.model_fields.get(name))
+    for field in fields:
+        if field is not None and isinstance(field.json_schema_extra, dict):
+            return str(field.json_schema_extra["kind"])
     return "identity"

@@ -1,4 +1,4 @@
-"""Values as people type them (3e-4, 20B, 152_587, 10m), and the base of every config section."""
+"""The base class of every config section, and value types that parse what people type: 3e-4, 20B, 1%, 10m."""
 
 import os
 import re
@@ -7,85 +7,109 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-# A key is part of the run's identity, which a resume may not change, unless it is marked as one of these.
-HARDWARE: dict[str, Any] = {"kind": "hardware"}
-FREE: dict[str, Any] = {"kind": "free"}
-CONTENT: dict[str, Any] = {"kind": "content"}  # identity, but judged by what it points to and not by its name
+# A key's kind, given as its `json_schema_extra`, says what a resume does with it. A key with none of these
+# is part of the run's identity, and may not change.
+HARDWARE: dict[str, Any] = {"kind": "hardware"}  # may change, and is chosen again on other hardware
+FREE: dict[str, Any] = {"kind": "free"}  # may change
+CONTENT: dict[str, Any] = {"kind": "content"}  # the path may change, but not what it holds
 
-_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*(sec|min|s|m|h|d)\s*")
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_MULTIPLIERS = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_MAX_EXPONENT = 18  # keeps a typo such as 1e999999 from being expanded into an integer
+_THOUSANDS_SEPARATED = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_SECONDS_PER_UNIT = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(sec|min|s|m|h|d)\s*")
 
 
 class Section(BaseModel):
+    """A group of keys. The docstring under a key is its description in `kilnlm keys`."""
+
     model_config = ConfigDict(
         extra="forbid",
         use_attribute_docstrings=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
-        defer_build=True,
-        protected_namespaces=(),
+        defer_build=True,  # a command builds only the validators that it uses
+        protected_namespaces=(),  # allows keys that start with `model_`
     )
 
 
-def _number(value: Any) -> Decimal:
+# The messages of these parsers complete the sentence "KEY is VALUE, but ...".
+
+
+def _parse_decimal(value: object) -> Decimal:
+    """Through Decimal and not float, so that a count above 2^53 stays exact."""
     text = str(value).strip().lower().replace("_", "")
-    if _THOUSANDS.fullmatch(text):
+    if _THOUSANDS_SEPARATED.fullmatch(text):
         text = text.replace(",", "")
-    multiple = _MULTIPLES.get(text[-1:], 1)
+    multiplier = 1
+    if text[-1:] in _MULTIPLIERS:
+        multiplier = _MULTIPLIERS[text[-1]]
+        text = text[:-1]
     try:
-        number = Decimal(text[:-1] if multiple > 1 else text)
+        number = Decimal(text)
     except InvalidOperation:
         number = Decimal("nan")
-    if not number.is_finite() or number.adjusted() > 18:
+    if not number.is_finite() or number.adjusted() > _MAX_EXPONENT:
         raise ValueError("should be a number below 1e19, such as 512, 3e-4, 1e6 or 20B")
-    return number * multiple
+    return number * multiplier
 
 
-def parse_count(value: Any) -> int:
-    number = _number(value)
+def parse_count(value: object) -> int:
+    number = _parse_decimal(value)
     if number != number.to_integral_value():
         raise ValueError("should be a whole number")
     return int(number)
 
 
-def parse_real(value: Any) -> float:
+def parse_real(value: object) -> float:
     if isinstance(value, str) and value.strip().endswith("%"):
-        return float(_number(value.strip()[:-1]) / 100)
-    return float(_number(value))
+        percent = _parse_decimal(value.strip().removesuffix("%"))
+        return float(percent / 100)
+    return float(_parse_decimal(value))
 
 
-def seconds(span: str) -> float:
+def seconds(duration: str) -> float:
     """The length of a duration such as 90s, 10m or 1h30m."""
-    text = span.strip().lower()
-    parts = _SPAN.findall(text)
-    total = sum(float(number) * _SECONDS[unit] for number, unit in parts)
-    if _SPAN.sub("", text) or total <= 0:
+    text = duration.strip().lower()
+    total = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in _DURATION_PART.findall(text))
+    unparsed = _DURATION_PART.sub("", text)
+    if unparsed or total <= 0:
         raise ValueError("should be a duration with its unit, such as 90s, 10m, 1h30m or 2d")
     return total
 
 
-def _duration(value: Any) -> str:
-    seconds(str(value))
-    return str(value).strip()
+def _check_duration(value: object) -> str:
+    """A duration stays text, so that a stored config shows it as it was typed."""
+    text = str(value).strip()
+    seconds(text)
+    return text
 
 
-def _interval(value: Any) -> int | str:
-    if _SPAN.match(str(value).strip().lower()):
-        return _duration(value)
+def _parse_interval(value: object) -> int | str:
+    """A number of steps, or a duration. `10m` is ten minutes here, and not ten million steps."""
+    if _DURATION_PART.match(str(value).strip().lower()):
+        return _check_duration(value)
     try:
-        if (steps := parse_count(value)) > 0:
-            return steps
+        steps = parse_count(value)
     except ValueError:
-        pass
-    raise ValueError("should be a number of steps from 1 up, or a duration such as 10m")
+        steps = 0
+    if steps <= 0:
+        raise ValueError("should be a number of steps from 1 up, or a duration such as 10m")
+    return steps
 
 
 def comma_list(value: Any) -> Any:
+    """`a,b` or `[a, b]` as a list, and a lone number as a list of one. Anything else is left to pydantic."""
     if isinstance(value, str):
-        return [part.strip() for part in value.strip("[]() ").split(",") if part.strip()]
-    return [value] if isinstance(value, int | float) else value
+        parts = [part.strip() for part in value.strip("[]() ").split(",")]
+        return [part for part in parts if part]
+    if isinstance(value, int | float):
+        return [value]
+    return value
+
+
+def _path_to_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 Whole = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
@@ -93,9 +117,7 @@ Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
 Real = Annotated[float, BeforeValidator(parse_real), Field(ge=0)]
 Positive = Annotated[float, BeforeValidator(parse_real), Field(gt=0)]
 Fraction = Annotated[float, BeforeValidator(parse_real), Field(ge=0, lt=1)]
-Share = Annotated[float, BeforeValidator(parse_real), Field(ge=0, le=1)]
-Duration = Annotated[str, BeforeValidator(_duration)]
-Interval = Annotated[int | str, BeforeValidator(_interval)]
-PathText = Annotated[
-    str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
-]
+FractionUpToOne = Annotated[float, BeforeValidator(parse_real), Field(ge=0, le=1)]
+Duration = Annotated[str, BeforeValidator(_check_duration)]
+Interval = Annotated[int | str, BeforeValidator(_parse_interval)]
+PathText = Annotated[str, BeforeValidator(_path_to_text)]

@@ -7,71 +7,94 @@ from typing import Any
 
 import yaml
 
-from kilnlm.config.keys import canonical, flatten, nest
+from kilnlm.config.keys import flatten, nest
 from kilnlm.config.schema import FORMAT_VERSION, Config
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.files import write_text
 
+# Far beyond any real config. They stop a data file that was given by mistake, and aliases that expand without end.
 MAX_BYTES = 4_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
+_CURLY_QUOTES = (("\u201c", "\u201d"), ("\u2018", "\u2019"))
+_NO_BREAK_SPACE = "\xa0"
+_MERGE_KEY = "<<"
 
-class _Reader:
-    """Keeps scalars as text for the config's own types to parse: YAML would read `010` as 8 and `no` as False."""
+
+class _NodeConverter:
+    """Turns YAML nodes into dicts, lists and text, for the config's own types to parse.
+
+    `yaml.safe_load` would read `010` as 8 and `no` as False, and let the last of two equal keys win in silence.
+    """
 
     def __init__(self, origin: str) -> None:
-        self.origin, self.values = origin, 0
+        self.origin = origin
+        self.value_count = 0
 
-    def refuse(self, node: yaml.Node, why: str) -> UserError:
-        return UserError(f"{self.origin}, line {node.start_mark.line + 1}: {why}")
-
-    def read(self, node: yaml.Node, depth: int = 0) -> Any:
-        self.values += 1
-        if depth > MAX_DEPTH or self.values > MAX_VALUES:
-            raise self.refuse(
+    def convert(self, node: yaml.Node, depth: int = 0) -> Any:
+        self.value_count += 1
+        if depth > MAX_DEPTH or self.value_count > MAX_VALUES:
+            raise self._error_at(
                 node, f"a config may nest {MAX_DEPTH} deep and hold {MAX_VALUES} values. Shorten it."
             )
         if isinstance(node, yaml.ScalarNode):
-            if node.tag.endswith(":null"):
-                return None
-            curly = node.style is None and node.value[:1] + node.value[-1:] in (
-                "\u201c\u201d",
-                "\u2018\u2019",
-            )
-            return node.value[1:-1] if curly else node.value
+            return self._convert_scalar(node)
         if isinstance(node, yaml.SequenceNode):
-            return [self.read(item, depth + 1) for item in node.value]
+            return [self.convert(item, depth + 1) for item in node.value]
+        return self._convert_mapping(node, depth)
+
+    def _convert_scalar(self, node: yaml.ScalarNode) -> str | None:
+        if node.tag.endswith(":null"):
+            return None
+        text: str = node.value
+        is_unquoted = node.style is None
+        if is_unquoted and (text[:1], text[-1:]) in _CURLY_QUOTES:  # a word processor's quotes
+            return text[1:-1]
+        return text
+
+    def _convert_mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
-        for key, item in node.value:
-            name, value = str(self.read(key, depth + 1)).replace("-", "_"), self.read(item, depth + 1)
-            if name == "<<" and isinstance(value, dict):
+        for key_node, value_node in node.value:
+            name = str(self.convert(key_node, depth + 1)).replace("-", "_")
+            value = self.convert(value_node, depth + 1)
+            if name == _MERGE_KEY and isinstance(value, dict):
                 merged |= value
             elif name in own:
-                raise self.refuse(key, f"{name} is set twice. Keep one.")
+                raise self._error_at(key_node, f"{name} is set twice. Keep one.")
             else:
                 own[name] = value
         return merged | own
 
+    def _error_at(self, node: yaml.Node, problem: str) -> UserError:
+        return UserError(f"{self.origin}, line {node.start_mark.line + 1}: {problem}")
+
 
 def parse_yaml(text: str, origin: str) -> Any:
+    """One YAML document, with its scalars left as text. `origin` names the file or the option in messages."""
     try:
-        documents = [_Reader(origin).read(node) for node in yaml.compose_all(text, yaml.SafeLoader)]
+        documents = [_NodeConverter(origin).convert(node) for node in yaml.compose_all(text, yaml.SafeLoader)]
     except RecursionError:
         raise UserError(f"{origin} nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or getattr(error, "reason", "not YAML")
-        mend = "Indent with spaces, not tabs." if "'\\t'" in problem else "Mend the YAML."
-        raise UserError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}. {mend}") from None
+        raise _explain_syntax_error(error, origin) from None
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
         raise UserError(f"{origin} holds {len(documents)} YAML documents. Remove the --- between them.")
     return documents[0] if documents else None
 
 
-def _decoded(path: Path) -> str:
+def _explain_syntax_error(error: yaml.YAMLError, origin: str) -> UserError:
+    # The parser's errors have a `problem` and its place; that for a forbidden character has a `reason`.
+    problem = getattr(error, "problem", None) or getattr(error, "reason", "not YAML")
+    mark = getattr(error, "problem_mark", None)
+    place = f"{origin}, line {mark.line + 1}" if mark else origin
+    advice = "Indent with spaces, not tabs." if repr("\t") in problem else "Fix the YAML."
+    return UserError(f"{place}: {problem}. {advice}")
+
+
+def _read_config_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -80,51 +103,64 @@ def _decoded(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path} is too large for a config (over {MAX_BYTES} bytes). Data goes after --data.")
     try:
+        # YAML allows UTF-8, -16 and -32, as JSON does. PyYAML's own decoding lacks UTF-32, and needs a BOM.
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
 
 
+def _tidy_whitespace(text: str) -> str:
+    """Text pasted from a web page brings no-break spaces, and editors leave tabs at the ends of lines."""
+    lines = text.replace(_NO_BREAK_SPACE, " ").split("\n")
+    return "\n".join(line.rstrip() for line in lines)
+
+
 def recipes() -> dict[str, str]:
     """The text of each built-in recipe, by name."""
-    files = sorted(resources.files("kilnlm.config").joinpath("recipes").iterdir(), key=lambda file: file.name)
+    folder = resources.files("kilnlm.config").joinpath("recipes")
     return {
         file.name.removesuffix(".yaml"): file.read_text("utf-8")
-        for file in files
+        for file in sorted(folder.iterdir(), key=lambda file: file.name)
         if file.name.endswith(".yaml")
     }
 
 
 def is_built_in(recipe: object) -> bool:
+    """Whether this names a built-in recipe. A file of the same name comes first."""
     return isinstance(recipe, str) and not Path(recipe).is_file() and recipe in recipes()
 
 
 def read_keys(recipe: str | Path) -> dict[str, Any]:
-    """The dotted keys of a built-in recipe or a YAML file."""
+    """The dotted keys of a YAML file or a built-in recipe."""
+    name = str(recipe)
     path = Path(recipe).expanduser()
-    if path.exists() and not path.is_dir():
-        text = _decoded(path)
-    elif (text := recipes().get(str(recipe), "")) == "":
+    if path.exists() and not path.is_dir():  # `is_file` would refuse a pipe
+        text = _read_config_text(path)
+    elif name in recipes():
+        text = recipes()[name]
+    else:
         raise UserError(
-            f"{recipe} is neither a YAML file nor a built-in recipe.{did_you_mean(str(recipe), recipes())} "
+            f"{name} is neither a YAML file nor a built-in recipe.{did_you_mean(name, recipes())} "
             "Data goes after --data, and `kilnlm resume` takes a run's folder."
         )
-    # Text pasted from a page brings no-break spaces, and editors leave tabs at the ends of lines.
-    tree = parse_yaml("\n".join(line.rstrip() for line in text.replace("\xa0", " ").split("\n")), str(recipe))
+    tree = parse_yaml(_tidy_whitespace(text), name)
     if not isinstance(tree, dict):
-        raise UserError(f"{recipe} holds no keys. A config has lines like `seed: 1`; data goes after --data.")
-    return {canonical(key): value for key, value in flatten(tree).items()}
+        raise UserError(f"{name} holds no keys. A config has lines like `seed: 1`; data goes after --data.")
+    return flatten(tree)
 
 
 def as_yaml(tree: dict[str, Any]) -> str:
-    """Unusual spaces and line ends are escaped, as reading would tidy them away."""
+    """YAML that `read_keys` reads back exactly."""
     text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-    return text if text.replace("\n", "").isprintable() else yaml.safe_dump(tree, sort_keys=False)
+    if text.replace("\n", "").isprintable():
+        return text
+    # Reading would tidy unusual spaces and line ends away, so escape all that is not ASCII.
+    return yaml.safe_dump(tree, sort_keys=False)
 
 
 def write_config(path: Path, config: Config) -> None:
-    values = config.values() | {"format_version": FORMAT_VERSION}
-    order = {key: index for index, key in enumerate(Config.model_fields)}
-    tree = dict(sorted(nest(values).items(), key=lambda item: order[item[0]]))
-    write_text(path, as_yaml(tree))
+    """Write every key, with the sections in the order of `Config`."""
+    tree = nest(config.values() | {"format_version": FORMAT_VERSION})
+    ordered = {name: tree[name] for name in Config.model_fields if name in tree}
+    write_text(path, as_yaml(ordered))

@@ -1,1 +1,1 @@
-"""Errors, atomic files, the console, devices and ranks."""
+"""What every other package builds on: errors, atomic files, the console, devices and ranks."""

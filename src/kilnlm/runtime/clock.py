@@ -1,15 +1,18 @@
-"""When the command began, for limits that count from there."""
+"""The time since the command began, which `budget` and `train.time_limit` count from."""
 
 import os
 import time
 
-STARTED = "KILNLM_STARTED"
+STARTED_VARIABLE = "KILNLM_STARTED"
+"""The command's start in Unix time. The command line sets it, and the launcher passes it on to its ranks."""
+
 _started = time.time()
 
 
-def start(at: float | None = None) -> None:
+def start() -> None:
+    """Count from now, unless the command line or the launcher has given an earlier start."""
     global _started
-    _started = float(os.environ.get(STARTED) or at or time.time())
+    _started = float(os.environ.get(STARTED_VARIABLE) or time.time())
 
 
 def started() -> float:

@@ -1,14 +1,22 @@
-"""Progress and notices, on stderr. Of several ranks, only the first speaks."""
+"""Notices and progress on stderr, and numbers formatted for people. All ranks but rank 0 are muted."""
 
 import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_PLAIN_LINE_SECONDS = 10.0
+# Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_COUNT_UNITS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
+_BYTE_UNITS = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
+_ROUNDS_UP_TO_ONE = 0.9995  # at three significant digits, so that 999,600 is 1M and not 1e+03k
+
+_FIRST_PROGRESS_LINE_SECONDS = 2.0
+_PROGRESS_LINE_INTERVAL_SECONDS = 10.0
+
 _muted = False
 
 
@@ -18,8 +26,8 @@ def mute(muted: bool) -> None:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a user's text cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+    """Escape control characters, so that a user's text cannot drive the terminal."""
+    return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
 def say(text: str) -> None:
@@ -33,26 +41,32 @@ def warn(text: str) -> None:
 
 def count(number: float) -> str:
     """1234567 as 1.23M."""
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= size * 0.9995:
-            return f"{number / size:.3g}{suffix}"
+    for unit, suffix in _COUNT_UNITS:
+        if number >= unit * _ROUNDS_UP_TO_ONE:
+            return f"{number / unit:.3g}{suffix}"
     return f"{number:.3g}"
 
 
 def size(number: float) -> str:
-    """A number of bytes, in decimal units."""
-    for unit, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if number >= unit * 0.9995:
+    """A number of bytes, in decimal units: 1234567 as 1.23 MB."""
+    for unit, suffix in _BYTE_UNITS:
+        if number >= unit * _ROUNDS_UP_TO_ONE:
             return f"{number / unit:.3g} {suffix}"
     return f"{number:.0f} B"
 
 
 def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
+    """In the two largest units: 3725 as 1h 02m."""
+    minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    if hours >= 48:
-        return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+    days = hours // 24
+    if days >= 2:
+        return f"{days}d {hours % 24}h"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    if minutes:
+        return f"{minutes}m {seconds:02}s"
+    return f"{seconds}s"
 
 
 def format_choice(key: str, value: object, reason: str) -> str:
@@ -77,59 +91,79 @@ def _format_value(value: object) -> str:
 
 class Progress(Protocol):
     def __call__(self, fraction: float | None, detail: str) -> None:
-        """Show the share done (None where the total is unknown) and a few words."""
+        """Show the fraction done (None where the total is unknown) and a few words."""
+
+
+def progress(label: str) -> AbstractContextManager[Progress]:
+    """A progress bar on a terminal; in a log, a plain line now and then."""
+    if sys.stderr.isatty() and not _muted:
+        return _progress_bar(label)
+    return _progress_lines(label)
 
 
 class _TimeLeft:
-    """Extrapolates from the first report, which for a resumed task is not at zero."""
+    """The ETA, extrapolated from the first report, which for a resumed task is not at zero."""
 
     def __init__(self) -> None:
-        self.first: tuple[float, float] | None = None
+        self.first_time: float | None = None
+        self.first_fraction = 0.0
 
-    def __call__(self, fraction: float | None) -> str:
+    def format(self, fraction: float | None) -> str:
         if fraction is None or fraction >= 1:
             return ""
         now = time.monotonic()
-        began, start = self.first = self.first or (now, fraction)
-        if fraction <= start:
+        if self.first_time is None:
+            self.first_time = now
+            self.first_fraction = fraction
+        done = fraction - self.first_fraction
+        if done <= 0:
             return ""
-        return f"  {duration((now - began) * (1 - fraction) / (fraction - start))} left"
+        seconds_left = (now - self.first_time) * (1 - fraction) / done
+        return f"  {duration(seconds_left)} left"
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Progress]:
-    """A bar on a terminal; elsewhere a plain line now and then, and the last one."""
-    left = _TimeLeft()
-    if sys.stderr.isatty() and not _muted:
-        from rich.console import Console
-        from rich.progress import BarColumn, TaskProgressColumn, TextColumn
-        from rich.progress import Progress as Bar
+def _progress_bar(label: str) -> Iterator[Progress]:
+    import rich.console
+    import rich.progress
 
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=12),
-            TaskProgressColumn(),
-            TextColumn("{task.fields[detail]}", markup=False),
-        )
-        with Bar(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False) as bar:
-            task = bar.add_task(printable(label), total=None, detail="")
-            yield lambda fraction, detail: bar.update(
-                task,
-                total=None if fraction is None else 1,
-                completed=fraction or 0,
-                detail=printable(detail) + left(fraction),
-            )
-        return
+    bar = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(bar_width=12),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TextColumn("{task.fields[detail]}", markup=False),
+        console=rich.console.Console(stderr=True),
+        refresh_per_second=2,
+        redirect_stdout=False,  # results must not be moved to stderr
+    )
+    time_left = _TimeLeft()
+    with bar:
+        task = bar.add_task(printable(label), total=None, detail="")
 
-    due, unsaid = time.monotonic() + 2, ""
+        def show(fraction: float | None, detail: str) -> None:
+            total = None if fraction is None else 1
+            detail = printable(detail) + time_left.format(fraction)
+            bar.update(task, total=total, completed=fraction or 0, detail=detail)
+
+        yield show
+
+
+@contextmanager
+def _progress_lines(label: str) -> Iterator[Progress]:
+    """The last report is always printed, however short the task."""
+    time_left = _TimeLeft()
+    next_line_at = time.monotonic() + _FIRST_PROGRESS_LINE_SECONDS
+    pending_line = ""
 
     def show(fraction: float | None, detail: str) -> None:
-        nonlocal due, unsaid
-        unsaid = f"{label}{'' if fraction is None else f' {fraction:4.0%}'}  {detail}{left(fraction)}"
-        if time.monotonic() >= due:
-            say(unsaid)
-            due, unsaid = time.monotonic() + _PLAIN_LINE_SECONDS, ""
+        nonlocal next_line_at, pending_line
+        percent = "" if fraction is None else f" {fraction:4.0%}"
+        pending_line = f"{label}{percent}  {detail}{time_left.format(fraction)}"
+        if time.monotonic() >= next_line_at:
+            say(pending_line)
+            pending_line = ""
+            next_line_at = time.monotonic() + _PROGRESS_LINE_INTERVAL_SECONDS
 
     yield show
-    if unsaid:
-        say(unsaid)
+    if pending_line:
+        say(pending_line)

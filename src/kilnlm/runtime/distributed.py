@@ -1,4 +1,4 @@
-"""The ranks of a job, and the few things that they do together. One process is a world of one."""
+"""The process group of a job, and its collectives. A single process is a world of size 1, and needs no group."""
 
 import os
 import re
@@ -14,24 +14,32 @@ from torch import Tensor
 
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError, Stopped, UserError, first_line
-from kilnlm.runtime.launch import Placement
+from kilnlm.runtime.launch import LOST_CONTACT, Placement
 
 T = TypeVar("T")
+
+# gloo reports a dead or stuck peer as a plain RuntimeError.
 _LOST_PEER = re.compile(r"gloo|nccl|Timed out waiting|Connection (closed|reset) by peer", re.IGNORECASE)
+# Ranks may start far apart, however short the timeout of a collective is.
+_MIN_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's device and rank, and the collectives over all ranks."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
     local_size: int = 1
+    """The number of ranks on this node."""
 
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -45,7 +53,7 @@ class World:
         return values
 
     def on_rank_zero(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0 alone. Every rank gets its result, or its error."""
+        """Run `action` on rank 0 only. Every rank gets its result, or its error."""
         outcome: list[Any] = [None]
         if self.is_rank_zero:
             try:
@@ -54,66 +62,76 @@ class World:
                 outcome[0] = error
         if self.size > 1:
             dist.broadcast_object_list(outcome)
-        if isinstance(outcome[0], KilnError):
-            raise outcome[0]
-        return outcome[0]
-
-
-def _device(kind: str, placement: Placement) -> torch.device:
-    if kind == "mps" and placement.size > 1:
-        raise UserError("MPS serves one process. Use --devices 1, or --train.device cpu.")
-    if kind != "cuda":
-        return torch.device(kind)
-    visible = torch.cuda.device_count()
-    bound = visible == 1 and "SLURM_PROCID" in os.environ  # Slurm can show each task only its own GPU
-    if placement.local_size > visible and not bound:
-        raise UserError(
-            f"{placement.local_size} ranks were started here for {visible} GPUs. Lower --devices."
-        )
-    device = torch.device("cuda", 0 if bound else placement.local_rank)
-    torch.cuda.set_device(device)
-    return device
+        (result,) = outcome
+        if isinstance(result, KilnError):
+            raise result
+        return result
 
 
 @contextmanager
-def join(kind: str, placement: Placement, timeout: float) -> Iterator[World]:
-    """Meet the other ranks, if there are any. Losing one of them becomes a plain message."""
-    device = _device(kind, placement)
+def join(device_type: str, placement: Placement, timeout: float) -> Iterator[World]:
+    """Set up the process group, if there are other ranks. Losing one of them becomes a plain message.
+
+    `timeout` is that of each collective, in seconds.
+    """
+    device = _select_device(device_type, placement)
     if placement.size == 1:
         yield World(device)
         return
     console.mute(placement.rank > 0)
-    wait = timedelta(seconds=timeout)
     try:
-        # Ranks may start far apart, however short the limit on a collective is.
-        meeting = dist.rendezvous(
-            placement.address, placement.rank, placement.size, timeout=max(wait, timedelta(minutes=5))
-        )
-        # torchrun keeps its store across restarts, with the dead workers' addresses in it.
-        store = dist.PrefixStore(
-            f"kilnlm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", next(meeting)[0]
-        )
-        store.set(f"here/{placement.rank}", "")
-        store.wait([f"here/{rank}" for rank in range(placement.size)])
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo",
-            store=store,
-            rank=placement.rank,
-            world_size=placement.size,
-            timeout=wait,
-            device_id=device if kind == "cuda" else None,
-        )
+        _init_process_group(device, placement, timedelta(seconds=timeout))
         yield World(device, placement.rank, placement.size, placement.local_size)
         dist.destroy_process_group()
-    except (
-        Stopped
-    ):  # all ranks leave together; after any other error, closing might wait for one that is gone
+    except Stopped:
+        # All ranks stop together. After any other error, destroying the group might wait for a rank that is gone.
         dist.destroy_process_group()
         raise
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and not _LOST_PEER.search(str(error)):
             raise
         raise KilnError(
-            f"Rank {placement.rank} lost contact with another rank, which died or gave no answer for "
+            f"Rank {placement.rank} {LOST_CONTACT} with another rank, which died or gave no answer for "
             f"{console.duration(timeout)} (train.timeout): {first_line(error)}. The same command resumes the run."
         ) from None
+
+
+def _select_device(device_type: str, placement: Placement) -> torch.device:
+    if device_type == "mps" and placement.size > 1:
+        raise UserError("MPS supports only one process. Use --devices 1, or --train.device cpu.")
+    if device_type != "cuda":
+        return torch.device(device_type)
+    visible_gpus = torch.cuda.device_count()
+    if visible_gpus == 1 and "SLURM_PROCID" in os.environ:  # Slurm can show each task only its own GPU
+        index = 0
+    elif placement.local_size <= visible_gpus:
+        index = placement.local_rank
+    else:
+        raise UserError(
+            f"{placement.local_size} ranks were started here for {visible_gpus} GPUs. Lower --devices."
+        )
+    device = torch.device("cuda", index)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _init_process_group(device: torch.device, placement: Placement, timeout: timedelta) -> None:
+    rendezvous = dist.rendezvous(
+        placement.address, placement.rank, placement.size, timeout=max(timeout, _MIN_RENDEZVOUS_TIMEOUT)
+    )
+    shared_store, _, _ = next(rendezvous)
+    # torchrun keeps its store across restarts, with the dead workers' addresses in it.
+    restart_count = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"kilnlm/{restart_count}", shared_store)
+    # A barrier under the rendezvous's timeout, as the process group would wait only for the shorter one.
+    store.set(f"here/{placement.rank}", "")
+    store.wait([f"here/{rank}" for rank in range(placement.size)])
+    is_cuda = device.type == "cuda"
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if is_cuda else "gloo",
+        store=store,
+        rank=placement.rank,
+        world_size=placement.size,
+        timeout=timeout,
+        device_id=device if is_cuda else None,
+    )

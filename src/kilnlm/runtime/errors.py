@@ -5,9 +5,12 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+_MIN_SIMILARITY = 0.5  # of a word to a suggestion, on difflib's scale from 0 to 1
+_MAX_QUOTED_CHARS = 300
+
 
 class KilnError(Exception):
-    """A failure that kilnlm can explain: what happened, where, and how to mend it."""
+    """A failure that kilnlm can explain: what happened, where, and how to fix it."""
 
     exit_status = 1
 
@@ -25,15 +28,17 @@ class Stopped(KilnError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    """A sentence to append to a message, which names the nearest known word; empty where none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=_MIN_SIMILARITY)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote inside our own message."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:_MAX_QUOTED_CHARS].rstrip(".")
 
 
 def require(module: str, purpose: str) -> ModuleType:
@@ -42,7 +47,7 @@ def require(module: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         package = module.partition(".")[0]
-        if error.name != package:
+        if error.name != package:  # it is installed, and something that it imports is not
             raise
         raise UserError(
             f"{purpose} needs the {package} package. Install it with: pip install {package.replace('_', '-')}"

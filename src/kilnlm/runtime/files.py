@@ -1,4 +1,4 @@
-"""Files that are whole or absent: write beside, flush, rename."""
+"""Atomic writes: a file or folder is written under a temporary name, fsynced and renamed, so it is whole or absent."""
 
 import json
 import os
@@ -14,11 +14,14 @@ import xxhash
 from kilnlm.runtime.errors import UserError, first_line
 
 UNFINISHED = ".unfinished"
+"""The suffix of every temporary name."""
+
+_CHECKSUM_BLOCK_BYTES = 4 * 2**20
 
 
 def flush(path: Path) -> None:
-    """Push a file, or a folder's list of names, to the disk."""
-    if os.name == "nt":
+    """fsync a file, or a folder's list of names."""
+    if os.name == "nt":  # Windows cannot open a folder, or sync a file that is open for reading only
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -27,55 +30,57 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _beside(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
+    """In the same folder, as a rename is atomic only within one file system."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{UNFINISHED}")
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield the place of a file that takes the name `path` only if the block succeeds."""
-    draft = _beside(path)
+    """Yield a temporary path for a file, which takes the name `path` only if the block succeeds."""
+    temporary = _temporary_path(path)
     try:
-        yield draft
-        flush(draft)
-        draft.replace(path)
+        yield temporary
+        flush(temporary)
+        temporary.replace(path)
         flush(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    with atomic_path(path) as draft, draft.open("wb") as file:
+    """Yield an open file, which takes the name `path` only if the block succeeds."""
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
         yield file
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a folder that replaces `path` only if the block succeeds."""
-    draft = _beside(path)
-    draft.mkdir(parents=True)
+    temporary = _temporary_path(path)
+    temporary.mkdir(parents=True)
     try:
-        yield draft
-        for file in draft.iterdir():
+        yield temporary
+        for file in temporary.iterdir():
             flush(file)
-        publish_folder(draft, path)
+        publish_folder(temporary, path)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
-def publish_folder(draft: Path, path: Path) -> None:
-    """Give a finished folder its name."""
-    flush(draft)
+def publish_folder(temporary: Path, path: Path) -> None:
+    """Rename a finished folder to `path`, replacing what is there. Its files must have been flushed."""
+    flush(temporary)
     remove_folder(path)
-    draft.rename(path)
+    temporary.rename(path)
     flush(path.parent)
 
 
 def remove_folder(path: Path) -> None:
     """Rename first, so that a kill never leaves half a folder under its real name."""
     if path.exists():
-        shutil.rmtree(path.rename(_beside(path)), ignore_errors=True)
+        shutil.rmtree(path.rename(_temporary_path(path)), ignore_errors=True)
 
 
 def sweep_unfinished(folder: Path) -> None:
@@ -103,18 +108,19 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {first_line(error)}. Mend or replace the file.") from None
+        raise UserError(f"{path} is not valid JSON: {first_line(error)}. Fix or replace the file.") from None
     if not isinstance(value, dict):
-        raise UserError(f"{path} should hold one JSON object. Mend or replace the file.")
+        raise UserError(f"{path} should hold one JSON object. Fix or replace the file.")
     return value
 
 
 def checksum(content: Path | bytes) -> str:
+    """XXH3-128, which detects damage. It is no defence against tampering."""
     if isinstance(content, bytes):
         return xxhash.xxh3_128_hexdigest(content)
     digest = xxhash.xxh3_128()
     with content.open("rb") as file:
-        while block := file.read(1 << 22):
+        while block := file.read(_CHECKSUM_BLOCK_BYTES):
             digest.update(block)
     return digest.hexdigest()
 

@@ -1,5 +1,10 @@
-"""Where this process stands in a job, and starting a job's local ranks."""
+"""How ranks are started: by torchrun, by Slurm's srun, or by kilnlm's own launcher for `--devices N`.
 
+The launcher and its ranks talk through a temporary folder, the mailbox. It holds the config, the file store for the
+rendezvous, a `stop` file once the launcher has had a signal, and each failed rank's message, named after the rank.
+"""
+
+import math
 import os
 import re
 import signal
@@ -13,130 +18,193 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kilnlm.runtime import clock
+from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.signals import StopRequest, stop_requests
 
-_MAILBOX = "KILNLM_LAUNCH"
+LOST_CONTACT = "lost contact"
+"""The words that mark a rank's error as a consequence of another rank's."""
+
+_MAILBOX_VARIABLE = "KILNLM_LAUNCH"
+_STOP_FILE = "stop"
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 1  # after one rank fails, for the others to report their errors, which may be the cause
+
+# A Slurm job's port follows from its id: its ranks agree on it, and jobs that share a node seldom collide.
+_FIRST_SLURM_PORT = 20000
+_SLURM_PORT_COUNT = 10000
 
 
 @dataclass(frozen=True)
 class Placement:
+    """This process's place in a distributed job. The default is a job of one process."""
+
     rank: int = 0
     size: int = 1
+    """The world size."""
     local_rank: int = 0
     local_size: int = 1
+    """The number of ranks on this node."""
     address: str = "env://"
-
-
-def _first_host(nodes: str) -> str:
-    """`gpu[07-09,12],big1` begins with `gpu07`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+    """Where the ranks meet, as an `init_method` of torch.distributed."""
 
 
 def placement() -> Placement | None:
-    """What torchrun, Slurm or our own launcher says; None where this process stands alone."""
-    env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env:
-        size = int(env["WORLD_SIZE"])
-        address = f"file://{env[_MAILBOX]}/meeting" if _MAILBOX in env else "env://"
-        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        return Placement(int(env["RANK"]), size, *local, address)
-    # Only srun sets the step's variables; a batch script that runs one process has the job's alone.
-    if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
-        host = env.get("MASTER_ADDR") or _first_host(env["SLURM_STEP_NODELIST"])
-        port = env.get("MASTER_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000
-        local = int(env["SLURM_LOCALID"]), -(-size // int(env["SLURM_STEP_NUM_NODES"]))
-        return Placement(int(env["SLURM_PROCID"]), size, *local, f"tcp://{host}:{port}")
+    """What the launcher of this process says through the environment; None where there is no launcher."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return _torchrun_placement()
+    # Only srun sets the step's variables. A batch script that runs one process has only the job's.
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return _slurm_placement()
     return None
 
 
-def follow_launcher() -> None:
-    """In a rank that `launch` started: end when the launcher does, however it was killed."""
+def _torchrun_placement() -> Placement:
+    """kilnlm's own launcher sets torchrun's variables too."""
+    mailbox = _mailbox()
+    return Placement(
+        rank=int(os.environ["RANK"]),
+        size=int(os.environ["WORLD_SIZE"]),
+        local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+        local_size=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        address=f"file://{mailbox}/rendezvous" if mailbox else "env://",
+    )
 
-    def watch() -> None:
-        os.read(0, 1)
+
+def _slurm_placement() -> Placement:
+    env = os.environ
+    size = int(env["SLURM_STEP_NUM_TASKS"])
+    host = env.get("MASTER_ADDR") or _first_slurm_host(env["SLURM_STEP_NODELIST"])
+    port = env.get("MASTER_PORT") or _FIRST_SLURM_PORT + int(env["SLURM_JOB_ID"]) % _SLURM_PORT_COUNT
+    return Placement(
+        rank=int(env["SLURM_PROCID"]),
+        size=size,
+        local_rank=int(env["SLURM_LOCALID"]),
+        local_size=ceil_div(size, int(env["SLURM_STEP_NUM_NODES"])),
+        address=f"tcp://{host}:{port}",
+    )
+
+
+def _first_slurm_host(node_list: str) -> str:
+    """`gpu[07-09,12],big1` begins with `gpu07`."""
+    first_of_each_range = re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list)
+    return first_of_each_range.split(",")[0]
+
+
+# In a rank that kilnlm's launcher may have started.
+
+
+def _mailbox() -> Path | None:
+    return Path(os.environ[_MAILBOX_VARIABLE]) if _MAILBOX_VARIABLE in os.environ else None
+
+
+def follow_launcher() -> None:
+    """Exit when the launcher does, however it was killed."""
+
+    def exit_with_launcher() -> None:
+        os.read(0, 1)  # stdin is a pipe to which the launcher never writes, so this returns when it closes
         os._exit(1)
 
-    if _MAILBOX in os.environ:
-        threading.Thread(target=watch, daemon=True).start()
+    if _mailbox():
+        threading.Thread(target=exit_with_launcher, daemon=True).start()
 
 
-def tell_launcher(error: KilnError) -> bool:
-    """Hand an error to the launcher, which shows one for the whole job. False where there is none."""
-    if _MAILBOX not in os.environ:
+def stop_file() -> Path | None:
+    """Appears when the launcher is asked to stop. Unlike a signal, it cannot reach a rank too early."""
+    mailbox = _mailbox()
+    return mailbox / _STOP_FILE if mailbox else None
+
+
+def report_to_launcher(error: KilnError) -> bool:
+    """Hand an error to the launcher, which shows one for the whole job. False where there is no launcher."""
+    mailbox = _mailbox()
+    if mailbox is None:
         return False
     try:
-        (Path(os.environ[_MAILBOX]) / os.environ["RANK"]).write_text(str(error), "utf-8", "backslashreplace")
+        (mailbox / os.environ["RANK"]).write_text(str(error), "utf-8", "backslashreplace")
     except OSError:
         return False
     return True
 
 
-def _failure(mailbox: Path, statuses: dict[int, int]) -> KilnError:
-    """The cause, as opposed to the lost contact that the other ranks report."""
-    errors = []
-    for rank, status in statuses.items():
-        if (letter := mailbox / str(rank)).exists():
-            kind = next((kind for kind in (UserError, Stopped) if kind.exit_status == status), KilnError)
-            errors.append(kind(letter.read_text("utf-8")))
-        else:
-            how = (
-                f"was killed by {signal.Signals(-status).name}"
-                if status < 0
-                else f"failed with status {status}"
-            )
-            return KilnError(f"Rank {rank} {how}, so the job was ended. The same command resumes the run.")
-    return min(errors, key=lambda error: "lost contact" in str(error))
-
-
-def _supervise(ranks: list[subprocess.Popen[bytes]], mailbox: Path, stop: StopRequest) -> None:
-    give_up = float("inf")
-    while True:
-        statuses = [rank.poll() for rank in ranks]
-        failed = {rank: status for rank, status in enumerate(statuses) if status}
-        if set(failed.values()) - {Stopped.exit_status}:
-            give_up = min(give_up, time.monotonic() + 1)  # the others may be about to say why
-        if None not in statuses or time.monotonic() > give_up:
-            break
-        if stop.reason:
-            (mailbox / "stop").touch()
-        time.sleep(0.05)
-    if failed:
-        raise _failure(mailbox, failed)
-
-
-def stop_file() -> Path | None:
-    """Appears when the launcher is asked to stop. Unlike a signal, it cannot reach a rank too early."""
-    return Path(os.environ[_MAILBOX]) / "stop" if _MAILBOX in os.environ else None
+# In the launcher.
 
 
 def launch(verb: str, count: int, config_text: str) -> None:
     """Run `train` or `prepare` on `count` local ranks with this config, and wait for them."""
-    with tempfile.TemporaryDirectory(prefix="kilnlm-") as mailbox, stop_requests() as stop:
-        config = Path(mailbox) / "config.yaml"
+    with tempfile.TemporaryDirectory(prefix="kilnlm-") as folder, stop_requests() as stop:
+        mailbox = Path(folder)
+        config = mailbox / "config.yaml"
         config.write_text(config_text, "utf-8")
-        loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
-        env = {
-            "GLOO_SOCKET_IFNAME": loopback,
-            **os.environ,
-            _MAILBOX: mailbox,
-            clock.STARTED: str(clock.started()),
-        }
-        env |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-        ranks: list[subprocess.Popen[bytes]] = []
+        processes: list[subprocess.Popen[bytes]] = []
         try:
-            for rank in map(str, range(count)):
-                ranks.append(
-                    subprocess.Popen(
-                        [sys.executable, "-P", "-m", "kilnlm", verb, str(config)],
-                        env=env | {"RANK": rank, "LOCAL_RANK": rank},
-                        stdin=subprocess.PIPE,
-                        stdout=subprocess.DEVNULL,
-                        process_group=0,  # Ctrl-C reaches the launcher alone
-                    )
+            for rank in range(count):
+                process = subprocess.Popen(
+                    # -P keeps the working folder off sys.path, where a user's file could shadow a module.
+                    [sys.executable, "-P", "-m", "kilnlm", verb, str(config)],
+                    env=_rank_environment(rank, count, mailbox),
+                    stdin=subprocess.PIPE,  # see `follow_launcher`
+                    stdout=subprocess.DEVNULL,
+                    process_group=0,  # so that Ctrl-C reaches only the launcher
                 )
-            _supervise(ranks, Path(mailbox), stop)
+                processes.append(process)
+            _wait_for_ranks(processes, mailbox, stop)
         finally:
-            for process in ranks:
+            for process in processes:
                 process.kill()
                 process.communicate()
+
+
+def _rank_environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    return {
+        "GLOO_SOCKET_IFNAME": loopback,  # before the user's variables, which may override it
+        **os.environ,
+        _MAILBOX_VARIABLE: str(mailbox),
+        clock.STARTED_VARIABLE: str(clock.started()),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+    }
+
+
+def _wait_for_ranks(processes: list[subprocess.Popen[bytes]], mailbox: Path, stop: StopRequest) -> None:
+    """Wait until all have exited, or until shortly after one has failed. Pass on a request to stop."""
+    deadline = math.inf
+    while True:
+        statuses = [process.poll() for process in processes]
+        failed = {rank: status for rank, status in enumerate(statuses) if status}
+        # A rank that has saved and stopped is no reason to cut the others' saves short.
+        if any(status != Stopped.exit_status for status in failed.values()):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        all_have_exited = None not in statuses
+        if all_have_exited or time.monotonic() > deadline:
+            break
+        if stop.reason:
+            (mailbox / _STOP_FILE).touch()
+        time.sleep(_POLL_SECONDS)
+    if failed:
+        raise _root_cause(mailbox, failed)
+
+
+def _root_cause(mailbox: Path, statuses: dict[int, int]) -> KilnError:
+    """The error to show for the job, given the exit status of each rank that failed."""
+    error_types = {UserError.exit_status: UserError, Stopped.exit_status: Stopped}
+    errors: list[KilnError] = []
+    for rank, status in statuses.items():
+        message_file = mailbox / str(rank)
+        if not message_file.exists():  # killed or crashed
+            return KilnError(
+                f"Rank {rank} {_describe_exit(status)}, so the job was ended. The same command resumes the run."
+            )
+        error_type = error_types.get(status, KilnError)
+        errors.append(error_type(message_file.read_text("utf-8")))
+    causes = [error for error in errors if LOST_CONTACT not in str(error)]
+    return causes[0] if causes else errors[0]
+
+
+def _describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"failed with status {status}"

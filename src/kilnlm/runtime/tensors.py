@@ -11,9 +11,10 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kilnlm.runtime.arithmetic import round_up
 from kilnlm.runtime.errors import UserError, first_line
 
-_CODES = {
+_DTYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.bfloat16: "BF16",
@@ -23,9 +24,16 @@ _CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+_DTYPES_BY_CODE = {code: dtype for dtype, code in _DTYPE_CODES.items()}
+
+# A safetensors file is the length of its header, the header as JSON padded with spaces, and the tensors' bytes.
+_HEADER_LENGTH_BYTES = 8
+_HEADER_ALIGNMENT = 8
 
 
 class Spec(NamedTuple):
+    """A tensor's shape and dtype."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -40,77 +48,114 @@ def write_tensors(
     fetch: Callable[[str], Tensor],
     metadata: Mapping[str, str] | None = None,
 ) -> str:
-    """Write `fetch(name)` for each name in turn, and return the file's checksum."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
-    end = 0
-    for name, spec in specs.items():
-        header[name] = {
-            "dtype": _CODES[spec.dtype],
-            "shape": spec.shape,
-            "data_offsets": [end, end + spec.nbytes],
-        }
-        end += spec.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    text = len(text).to_bytes(8, "little") + text
-    digest = xxhash.xxh3_128(text)
+    """Write `fetch(name)` for each name in turn, and return the file's checksum.
+
+    The library's `save_file` needs all tensors at once.
+    """
+    header = _encode_header(specs, metadata or {})
+    digest = xxhash.xxh3_128(header)
     with path.open("wb") as file:
-        file.write(text)
+        file.write(header)
         for name, spec in specs.items():
-            raw = fetch(name).to("cpu", spec.dtype).reshape(-1).view(torch.uint8).numpy().data
+            values = fetch(name).to("cpu", spec.dtype).reshape(-1)
+            raw = values.view(torch.uint8).numpy().data  # through uint8, as NumPy has no bfloat16
             digest.update(raw)
             file.write(raw)
     return digest.hexdigest()
 
 
+def _encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    offset = 0
+    for name, spec in specs.items():
+        header[name] = {
+            "dtype": _DTYPE_CODES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": [offset, offset + spec.nbytes],
+        }
+        offset += spec.nbytes
+    encoded = json.dumps(header).encode()
+    padded = encoded.ljust(round_up(len(encoded), _HEADER_ALIGNMENT))
+    return len(padded).to_bytes(_HEADER_LENGTH_BYTES, "little") + padded
+
+
+class _Shard(NamedTuple):
+    """The rows of a tensor that one file holds."""
+
+    start: int
+    stop: int
+    path: Path
+
+
+def _row_count(shape: tuple[int, ...]) -> int:
+    """A scalar counts as one row."""
+    return shape[0] if shape else 1
+
+
 class TensorFiles:
-    """Tensors spread over files, whole or in runs of rows. A file's `starts` metadata says where its runs begin."""
+    """Tensors spread over files, each whole or sharded along its first dimension, as FSDP shards it.
+
+    A file's `starts` metadata gives the first row of each shard in it.
+    """
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.specs: dict[str, Spec] = {}
-        self._runs: dict[str, list[tuple[int, int, Path]]] = {}
-        dtypes = {code: dtype for dtype, code in _CODES.items()}
+        """Of the whole tensors."""
+        self._shards: dict[str, list[_Shard]] = {}
         for path in paths:
             try:
-                with safe_open(path, "pt") as file:
-                    starts = json.loads((file.metadata() or {}).get("starts", "{}"))
-                    for name in file.offset_keys():
-                        part = file.get_slice(name)
-                        shape, start = tuple(part.get_shape()), starts.get(name, 0)
-                        runs = self._runs.setdefault(name, [])
-                        runs.append((start, start + (shape[0] if shape else 1), path))
-                        whole = (max(end for _, end, _ in runs), *shape[1:]) if shape else ()
-                        self.specs[name] = Spec(whole, dtypes.get(part.get_dtype(), torch.float32))
+                self._index_file(path)
             except (SafetensorError, OSError) as error:
                 raise UserError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from None
 
+    def _index_file(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            starts = json.loads(metadata.get("starts", "{}"))
+            for name in file.offset_keys():
+                stored = file.get_slice(name)
+                shape = tuple(stored.get_shape())
+                start = starts.get(name, 0)
+                shards = self._shards.setdefault(name, [])
+                shards.append(_Shard(start, start + _row_count(shape), path))
+                if shape:
+                    shape = (max(shard.stop for shard in shards), *shape[1:])
+                self.specs[name] = Spec(shape, _DTYPES_BY_CODE.get(stored.get_dtype(), torch.float32))
+
     def read(self, name: str, rows: range | None = None) -> Tensor:
+        """These rows of a tensor, or all of it, from whichever shards hold them."""
         shape, dtype = self.specs[name]
-        rows = range(shape[0] if shape else 1) if rows is None else rows
-        pieces = []
-        for start, end, path in sorted(self._runs[name]):
-            low, high = max(start, rows.start), min(end, rows.stop)
-            if low < high:
-                with safe_open(path, "pt") as file:  # opened anew, so that mapped pages do not pile up
-                    if not shape:
-                        return file.get_tensor(name)
-                    pieces.append(file.get_slice(name)[low - start : high - start])
-        if sum(map(len, pieces)) != len(rows):
+        if rows is None:
+            rows = range(_row_count(shape))
+        slices = []
+        for shard in sorted(self._shards[name]):
+            start = max(shard.start, rows.start)
+            stop = min(shard.stop, rows.stop)
+            if start >= stop:
+                continue
+            with safe_open(shard.path, "pt") as file:  # opened anew, so that mapped pages do not pile up
+                if not shape:
+                    return file.get_tensor(name)
+                slices.append(file.get_slice(name)[start - shard.start : stop - shard.start])
+        if sum(len(part) for part in slices) != len(rows):
             raise UserError(
-                f"Rows of {name} are missing beside {self._runs[name][0][2]}. Restore the whole folder."
+                f"Rows of {name} are missing beside {self._shards[name][0].path}. Restore the whole folder."
             )
-        return torch.cat(pieces) if pieces else torch.empty((0, *shape[1:]), dtype=dtype)
+        if not slices:
+            return torch.empty((0, *shape[1:]), dtype=dtype)
+        return torch.cat(slices)
 
 
 class HeldTensors:
-    """Tensors in memory, read as files are."""
+    """Tensors in memory, with the interface of `TensorFiles`."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
         self.specs = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
-        return self._tensors[name] if rows is None else self._tensors[name][rows.start : rows.stop]
+        tensor = self._tensors[name]
+        return tensor if rows is None else tensor[rows.start : rows.stop]
 
 
 Tensors = TensorFiles | HeldTensors

@@ -1,4 +1,4 @@
-# A 360M Llama on 20B tokens of raw uint32 ids.
+# A 360M Llama on 20B tokens of raw uint32 token ids.
 seed: 42
 tokenizer: openai-community/gpt2  # not published; the vocabulary fits GPT-2's
 data:

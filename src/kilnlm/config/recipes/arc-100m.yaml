@@ -1,4 +1,4 @@
-# A 125M Llama with grouped heads, streamed once over 9.6M rows of a Hub data set.
+# A 125M Llama with grouped-query attention (GQA), streamed once over 9.6M rows of a Hub data set.
 seed: 42
 tokenizer: TinyLlama/TinyLlama-1.1B-Chat-v1.0
 data:
