@@ -33,7 +33,7 @@ def shakespeare(budget: str, folder: Path) -> None:
 
 
 def sweep(folder: Path) -> None:
-    from kilnlm.planning.sizes import WIDTHS
+    from kilnlm.planning.rules.scaling import WIDTHS
 
     corpora = {
         "Python manual": (real_data("pydocs/train.jsonl.gz"), real_data("pydocs/val.jsonl.gz")),

@@ -116,21 +116,18 @@ def engine_for(keys: dict[str, Any], world: Any = None) -> Any:
     import torch
 
     from kilnlm import Config
-    from kilnlm.planning.choices import Choices
-    from kilnlm.planning.derive import derive_model, derive_schedule
-    from kilnlm.planning.hardware import Machine
-    from kilnlm.planning.sizes import Supply
+    from kilnlm.planning.data_probe import EstimatedData
+    from kilnlm.planning.machine import Machine
+    from kilnlm.planning.resolve import resolve
     from kilnlm.runtime import devices
     from kilnlm.runtime.distributed import World
     from kilnlm.training.engine import Engine
 
-    world, choices = (
-        world or World(torch.device("cpu")),
-        Choices(Config(**{"train.steps": 1000} | keys).given()),
-    )
-    derive_schedule(choices, *derive_model(choices, Supply(None, exact=False)), None, Machine.of(world))
-    devices.tune(world.device, choices["train.threads"])
-    return Engine(choices.config(), world)
+    world = world or World(torch.device("cpu"))
+    given = Config(**{"train.steps": 1000} | keys)
+    config = resolve(given, Machine.of(world), EstimatedData(None, may_download=False), world).config
+    devices.tune(world.device, config.train.threads)
+    return Engine(config, world)
 
 
 def stepper(engine: Any) -> Callable[[], None]:
@@ -138,6 +135,7 @@ def stepper(engine: Any) -> Callable[[], None]:
     import numpy as np
 
     from kilnlm.data.sampling.batch import Batch
+    from kilnlm.data.sampling.prefetch import MicroBatch
     from kilnlm.training.state import State
 
     train, state = engine.config.train, State()
@@ -145,8 +143,14 @@ def stepper(engine: Any) -> Callable[[], None]:
         engine.model.vocab_size, size=(train.batch_size, train.seq_len + 1)
     )
     batch = Batch(ids[:, :-1].copy(), ids[:, 1:].copy(), np.full(len(ids), train.seq_len))
-    engine.start(state)
-    return lambda: engine.update(state, engine.measure([(range(len(ids)), batch)], state, 0, False), 0.1, 0)
+    micro_batches = [MicroBatch(range(len(ids)), batch)]
+    engine.prepare_for_training(state)
+
+    def step() -> None:
+        result = engine.forward_backward(micro_batches, state.loss_scale)
+        engine.optimizer_step(state, result, 0.1, 0)
+
+    return step
 
 
 def timed(step: Callable[[], Any], count: int, warm_up: int = 1) -> list[float]:

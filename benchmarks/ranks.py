@@ -52,15 +52,15 @@ def saving(folder: str) -> dict[str, Any]:
     from kilnlm.runs.checkpoint_saver import Contents, Saver
 
     engine = engine_for(LARGE | {"optim.name": "adamw", "train.seq_len": 512, "train.batch_size": 2})
-    saver, step, update = Saver(Path(folder), engine.world, 600), stepper(engine), engine.update
-    contents = Contents(engine.share_to_save(), describe=lambda folder: None, published=lambda: None)
+    saver, step, update = Saver(Path(folder), engine.world, 600), stepper(engine), engine.optimizer_step
+    contents = Contents(engine.shards_to_save(), describe=lambda folder: None, published=lambda: None)
     held: list[float] = []
 
     def releasing(*arguments: Any) -> None:
         held.extend(timed(saver.release, 1, warm_up=0))
         update(*arguments)
 
-    engine.update = releasing
+    engine.optimizer_step = releasing
     step()
     found: dict[str, list[float]] = {"blocking": [], "stall": [], "slower": []}
     for attempt in range(3):

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from kilnlm.api.prepare import prepare
     from kilnlm.api.recipes import recipes
     from kilnlm.api.report import report
-    from kilnlm.api.train import Result, resume, train
+    from kilnlm.api.resume import resume
+    from kilnlm.api.train import Result, train
     from kilnlm.config.schema import Config
     from kilnlm.models.protocol import LanguageModel, Output
     from kilnlm.runtime.errors import KilnError, Stopped, UserError
@@ -59,7 +60,7 @@ _MODULE_OF = {
     "prepare": "kilnlm.api.prepare",
     "recipes": "kilnlm.api.recipes",
     "report": "kilnlm.api.report",
-    "resume": "kilnlm.api.train",
+    "resume": "kilnlm.api.resume",
     "stream": "kilnlm.api.generate",
     "train": "kilnlm.api.train",
 }

@@ -39,17 +39,17 @@ def test_the_reversible_model_learns_with_dropout(tiny):
 
 
 def test_a_step_waits_for_the_device_once(tiny, monkeypatch):
-    counts, measure = [], Engine.measure
+    counts, forward_backward = [], Engine.forward_backward
 
-    def counting(*arguments):
+    def counting(*arguments, **options):
         torch.cuda.set_sync_debug_mode("warn")
         with warnings.catch_warnings(record=True, action="always") as caught:
-            outcome = measure(*arguments)
+            outcome = forward_backward(*arguments, **options)
         torch.cuda.set_sync_debug_mode("default")
         counts.append(sum("synchroniz" in str(warning.message) for warning in caught))
         return outcome
 
-    monkeypatch.setattr(Engine, "measure", counting)
+    monkeypatch.setattr(Engine, "forward_backward", counting)
     kilnlm.train(tiny | CUDA | {"train.micro_batch_size": 2})
     assert set(counts[1:]) == {1}
 

@@ -161,5 +161,5 @@ def test_preflight_refuses_an_encoder_and_a_model_that_ignores_documents(tiny, t
 
 def test_preflight_leaves_the_weights_as_they_were(tiny, tmp_path, monkeypatch):
     checked = kilnlm.train(tiny)
-    monkeypatch.setattr("kilnlm.api.job.preflight", lambda engine: None)
+    monkeypatch.setattr("kilnlm.training.job.preflight", lambda engine: None)
     assert same_weights(checked.out, kilnlm.train(tiny | {"out": str(tmp_path / "unchecked")}).out)

@@ -1,7 +1,6 @@
-"""From a config to its tokenizer and its data."""
+"""The parse step of `train`, `plan` and `prepare`: from a recipe and keys to the config that the user gave."""
 
 import os
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +8,17 @@ from kilnlm.config.keys import flatten
 from kilnlm.config.recipe_keys import given_way, without_aliases
 from kilnlm.config.schema import Config, overlay
 from kilnlm.config.yaml_files import is_built_in, read_keys
-from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
 from kilnlm.data.in_memory import with_data_stored
 from kilnlm.data.readers import is_copy_paste, is_hub_source
-from kilnlm.planning import budget, sizes
-from kilnlm.planning.choices import Choices
-from kilnlm.runtime.errors import UserError
-from kilnlm.tokenizers import Tokenizer
 
 Recipe = Config | dict[str, Any] | str | Path | None
+
+# Each of these may also be a built-in name or a Hub name.
+_MAYBE_PATH_KEYS = ("tokenizer", "branch_from", "model.init_from", "model.config", "model.overrides")
+
+
+def parse_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
+    return _with_absolute_paths(as_config(recipe, keys))
 
 
 def as_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
@@ -25,81 +26,32 @@ def as_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     keys = flatten(keys)
     if isinstance(recipe, str | Path):
         base = read_keys(recipe)
+    elif isinstance(recipe, Config):
+        base = recipe.given()
     else:
-        base = recipe.given() if isinstance(recipe, Config) else flatten(recipe or {})
+        base = flatten(recipe or {})
     if is_built_in(recipe):
         keys = without_aliases(str(recipe), keys)
         base = given_way(str(recipe), base, keys)
-    merged = overlay(base, keys)
-    return Config(**with_data_stored(merged))
+    return Config(**with_data_stored(overlay(base, keys)))
 
 
-def anchored(config: Config) -> Config:
-    """With local paths made absolute, so that a resume finds them from any folder."""
-
-    def absolute(path: str) -> str:
-        return os.path.abspath(Path(path).expanduser())  # noqa: PTH100  # links keep their names
-
+def _with_absolute_paths(config: Config) -> Config:
+    """So that a resume finds them from any folder."""
     keys = config.given()
     for source in (*keys.get("data.train", ()), *keys.get("data.val", ())):
         if not is_hub_source(source["path"]) and not is_copy_paste(source["path"]):
-            source["path"] = absolute(source["path"])
-    for key in (
-        "tokenizer",
-        "branch_from",
-        "data.cache_dir",
-        "model.init_from",
-        "model.config",
-        "model.overrides",
-    ):
-        if keys.get(key) and (key == "data.cache_dir" or Path(keys[key]).expanduser().exists()):
-            keys[key] = absolute(keys[key])
-    file, _, name = keys.get("model.arch", "").rpartition(":")
+            source["path"] = _absolute(source["path"])
+    for key in _MAYBE_PATH_KEYS:
+        if keys.get(key) and Path(keys[key]).expanduser().exists():
+            keys[key] = _absolute(keys[key])
+    if config.data.cache_dir:
+        keys["data.cache_dir"] = _absolute(config.data.cache_dir)
+    file, _, class_name = config.model.arch.rpartition(":")
     if file.endswith(".py"):
-        keys["model.arch"] = f"{absolute(file)}:{name}"
+        keys["model.arch"] = f"{_absolute(file)}:{class_name}"
     return Config(**keys)
 
 
-def survey_data(config: Config) -> Survey:
-    if not config.data.train:
-        raise UserError(
-            "There is no training data. Give --data and a file, a folder, a glob or a Hub data set."
-        )
-    try:
-        return survey(config.data)
-    except UserError as error:
-        if "--data" in str(error):
-            raise
-        raise UserError(f"{error} --data and --val name other data.") from None
-
-
-def find_tokenizer(choices: Choices, found: Survey) -> Tokenizer | None:
-    """None where the data is token ids and only `model.vocab_size` is given."""
-    if found.needs_tokenizer:
-        if not choices["tokenizer"] and (origin := choices["branch_from"] or choices["model.init_from"]):
-            raise UserError(f"{origin} comes with no tokenizer, and the data is text. Give its --tokenizer.")
-        if choices["budget"]:
-            budget.stream_if_large(choices, found.text_bytes)
-        tokens = budget.rough_tokens(choices) if choices["budget"] else choices["train.tokens"]
-        sizes.choose_tokenizer(choices, found.text_bytes, tokens)
-    elif found.rows:
-        choices.fill("tokenizer", "byt5", "the copy-paste task's")
-    if (spec := choices["tokenizer"]) is None:
-        return None
-    if spec.startswith("bpe:") and spec[4:].isdigit():
-        sizes.check_vocabulary(choices, int(spec[4:]))  # before the time goes into training it
-    return resolve_tokenizer(spec, choices.config().data)
-
-
-def open_data(choices: Choices, tokenizer: Tokenizer | None) -> AbstractContextManager[Corpus]:
-    sizes.choose_vocabulary(choices, tokenizer.vocab_size if tokenizer else None)
-    if tokenizer:
-        sizes.check_vocabulary(choices, tokenizer.vocab_size)
-    elif not choices["model.vocab_size"]:
-        raise UserError("The data is token ids. Give the --tokenizer that made them, or --model.vocab_size.")
-    needed = choices["train.tokens"]
-    if all(factors := [choices[f"train.{key}"] for key in ("steps", "batch_size", "seq_len")]):
-        needed = factors[0] * factors[1] * factors[2]
-    return open_corpus(
-        choices.config().data, tokenizer, vocab_size=choices["model.vocab_size"], needed_tokens=needed
-    )
+def _absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100  # unlike `resolve`, this keeps a link's name

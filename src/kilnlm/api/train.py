@@ -1,16 +1,19 @@
-"""`train` and `resume`."""
+"""`train`: parse, resolve, open, build, loop, finish."""
 
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kilnlm.api.inputs import Recipe, anchored, as_config
+from kilnlm.api.inputs import Recipe, parse_config
 from kilnlm.config.schema import Config
+from kilnlm.config.values import seconds
 from kilnlm.config.yaml_files import as_yaml
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import clock, console
-from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.launch import Placement, follow_launcher, launch, placement
 
 
@@ -24,42 +27,78 @@ class Result:
     """The last row of `metrics.jsonl`."""
 
 
+def train(config: Recipe = None, /, **keys: Any) -> Result:
+    """Prepare, train and export. The same call again resumes. `keys` are laid over `config`."""
+    clock.start()
+    follow_launcher()
+    given = parse_config(config, keys)
+    if given.out is None:
+        given.out = _default_out(given)
+    run = RunFolder(given.out)
+
+    this_rank = placement()
+    local_ranks = 1 if this_rank else _ranks_to_start(given)
+    if local_ranks > 1:
+        launch("train", local_ranks, as_yaml(given.given()))
+    else:
+        _train_as_rank(given, run, this_rank or Placement())
+    return Result(run.path, run.model, run.metrics.last())
+
+
+def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
+    # These import torch, which a process that only launches the ranks can do without.
+    from kilnlm.planning.data_probe import CountedData
+    from kilnlm.planning.machine import Machine
+    from kilnlm.planning.resolve import resolve
+    from kilnlm.planning.resuming import StoredRun
+    from kilnlm.reporting.curves import warm_up_plotting
+    from kilnlm.reporting.page import leave_report
+    from kilnlm.runtime.devices import device_type
+    from kilnlm.runtime.distributed import join
+    from kilnlm.training.finishing import finish
+    from kilnlm.training.job import Job
+
+    with ExitStack() as lock:
+        with (
+            join(device_type(given.train.device), this_rank, seconds(given.train.timeout)) as world,
+            ExitStack() as files,
+        ):
+            world.on_rank_zero(lambda: lock.enter_context(run.locked()))
+            if given.budget:
+                warm_up_plotting()  # before the time is shared out, as its first use on a machine takes seconds
+
+            stored = world.on_rank_zero(partial(StoredRun.find, run))
+            corpus = CountedData(files, stored)
+            resolution = resolve(given, Machine.of(world), corpus, world, stored)
+            data = corpus.open(resolution.config)
+            try:
+                state = Job(run, resolution, data, world).train()
+            except KilnError as error:
+                # A job that was asked to stop may have only moments left.
+                if world.is_rank_zero and run.metrics.last() and not isinstance(error, Stopped | UserError):
+                    leave_report(run)
+                raise
+        if world.is_rank_zero:  # the others have left, so a long export times none of them out
+            summary = finish(run, resolution.config, state)
+            leave_report(run)
+            console.say(summary)
+
+
 def _default_out(config: Config) -> str:
-    name = Path(config.data.train[0].path).name if config.data.train else ""
-    return f"runs/{re.sub(r'[^A-Za-z0-9_-]+', '-', name.partition('.')[0]).strip('-') or 'run'}"
+    if config.branch_from:
+        raise UserError("A branch needs a folder of its own. Give --out.")
+    source = Path(config.data.train[0].path).name if config.data.train else ""
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", source.partition(".")[0]).strip("-")
+    out = f"runs/{name or 'run'}"
+    console.say(f"The run's folder is {out}; --out names another.")
+    return out
 
 
 def _ranks_to_start(config: Config) -> int:
     if config.devices:
         return config.devices
+    if config.train.device not in ("auto", "cuda"):
+        return 1
     import torch
 
-    return max(1, torch.cuda.device_count()) if config.train.device in ("auto", "cuda") else 1
-
-
-def train(config: Recipe = None, /, **keys: Any) -> Result:
-    """Prepare, train and export. The same call again resumes. `keys` are laid over `config`."""
-    clock.start()
-    follow_launcher()
-    wanted = anchored(as_config(config, keys))
-    if wanted.out is None and wanted.branch_from:
-        raise UserError("A branch needs a folder of its own. Give --out.")
-    if wanted.out is None:
-        wanted = wanted.updated({"out": _default_out(wanted)})
-        console.say(f"The run's folder is {wanted.out}; --out names another.")
-    run, place = RunFolder(wanted.out or ""), placement()
-    if place is None and (count := _ranks_to_start(wanted)) > 1:
-        launch("train", count, as_yaml(wanted.given()))
-    else:
-        from kilnlm.api.job import run_job
-
-        run_job(run, wanted, place or Placement())
-    return Result(run.path, run.model, run.metrics.last())
-
-
-def resume(run: str | Path, /, **keys: Any) -> Result:
-    """Go on from a run's stored config. `keys` may change what is not part of the run's identity."""
-    folder = RunFolder(run).existing()
-    once = ("train.time_limit", "train.stop_at_step")
-    given = {key: value for key, value in folder.record().given.items() if key not in once}
-    return train(given | {"out": str(run)}, **keys)
+    return max(1, torch.cuda.device_count())

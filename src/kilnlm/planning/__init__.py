@@ -1,1 +1,1 @@
-"""Derived defaults, and estimates of memory and time."""
+"""From what the user gave to a resolved config, and estimates of its memory and time."""

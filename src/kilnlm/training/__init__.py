@@ -1,1 +1,1 @@
-"""The training loop and what it is made of."""
+"""From a resolved config to a trained model. Read `job.py`, then `trainer.py`, then `engine.py`."""

@@ -1,4 +1,4 @@
-"""A model and its optimiser on their devices, and one training step."""
+"""A model and its optimiser on their devices, and the two halves of a training step."""
 
 import math
 import zlib
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kilnlm.config.schema import Config
+from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
+from kilnlm.data.sampling.prefetch import MicroBatch
 from kilnlm.kernels.interface import apply_kernels, compile_blocks
 from kilnlm.models.build import build_model, stored_tensors
 from kilnlm.models.protocol import Output, model_arguments
@@ -22,74 +23,152 @@ from kilnlm.runs.loading import copy_tensors
 from kilnlm.runs.pretrained import load_pretrained
 from kilnlm.runtime import clock, devices
 from kilnlm.runtime.distributed import World
+from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
 from kilnlm.training.parallel import Layout, recompute_blocks
-from kilnlm.training.state import Outcome, State
+from kilnlm.training.state import State, StepResult
 
-_FIRST_LOSS_SCALE = 2.0**16
-_STEPS_BEFORE_SCALE_GROWS = 2000
-_AVERAGED_SPANS = 6  # earlier weights would count for under 0.3%
+_CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
+_EMA_TIME_CONSTANTS = 6  # before the end, where the EMA starts: earlier weights would count for under 0.3%
+_METRIC = "metric/"
 
 
 class Engine:
-    def __init__(self, config: Config, world: World, checkpoint: Checkpoint | None = None) -> None:
-        self.config, self.world, self.precision = config, world, config.train.precision
-        self.layout = Layout.of(config.train, world)
-        self.model = build_model(
-            config.model, None if checkpoint else config.seed, self.layout.placer(self.precision)
-        )
+    def __init__(self, config: ResolvedConfig, world: World, checkpoint: Checkpoint | None = None) -> None:
+        self.config = config
+        self.world = world
+        self.precision = config.train.precision
+        self.layout = Layout(world, config.train.shard_count(world.size))
+
+        seed = None if checkpoint else config.seed  # weights that will be loaded need no initialisation
+        self.model = build_model(config.model, seed, self.layout.placer(self.precision))
         apply_kernels(self.model)
         if config.train.recompute and not self.model.recomputes:
             recompute_blocks(self.model)
-        self.module: nn.Module = self.model
+        self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
+        self._gradients: dict[str, Tensor] = {}
+
         self.tensors = {"weights": stored_tensors(self.model), "optimizer": self.optimizer.state}
         if checkpoint:
             for kind, tensors in self.tensors.items():
-                copy_tensors(checkpoint.tensors(kind), tensors, checkpoint.path, self.layout.share)
+                copy_tensors(checkpoint.tensors(kind), tensors, checkpoint.path, self.layout.local_shard)
         elif config.model.init_from:
-            load_pretrained(self.model, config.model, self.layout.share)
-        self._gradients: dict[str, Tensor] = {}
+            load_pretrained(self.model, config.model, self.layout.local_shard)
 
-    def start(self, state: State) -> None:
-        """Checks and trials come before this, so that they are neither compiled nor exchanged."""
-        if self.precision != "fp16":
-            state.loss_scale, state.steady_steps = 1.0, None
-        elif state.steady_steps is None:
-            state.loss_scale, state.steady_steps = _FIRST_LOSS_SCALE, 0
-        if self.config.train.compile is True:
+    def prepare_for_training(self, state: State) -> None:
+        """Compile, and wrap in DDP. The preflight and the memory trial come first, and so need neither."""
+        loss_scaling.start(state, self.precision)
+        if self.config.train.compile:
             compile_blocks(self.model)
-        self.module = self.layout.replicated(self.model)
-        if self.module is not self.model:
+        self._module = self.layout.replicate(self.model)
+        if self._module is not self.model:
             # DDP regroups its buckets after its first step. That changes the order of the sums, so it must
             # not happen in a real step, or a resumed run would differ from an unbroken one.
-            self.trial(1, min(8, self.config.train.seq_len or 1))
+            self.dry_run(batch_size=1, seq_len=min(8, self.config.train.seq_len))
+
+    def forward_backward(
+        self, micro_batches: Sequence[MicroBatch], loss_scale: float, request_stop: bool = False
+    ) -> StepResult:
+        """Gradient accumulation: leaves the clipped gradient of the mean loss over all micro batches and ranks."""
+        world, train = self.world, self.config.train
+        # The true number of targets is known only after the all-reduce below, so the loss is first divided by
+        # that of a full batch. The world size undoes the mean over ranks that DDP and FSDP take.
+        full_batch_targets = train.batch_size * train.seq_len
+        backward_scale = loss_scale * world.size / full_batch_targets
+        sums: dict[str, Any] = defaultdict(float)
+        for index, (positions, batch) in enumerate(micro_batches):
+            # Dropout follows the position in the data, so a resume needs no generator state.
+            devices.seed_dropout(world.device, zlib.crc32(f"{self.config.seed} {positions.start}".encode()))
+            with self.layout.gradient_sync(self._module, enabled=index == len(micro_batches) - 1):
+                output = self.forward(batch if train.compile else batch.trimmed())  # graphs want one shape
+                assert output.loss is not None
+                (output.loss * backward_scale).backward()
+            sums["loss"] += output.loss.detach()
+            sums["targets"] += int((batch.targets != IGNORE_INDEX).sum())
+            sums["tokens"] += int(batch.lengths.sum())
+            sums["sequences"] += len(positions)
+            for name, value in output.metrics.items():
+                sums[_METRIC + name] += value.detach() * len(positions)
+
+        self._gradients = self.optimizer.local_gradients()
+        gradients = [gradient for gradient in self._gradients.values() if gradient.numel()]
+        sums["squared_norm"] = (
+            torch.stack(torch._foreach_norm(gradients)).square().sum() / self.layout.replicas
+        )
+        sums["stop_requests"] = request_stop
+        sums["clock"] = clock.elapsed() if world.is_rank_zero else 0
+        totals = self._all_reduce(sums)  # the step's only host sync
+
+        to_mean = full_batch_targets / max(totals["targets"], 1) / loss_scale
+        result = _step_result(totals, math.sqrt(totals["squared_norm"]) * to_mean, loss_scale)
+        if result.skip_reason is None:
+            max_norm = self.config.optim.clip or math.inf
+            factor = to_mean * min(1.0, max_norm / (result.grad_norm + _CLIP_EPSILON))
+            if factor != 1:
+                torch._foreach_mul_(gradients, factor)
+        return result
+
+    def optimizer_step(
+        self, state: State, result: StepResult, lr_factor: float, next_progress: float
+    ) -> None:
+        """Apply the gradient that `forward_backward` left, unless the step is to be skipped."""
+        if result.skip_reason is None:
+            state.updates += 1
+            self.optimizer.step(self._gradients, lr_factor, state.updates)
+        self._gradients = {}
+        self.optimizer.zero_grad()
+        if self.config.optim.average:
+            self._update_ema(state, next_progress)
+        loss_scaling.update(state, result.overflow)
+
+    def _update_ema(self, state: State, next_progress: float) -> None:
+        """It decays with progress and not with steps, so it holds when a budget changes the number of steps."""
+        time_constant = self.config.optim.average
+        if next_progress <= 1 - _EMA_TIME_CONSTANTS * time_constant:
+            return
+        weight = -math.expm1((state.progress - next_progress) / time_constant) if state.averaging else 1.0
+        self.optimizer.update_ema(weight)
+        state.averaging = True
+        if next_progress >= 1:
+            self.optimizer.copy_ema_to_weights()
+
+    def forward(self, batch: Batch) -> Output:
+        with devices.autocast(self.world.device, self.precision):
+            return self._module(**model_arguments(batch, self.world.device))
+
+    def _all_reduce(self, values: dict[str, Any]) -> dict[str, float]:
+        """Sum tensors and Python numbers over the ranks, in one collective."""
+        device = self.world.device if self.world.device.type == "cuda" else "cpu"  # MPS has no float64
+        scalars = []
+        for value in values.values():
+            if torch.is_tensor(value):
+                scalars.append(value.to(device).double())
+            else:
+                scalars.append(torch.full((), value, dtype=torch.float64, device=device))
+        return dict(zip(values, self.world.all_reduce(torch.stack(scalars)).tolist(), strict=True))
+
+    def dry_run(self, batch_size: int, seq_len: int) -> None:
+        """A forward and backward pass on dummy ids, which changes nothing."""
+        ids = np.arange(batch_size * seq_len).reshape(batch_size, seq_len) % self.model.vocab_size
+        documents = np.zeros_like(ids) if self.config.data.mask_documents else None
+        with self.restoring_gradients_and_buffers():
+            loss = self.forward(Batch(ids, ids, np.full(batch_size, seq_len), documents)).loss
+            assert loss is not None
+            loss.backward()
 
     @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
+    def restoring_gradients_and_buffers(self) -> Iterator[None]:
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         try:
             yield
         finally:
-            self.optimizer.clear()
+            self.optimizer.zero_grad()
             for buffer, before in buffers:
                 buffer.copy_(before)
 
-    def trial(self, rows: int, length: int) -> None:
-        """A forward and backward pass."""
-        ids = np.arange(rows * length).reshape(rows, length) % self.model.vocab_size
-        documents = np.zeros_like(ids) if self.config.data.mask_documents else None
-        with self.leaving_no_trace():
-            loss = self.forward(Batch(ids, ids, np.full(rows, length), documents)).loss
-            assert loss is not None
-            loss.backward()
-
-    def forward(self, batch: Batch) -> Output:
-        with devices.autocast(self.world.device, self.precision):
-            return self.module(**model_arguments(batch, self.world.device))
-
     @contextmanager
-    def inference(self) -> Iterator[None]:
+    def inference_mode(self) -> Iterator[None]:
         self.model.eval()
         with torch.no_grad(), devices.autocast(self.world.device, self.precision):
             yield
@@ -97,93 +176,51 @@ class Engine:
         self.reshard()
 
     def reshard(self) -> None:
-        """Drop the gathered weights of the root, which only a backward pass does by itself."""
+        """Free the root's all-gathered weights, which FSDP does by itself only after a backward pass."""
         if self.layout.shards > 1:
             self.model.reshard()  # type: ignore[operator]
 
-    def measure(self, pieces: Sequence[tuple[range, Batch]], state: State, lr: float, stop: bool) -> Outcome:
-        """Find the clipped gradient of the mean loss over all micro batches and ranks, with one host sync."""
-        world, train = self.world, self.config.train
-        # The true number of targets is known only after the exchange, which also averages over the ranks.
-        nominal = (train.batch_size or 1) * (train.seq_len or 1)
-        sums: dict[str, Any] = defaultdict(float)
-        for index, (rows, batch) in enumerate(pieces, 1):
-            devices.seed_dropout(world.device, zlib.crc32(f"{self.config.seed} {rows.start}".encode()))
-            with self.layout.exchanging(self.module, now=index == len(pieces)):
-                output = self.forward(batch if train.compile is True else batch.trimmed())
-                assert output.loss is not None
-                (output.loss * (state.loss_scale * world.size / nominal)).backward()
-            sums["nats"] += output.loss.detach()
-            sums["targets"] += int((batch.targets != IGNORE_INDEX).sum())
-            sums["tokens"] += int(batch.lengths.sum())
-            sums["rows"] += len(rows)
-            for name, value in output.metrics.items():
-                sums[f"metric {name}"] += value.detach() * len(rows)
-        self._gradients = self.optimizer.gradients()
-        gradients = [gradient for gradient in self._gradients.values() if gradient.numel()]
-        sums["squares"] = torch.stack(torch._foreach_norm(gradients)).square().sum() / self.layout.replicas
-        sums["stop"], sums["clock"] = stop, clock.elapsed() if world.is_rank_zero else 0
-        totals = self._summed(sums)
-
-        to_mean = nominal / max(totals["targets"], 1) / state.loss_scale
-        loss, norm = totals["nats"] / max(totals["targets"], 1), math.sqrt(totals["squares"]) * to_mean
-        skipped = None
-        if not math.isfinite(loss + norm):
-            skipped = f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite"
-        elif not totals["targets"]:
-            skipped, loss = "the batch has no targets", math.nan
-        elif (factor := to_mean * min(1.0, (self.config.optim.clip or math.inf) / (norm + 1e-6))) != 1:
-            torch._foreach_mul_(gradients, factor)
-        return Outcome(
-            loss=loss,
-            grad_norm=norm,
-            lr=lr,
-            tokens=int(totals["tokens"]),
-            targets=int(totals["targets"]),
-            metrics={k[7:]: value / totals["rows"] for k, value in totals.items() if k.startswith("metric ")},
-            skipped=skipped,
-            overflow=math.isfinite(loss) and not math.isfinite(norm) and state.loss_scale > 1,
-            clock=totals["clock"],
-            stop=totals["stop"] > 0,
-        )
-
-    def _summed(self, values: dict[str, Any]) -> dict[str, float]:
-        device = self.world.device if self.world.device.type == "cuda" else "cpu"  # MPS has no float64
-        scalars = [
-            value.to(device).double()
-            if torch.is_tensor(value)
-            else torch.full((), value, dtype=torch.float64, device=device)
-            for value in values.values()
-        ]
-        return dict(zip(values, self.world.all_reduce(torch.stack(scalars)).tolist(), strict=True))
-
-    def update(self, state: State, outcome: Outcome, lr_factor: float, progress: float) -> None:
-        """Apply the gradient that `measure` found, unless the step is to be skipped. It takes the run to `progress`."""
-        if not outcome.skipped:
-            state.updates += 1
-            self.optimizer.step(self._gradients, lr_factor, state.updates)
-        self._gradients = {}
-        self.optimizer.clear()
-        if (span := self.config.optim.average) and progress > 1 - _AVERAGED_SPANS * span:
-            self.optimizer.average(
-                -math.expm1((state.progress - progress) / span) if state.averaging else 1.0
-            )
-            state.averaging = True
-            if progress >= 1:
-                self.optimizer.take_average()
-        if state.steady_steps is not None:
-            state.steady_steps += 1
-            if outcome.overflow or state.steady_steps >= _STEPS_BEFORE_SCALE_GROWS:
-                state.loss_scale, state.steady_steps = state.loss_scale * (0.5 if outcome.overflow else 2), 0
-
-    def share_to_save(self) -> dict[str, dict[str, Rows]]:
-        """Replicas take turns, so that each value is written once and all ranks write."""
-        layout, rank = self.layout, self.world.rank
-        shares: dict[str, dict[str, Rows]] = {kind: {} for kind in self.tensors}
+    def shards_to_save(self) -> dict[str, dict[str, Rows]]:
+        """This rank's part of a checkpoint. Replicas take turns, so that each value is written once."""
+        layout = self.layout
+        shards: dict[str, dict[str, Rows]] = {kind: {} for kind in self.tensors}
         for kind, tensors in self.tensors.items():
             for index, (name, tensor) in enumerate(tensors.items()):
-                rows, storage = layout.share(tensor)
-                my_turn = index % layout.replicas == rank // layout.shards
-                if my_turn and (rank % layout.shards == 0 if rows is None else len(rows)):
-                    shares[kind][name] = rows.start if rows else 0, storage
-        return shares
+                if index % layout.replicas != layout.replica_of(self.world.rank):
+                    continue
+                rows, storage = layout.local_shard(tensor)
+                if rows:
+                    shards[kind][name] = (rows.start, storage)
+                elif rows is None and self.world.rank % layout.shards == 0:  # not sharded, such as a buffer
+                    shards[kind][name] = (0, storage)
+        return shards
+
+
+def _step_result(totals: dict[str, float], grad_norm: float, loss_scale: float) -> StepResult:
+    loss = totals["loss"] / max(totals["targets"], 1)
+    skip_reason = None
+    overflow = False
+    if not math.isfinite(loss):
+        skip_reason = "the loss is not finite"
+    elif not math.isfinite(grad_norm):
+        skip_reason = "the gradient is not finite"
+        overflow = loss_scale > 1
+    elif totals["targets"] == 0:
+        skip_reason = "the batch has no targets"
+        loss = math.nan
+    metrics = {
+        name.removeprefix(_METRIC): total / totals["sequences"]
+        for name, total in totals.items()
+        if name.startswith(_METRIC)
+    }
+    return StepResult(
+        loss=loss,
+        grad_norm=grad_norm,
+        tokens=int(totals["tokens"]),
+        targets=int(totals["targets"]),
+        metrics=metrics,
+        skip_reason=skip_reason,
+        overflow=overflow,
+        clock=totals["clock"],
+        stop_requested=totals["stop_requests"] > 0,
+    )

@@ -1,64 +1,62 @@
-"""How a run's length turns into steps: which rows come next, and how far they take it."""
+"""How a run's length turns into steps: which sequences come next, and how far they take the run."""
 
 import bisect
 import math
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
-from kilnlm.config.schema import TrainConfig
 from kilnlm.data.sampling.batch import Sampler
-from kilnlm.training.state import State, Stride
-
-_SHORTEST_PIECE = 32
-_MOST_HALVINGS = 3
+from kilnlm.training.state import State
 
 
-class Pace(Protocol):
-    def stride(self, state: State) -> Stride:
-        """The next step."""
+class NextStep(NamedTuple):
+    positions: range
+    """Of the global batch's sequences."""
+    progress: float
+    """Once the step is done."""
 
 
-class FixedPace:
-    """A known number of steps. A run in epochs ends on a short batch, so that no row is seen once too often."""
+class Pace(ABC):
+    @abstractmethod
+    def next_step(self, state: State) -> NextStep: ...
 
-    def __init__(self, train: TrainConfig, sampler: Sampler) -> None:
-        self._steps, self._batch = train.steps or 1, train.batch_size or 1
-        self._rows = self._steps * self._batch
-        if train.epochs and sampler.sequences_per_epoch:
-            self._rows = math.ceil(train.epochs * sampler.sequences_per_epoch)
+    def after_step(self, state: State, now: float) -> None:  # noqa: B027
+        """For a pace that follows the clock."""
 
-    def stride(self, state: State) -> Stride:
-        size = max(1, min(self._batch, self._rows - state.step * self._batch))
-        return Stride(range(state.position, state.position + size), (state.step + 1) / self._steps)
+    def before_evaluation(self) -> None:  # noqa: B027
+        """For a pace that follows the clock."""
 
 
-class StreamPace:
-    """Epochs over a stream, whose tokens nobody has counted: progress is the share of the source consumed."""
+class FixedPace(Pace):
+    """A known number of steps. A run in epochs ends on a short batch, so that no sequence is seen too often."""
 
-    def __init__(self, train: TrainConfig, sampler: Sampler) -> None:
-        self._epochs, self._batch, self._epochs_at = (
-            train.epochs or 1,
-            train.batch_size or 1,
-            sampler.epochs_at,
-        )
+    def __init__(self, steps: int, batch_size: int, epochs: float | None, sampler: Sampler) -> None:
+        self._steps = steps
+        self._batch_size = batch_size
+        self._sequences = steps * batch_size
+        if epochs and sampler.sequences_per_epoch:
+            self._sequences = math.ceil(epochs * sampler.sequences_per_epoch)
 
-    def stride(self, state: State) -> Stride:
-        ends = range(state.position + 1, state.position + self._batch + 1)
-        if (reached := self._epochs_at(ends[-1])) < self._epochs:
-            return Stride(range(state.position, ends[-1]), reached / self._epochs)
-        return Stride(
-            range(state.position, ends[bisect.bisect_left(ends, self._epochs, key=self._epochs_at)]), 1.0
-        )
+    def next_step(self, state: State) -> NextStep:
+        left = self._sequences - state.step * self._batch_size
+        size = max(1, min(self._batch_size, left))
+        return NextStep(range(state.position, state.position + size), (state.step + 1) / self._steps)
 
 
-def context_at(train: TrainConfig, progress: float) -> int:
-    """The length of the pieces that rows are cut into. It doubles at even intervals of the warm-up."""
-    length, halvings = train.seq_len or 1, 0
-    if progress >= (train.context_warmup or 0):
-        return length
-    while (
-        halvings < _MOST_HALVINGS
-        and length % 2 ** (halvings + 1) == 0
-        and length >> halvings + 1 >= _SHORTEST_PIECE
-    ):
-        halvings += 1
-    return length >> halvings - int(halvings * progress / (train.context_warmup or 1))
+class StreamPace(Pace):
+    """Epochs over a stream, whose tokens nobody has counted. Progress is the fraction of the source consumed."""
+
+    def __init__(self, epochs: float, batch_size: int, sampler: Sampler) -> None:
+        self._epochs = epochs
+        self._batch_size = batch_size
+        self._sampler = sampler
+
+    def next_step(self, state: State) -> NextStep:
+        start, stop = state.position, state.position + self._batch_size
+        epochs = self._sampler.epochs_at(stop)
+        if epochs < self._epochs:
+            return NextStep(range(start, stop), epochs / self._epochs)
+        # The run ends inside this batch, at the first position that completes the epochs.
+        stops = range(start + 1, stop + 1)
+        stop = stops[bisect.bisect_left(stops, self._epochs, key=self._sampler.epochs_at)]
+        return NextStep(range(start, stop), 1.0)

@@ -1,4 +1,4 @@
-"""How ranks share a model. Sharding, recomputation and compilation are applied to it here, from outside."""
+"""DDP, FSDP2, HSDP and activation checkpointing, applied to a plain model from outside."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,98 +9,104 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kilnlm.config.schema import TrainConfig
 from kilnlm.models.protocol import LanguageModel
+from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.devices import DTYPES, keep_freed_buffers
 from kilnlm.runtime.distributed import World
 
 
-def local(tensor: Tensor) -> Tensor:
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # importing DTensor to ask would slow every start
+
+
+def to_local(tensor: Tensor) -> Tensor:
     """This rank's storage of a tensor, sharded or not."""
     tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
-def shards_of(train: TrainConfig, ranks: int) -> int:
-    """The ranks that share one copy of the model."""
-    return {"fsdp": ranks, "hsdp": train.shard_size or 1}.get(train.parallel, 1)
+    return tensor.to_local() if _is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Each run of `shards` consecutive ranks holds one copy of the model, split by rows."""
+    """Each run of `shards` consecutive ranks holds one replica of the model, split along each tensor's rows.
+
+    One shard is DDP, one replica is FSDP, and several of each is HSDP.
+    """
 
     world: World
     shards: int = 1
-
-    @classmethod
-    def of(cls, train: TrainConfig, world: World) -> "Layout":
-        return cls(world, shards_of(train, world.size))
 
     @property
     def replicas(self) -> int:
         return self.world.size // self.shards
 
-    def rows(self, count: int, rank: int) -> range:
-        """Those of `count` rows that `rank` holds."""
-        each = -(-count // self.shards)
-        return range(count)[rank % self.shards * each :][:each]
+    def replica_of(self, rank: int) -> int:
+        return rank // self.shards
 
-    def share(self, tensor: Tensor) -> tuple[range | None, Tensor]:
+    def shard_rows(self, row_count: int, rank: int) -> range:
+        """The rows that `rank` holds. FSDP2 splits as `torch.chunk` does, so the last shards may be short."""
+        rows_per_shard = ceil_div(row_count, self.shards)
+        start = rank % self.shards * rows_per_shard
+        return range(row_count)[start : start + rows_per_shard]
+
+    def local_shard(self, tensor: Tensor) -> tuple[range | None, Tensor]:
         """The rows of `tensor` that this rank holds (None for all), and their storage."""
-        return self.rows(len(tensor), self.world.rank) if hasattr(tensor, "to_local") else None, local(tensor)
+        rows = self.shard_rows(len(tensor), self.world.rank) if _is_sharded(tensor) else None
+        return rows, to_local(tensor)
 
     def placer(self, precision: str) -> Callable[[nn.Module], object]:
-        """Moves a block, or at last the whole model, to its place on the device."""
+        """A function that moves or shards a block, and at last the whole model, onto the device."""
         device = self.world.device
         if self.shards == 1:
-            return lambda unit: unit.to(device)
-        if device.type == "cpu":  # gathered weights come and go, and would leave the heap full of holes
+            return lambda module: module.to(device)
+        if device.type == "cpu":  # all-gathered weights come and go, and would fragment the heap
             keep_freed_buffers(up_to=1 << 20)
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        shape = (
-            {"replicate": self.replicas, "shard": self.shards}
-            if self.replicas > 1
-            else {"shard": self.shards}
-        )
-        mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        if self.replicas > 1:
+            mesh = init_device_mesh(
+                device.type, (self.replicas, self.shards), mesh_dim_names=("replicate", "shard")
+            )
+        else:
+            mesh = init_device_mesh(device.type, (self.shards,), mesh_dim_names=("shard",))
         # Inputs are not cast, as RoPE's angles are among them.
-        policy = MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(
+            DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
         return partial(fully_shard, mesh=mesh, mp_policy=policy)
 
-    def replicated(self, model: LanguageModel) -> nn.Module:
-        """The module to call in a training step."""
+    def replicate(self, model: LanguageModel) -> nn.Module:
+        """The module to call in a training step: under DDP a wrapper, and otherwise the model itself."""
         if self.shards > 1 or self.world.size == 1:
             return model
         return nn.parallel.DistributedDataParallel(
             model,
             broadcast_buffers=False,
-            init_sync=False,
+            init_sync=False,  # every rank has built or loaded the same weights
             gradient_as_bucket_view=True,
             find_unused_parameters=any(model.may_idle(name) for name, _ in model.named_parameters()),
         )
 
     @contextmanager
-    def exchanging(self, module: Any, now: bool) -> Iterator[None]:
-        """Replicas exchange gradients only in the last micro batch. Shards always do, to stay shards."""
+    def gradient_sync(self, module: Any, enabled: bool) -> Iterator[None]:
+        """Replicas all-reduce only in the last micro batch. Shards always reduce-scatter, to stay shards."""
         if self.shards > 1 and self.replicas > 1:
-            module.set_requires_all_reduce(now)
-        if now or not isinstance(module, nn.parallel.DistributedDataParallel):
-            yield
-        else:
+            module.set_requires_all_reduce(enabled)
+        if not enabled and isinstance(module, nn.parallel.DistributedDataParallel):
             with module.no_sync():
                 yield
+        else:
+            yield
 
 
 def recompute_blocks(model: LanguageModel) -> None:
+    """Activation (gradient) checkpointing: keep each block's input alone, and recompute the rest from it."""
     from torch.utils.checkpoint import checkpoint
 
-    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     for block in model.blocks():
-        block.forward = partial(recomputed, block.forward)
+        block.forward = partial(checkpointed, block.forward)

@@ -1,9 +1,11 @@
-"""Where a run goes on from. A rollback is an entry in `events.jsonl` followed by an ordinary resume."""
+"""Where a run goes on from. A rollback is an entry in `events.jsonl`, followed by an ordinary resume.
+
+Going back to a checkpoint and skipping the batches since is how PaLM got past its loss spikes (arXiv 2204.02311).
+"""
 
 from functools import partial
 
-from kilnlm.config.schema import Config
-from kilnlm.data.sampling.batch import Sampler
+from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
@@ -11,96 +13,111 @@ from kilnlm.runtime import console
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import KilnError
 from kilnlm.runtime.files import remove_folder
-from kilnlm.tokenizers import Tokenizer
-from kilnlm.training.guard import Watch
+from kilnlm.training.monitoring.loss_spikes import LossHistory
 from kilnlm.training.state import State
+from kilnlm.training.training_data import TrainingData
 
-_SAME_TROUBLE_STEPS = 100
-_ROWS_RECORDED = 256
+_SAME_DIVERGENCE_STEPS = 100
+_MAX_RECORDED_SEQUENCES = 256
 
 
 class RolledBack(Exception):
     """The rollback is on record; training must be set up again from the run's folder."""
 
 
-def recorded(run: RunFolder, event: str) -> list[Row]:
-    return [row for row in run.events if row.get("event") == event]
+def events_of(run: RunFolder, kind: str) -> list[Row]:
+    return [event for event in run.events if event.get("event") == kind]
 
 
-def newest_good(run: RunFolder, world: World) -> tuple[Checkpoint | None, State]:
-    """The checkpoint to go on from, with the logs cut back to it. The ranks share the checking."""
-    found, rollbacks = world.on_rank_zero(
-        lambda: (list_checkpoints(run.checkpoints), recorded(run, "rollback"))
-    )
-    for checkpoint in reversed(found):
-        if damage := next(
-            filter(None, world.all_gather(checkpoint.damage(slice(world.rank, None, world.size)))), None
-        ):
+def restore_latest(run: RunFolder, world: World) -> tuple[Checkpoint | None, State]:
+    """The newest checkpoint that is intact and not rolled back, with the logs cut back to it."""
+    checkpoints = world.on_rank_zero(partial(list_checkpoints, run.checkpoints))
+    rollbacks = world.on_rank_zero(partial(events_of, run, "rollback"))
+    for checkpoint in reversed(checkpoints):
+        if damage := _find_damage(checkpoint, world):
             world.on_rank_zero(partial(checkpoint.set_aside, damage))
             world.on_rank_zero(partial(run.note, "damaged_checkpoint", checkpoint.step, damage=damage))
             continue
         state = State.restored(world.on_rank_zero(checkpoint.state))
-        if all(rollback["to_step"] >= state.step for rollback in rollbacks[state.rollbacks :]):
-            world.on_rank_zero(partial(_cut_logs, run, state.step))
-            return checkpoint, state
-        world.on_rank_zero(partial(remove_folder, checkpoint.path))
-    world.on_rank_zero(partial(_cut_logs, run, 0))
+        later_rollbacks = rollbacks[state.rollbacks :]
+        if any(rollback["to_step"] < state.step for rollback in later_rollbacks):
+            world.on_rank_zero(partial(remove_folder, checkpoint.path))
+            continue
+        world.on_rank_zero(partial(_truncate_logs, run, state.step))
+        return checkpoint, state
+    world.on_rank_zero(partial(_truncate_logs, run, 0))
     return None, State()
 
 
-def _cut_logs(run: RunFolder, step: int) -> None:
+def _find_damage(checkpoint: Checkpoint, world: World) -> str | None:
+    """Each rank checks its share of the files."""
+    findings = world.all_gather(checkpoint.damage(slice(world.rank, None, world.size)))
+    return next((damage for damage in findings if damage), None)
+
+
+def _truncate_logs(run: RunFolder, step: int) -> None:
+    """Drop what the run is about to log again, so that each step appears once."""
     run.metrics.keep(lambda row: row.get("step", 0) <= step)
     if run.samples.path.exists():
         run.samples.keep(lambda row: row.get("step", 0) <= step)
-    # Skips after `step` will happen again, unless a rollback has passed over their batches.
-    passed = max((rollback["to_position"] for rollback in recorded(run, "rollback")), default=0)
-    run.events.keep(
-        lambda row: (
-            row.get("event") not in ("skip", "replan")
-            or row["step"] <= step
-            or row.get("position", passed) < passed
-        )
-    )
+
+    skipped_to = max((rollback["to_position"] for rollback in events_of(run, "rollback")), default=0)
+
+    def will_not_recur(event: Row) -> bool:
+        if event.get("event") not in ("skip", "replan") or event["step"] <= step:
+            return True
+        return "position" in event and event["position"] < skipped_to
+
+    run.events.keep(will_not_recur)
 
 
-def honour_rollbacks(state: State, rollbacks: list[Row]) -> None:
-    """Before each step: pass over the batches that a rollback to this step has ruled out."""
+def skip_rolled_back_data(state: State, rollbacks: list[Row]) -> None:
+    """Before each step: skip the batches that a rollback to this step has ruled out."""
     for index in range(state.rollbacks, len(rollbacks)):
         if rollbacks[index]["to_step"] == state.step:
-            state.position, state.rollbacks = rollbacks[index]["to_position"], index + 1
+            state.position = rollbacks[index]["to_position"]
+            state.rollbacks = index + 1
 
 
 def record_rollback(
-    run: RunFolder, config: Config, state: State, trouble: str, sampler: Sampler, tokenizer: Tokenizer | None
+    run: RunFolder, config: ResolvedConfig, state: State, reason: str, data: TrainingData
 ) -> None:
-    """On rank 0. Each further try at the same trouble goes one checkpoint further back."""
-    watch = Watch(**state.guard)
-    tries = sum(state.step <= earlier["step"] + _SAME_TROUBLE_STEPS for earlier in recorded(run, "rollback"))
-    if tries >= config.guard.rollbacks:
-        run.note("gave_up", state.step, reason=trouble)
+    """On rank 0. Each further attempt at the same divergence goes back one more checkpoint."""
+    attempts = sum(
+        state.step <= earlier["step"] + _SAME_DIVERGENCE_STEPS for earlier in events_of(run, "rollback")
+    )
+    if attempts >= config.guard.rollbacks:
+        run.note("gave_up", state.step, reason=reason)
         raise KilnError(
-            f"At step {state.step} {trouble}, and {tries} rollbacks did not help. Most often the learning rate is "
-            f"too high: train into a new --out with --optim.lr {(config.optim.lr or 0) / 3:.2g} or a longer warm-up. "
+            f"At step {state.step} {reason}, and {attempts} rollbacks did not help. Most often the learning rate is "
+            f"too high: train into a new --out with --optim.lr {config.optim.lr / 3:.2g} or a longer warm-up. "
             f"Otherwise look at the batches in {run.events.path}. The checkpoints are whole."
         )
-    before = [
-        found.step for found in list_checkpoints(run.checkpoints) if found.step <= state.step - watch.streak
-    ]
-    to_step = before[max(0, len(before) - 1 - tries)] if before else 0
+    history = LossHistory.of(state)
+    last_healthy_step = state.step - history.streak
+    healthy = [saved.step for saved in list_checkpoints(run.checkpoints) if saved.step <= last_healthy_step]
+    to_step = healthy[max(0, len(healthy) - 1 - attempts)] if healthy else 0
+
     # The last healthy batch comes first, as its update may have been the cause.
-    rows = range(min(watch.good_position, watch.streak_position), state.position)[:_ROWS_RECORDED]
-    batch = sampler.batch(rows)
-    ids = [row[:length].tolist() for row, length in zip(batch.inputs, batch.lengths, strict=True)]
-    texts = [tokenizer.decode(row, special=True) if tokenizer else " ".join(map(str, row)) for row in ids]
+    suspects = range(min(history.good_position, history.streak_position), state.position)
     run.note(
         "rollback",
         state.step,
-        reason=trouble,
+        reason=reason,
         to_step=to_step,
         to_position=state.position,
-        first_row=rows.start,
-        texts=texts,
+        first_row=suspects.start,
+        texts=_decode(data, suspects[:_MAX_RECORDED_SEQUENCES]),
     )
     console.warn(
-        f"At step {state.step} {trouble}. Rolling back to step {to_step} and passing over the batches since."
+        f"At step {state.step} {reason}. Rolling back to step {to_step} and skipping the batches since."
     )
+
+
+def _decode(data: TrainingData, positions: range) -> list[str]:
+    batch = data.sampler.batch(positions)
+    texts = []
+    for inputs, length in zip(batch.inputs, batch.lengths, strict=True):
+        ids = inputs[:length].tolist()
+        texts.append(data.tokenizer.decode(ids, special=True) if data.tokenizer else " ".join(map(str, ids)))
+    return texts

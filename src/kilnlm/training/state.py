@@ -1,4 +1,4 @@
-"""All that a run must remember, beside its tensors."""
+"""All that a run must remember beside its tensors, and what one step measured."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -6,36 +6,46 @@ from typing import Any
 
 @dataclass
 class State:
+    """Saved as a checkpoint's `state.json`, so the names of the fields are part of the stored format."""
+
     step: int = 0
     position: int = 0
-    """Sequences consumed, or passed over by a rollback."""
+    """Sequences consumed, or skipped by a rollback. This is the whole of the data loader's state."""
     progress: float = 0.0
+    """From 0 to 1. The schedules follow it."""
     updates: int = 0
-    """Steps that were not skipped."""
+    """Optimiser steps that were not skipped."""
     tokens: int = 0
     seconds: float = 0.0
     """Spent in training steps, waiting for data included."""
     waited: float = 0.0
     """The part of `seconds` spent waiting for data."""
+
     loss_scale: float = 1.0
+    """Of fp16's dynamic loss scaling."""
     steady_steps: int | None = None
-    """Since the loss scale last changed; None where the loss is not scaled."""
-    best_step: int | None = None
-    best_loss: float | None = None
-    extra_steps: list[int] = field(default_factory=list)
-    """Checkpoints that were saved only for being the best so far, or the last before the decay."""
-    stable_step: int | None = None
-    """The checkpoint before the decay, kept so that the run can be extended."""
+    """Since the loss scale last changed. None where the loss is not scaled."""
     averaging: bool = False
-    """The average of the weights has begun."""
+    """The EMA of the weights has begun."""
     lr_scale: float = 1.0
     """On a branch, what makes the learning rate go on from where it was."""
+
+    best_step: int | None = None
+    best_loss: float | None = None
+    stable_step: int | None = None
+    """The last checkpoint before the learning rate decays, kept so that the run can be extended."""
+    extra_steps: list[int] = field(default_factory=list)
+    """Checkpoints saved only as the best or the stable one. They do not count against `checkpoint.keep`."""
+
     planned_steps: int | None = None
+    """Under a budget, the latest plan."""
     spent: float = 0.0
-    """Under a budget: the latest plan, and the seconds used by this command and those before it."""
+    """Under a budget, the seconds used by this command and those before it."""
+
     rollbacks: int = 0
     """How many of the rollbacks in `events.jsonl` this state comes after."""
     guard: dict[str, Any] = field(default_factory=dict)
+    """A `LossHistory`."""
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> "State":
@@ -43,28 +53,20 @@ class State:
 
 
 @dataclass(frozen=True)
-class Stride:
-    """The step about to be taken."""
-
-    rows: range
-    progress: float
-    """Once it is done."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a step measured. It is the same on every rank."""
+class StepResult:
+    """The same on every rank."""
 
     loss: float
     grad_norm: float
-    lr: float
+    """Before clipping."""
     tokens: int
     targets: int
     metrics: dict[str, float]
-    skipped: str | None
-    """Why the weights were left as they were."""
+    skip_reason: str | None
+    """Why the weights are to be left as they are."""
     overflow: bool
-    """It was skipped only because fp16's loss scale was too high, which is routine."""
+    """The step is skipped only because fp16's loss scale was too high, which is routine."""
     clock: float
     """Seconds since the command began, on rank 0."""
-    stop: bool
+    stop_requested: bool
+    """By any rank."""

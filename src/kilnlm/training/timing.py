@@ -1,54 +1,69 @@
-"""When something is due. The clock is rank 0's, so that all ranks decide alike."""
+"""When something is due, and how long it takes to save and leave."""
 
 import math
 import os
 import timeit
 
-from kilnlm.config.schema import TrainConfig
 from kilnlm.config.values import seconds
 from kilnlm.runtime import clock
 
-_CLOSING_SAMPLES = 1000
+# The end of a job is mostly Python. It takes about as long as this many runs of the sample below.
+_SHUTDOWN_IN_SAMPLES = 1000
+_TYPICAL_DISK_BYTES_PER_SECOND = 200e6
+
+# A time limit is a hard one, so its margins are wide.
+_SLOW_DISK_BYTES_PER_SECOND = 100e6
+_MARGIN_FRACTION = 0.02
+_MAX_MARGIN_SECONDS = 60
+_EXIT_SECONDS = 1
+_SLOW_STEP_MEMORY = 0.9  # how slowly one slow step is forgotten
 
 
-class Every:
-    def __init__(self, interval: int | str | None) -> None:
-        self.steps = interval if isinstance(interval, int) else None
-        self.seconds = seconds(interval) if isinstance(interval, str) else math.inf
-        self.last: float | None = None
+class Interval:
+    """Every so many steps, or so much time. Give it rank 0's clock, so that all ranks decide alike."""
 
-    def due(self, step: int, now: float) -> bool:
-        if self.steps:
-            return step % self.steps == 0
-        self.last = now if self.last is None else self.last
-        if now - self.last < self.seconds:
+    def __init__(self, interval: int | str) -> None:
+        self._interval = interval
+        self._seconds = seconds(interval) if isinstance(interval, str) else math.inf
+        self._last_time: float | None = None
+
+    def is_due(self, step: int, now: float) -> bool:
+        if isinstance(self._interval, int):
+            return step % self._interval == 0
+        if self._last_time is None:
+            self._last_time = now
+        if now - self._last_time < self._seconds:
             return False
-        self.last = now
+        self._last_time = now
         return True
 
 
-def closing_seconds(checkpoint_bytes: int) -> float:
-    """From the last evaluation to the exit: the save, the export, the report and Python's own shutdown."""
-    # Most of it is Python, whose speed this samples. The best of several is steady on a noisy machine.
-    sample = min(
-        timeit.repeat(lambda: sum(len(str(number)) for number in range(10_000)), number=1, repeat=20)
-    )
-    return _CLOSING_SAMPLES * sample + checkpoint_bytes / 200e6
+def shutdown_seconds(checkpoint_bytes: int) -> float:
+    """From the last evaluation to the exit: the checkpoint, the export, the report and Python's own shutdown."""
+
+    def sample() -> int:
+        return sum(len(str(number)) for number in range(10_000))
+
+    fastest = min(timeit.repeat(sample, number=1, repeat=20))  # steady even on a noisy machine
+    return _SHUTDOWN_IN_SAMPLES * fastest + checkpoint_bytes / _TYPICAL_DISK_BYTES_PER_SECOND
 
 
 class Deadline:
-    """`train.time_limit`, or the end of the Slurm job, less the time to take one more step, save and leave."""
+    """`train.time_limit`, or the end of the Slurm job, less the time to save a checkpoint and leave."""
 
-    def __init__(self, train: TrainConfig, bytes_to_save: int) -> None:
-        limits = [seconds(train.time_limit) if train.time_limit else math.inf]
-        if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit():
-            limits.append(int(end) - clock.started())
-        limit = min(limits)
-        self.at = limit - min(0.02 * limit, 60) - 1 - bytes_to_save / 100e6
-        self.previous, self.longest_step = clock.elapsed(), 0.0
+    def __init__(self, time_limit: str | None, checkpoint_bytes: int) -> None:
+        limit = seconds(time_limit) if time_limit else math.inf
+        slurm_end = os.environ.get("SLURM_JOB_END_TIME", "")
+        if slurm_end.isdigit():
+            limit = min(limit, int(slurm_end) - clock.started())
+        margin = min(_MARGIN_FRACTION * limit, _MAX_MARGIN_SECONDS) + _EXIT_SECONDS
+        self._last_moment = limit - margin - checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND
+        self._last_asked = clock.elapsed()
+        self._step_seconds = 0.0
 
-    def near(self) -> bool:
-        """Asked before each step; the step is still taken."""
+    def is_near(self) -> bool:
+        """Asked before each step: whether there is time for this step, but not for one more."""
         now = clock.elapsed()
-        self.previous, self.longest_step = now, max(now - self.previous, 0.9 * self.longest_step)
-        return now + 2 * self.longest_step > self.at
+        self._step_seconds = max(now - self._last_asked, _SLOW_STEP_MEMORY * self._step_seconds)
+        self._last_asked = now
+        return now + 2 * self._step_seconds > self._last_moment

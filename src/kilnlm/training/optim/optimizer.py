@@ -1,105 +1,118 @@
-"""AdamW, and Muon for the hidden matrices, on each rank's own rows of the parameters."""
+"""AdamW, and Muon for the hidden matrices, on each rank's own shard of the parameters.
 
-from typing import Any
+This is no `torch.optim.Optimizer`, whose first use imports the compiler and takes seconds.
+"""
 
 import torch
 from torch import Tensor
 
-from kilnlm.config.schema import OptimConfig
+from kilnlm.config.resolved import ResolvedMuon, ResolvedOptim
 from kilnlm.models.protocol import LanguageModel
-from kilnlm.training.optim.muon import orthogonalise_all
-from kilnlm.training.parallel import Layout, local
+from kilnlm.training.optim.muon import orthogonalize_updates
+from kilnlm.training.parallel import Layout, to_local
 
 
 class Optimizer:
-    """Not a `torch.optim.Optimizer`, whose first use imports the compiler and takes seconds."""
+    def __init__(self, model: LanguageModel, config: ResolvedOptim, layout: Layout, precision: str) -> None:
+        self._config = config
+        self._layout = layout
+        # Newton-Schulz is stable in bf16, but only a GPU is faster at it.
+        is_fast_in_bf16 = precision == "bf16" and layout.world.device.type == "cuda"
+        self._muon_dtype = torch.bfloat16 if is_fast_in_bf16 else torch.float32
+        self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
-    def __init__(self, model: LanguageModel, config: OptimConfig, layout: Layout, precision: str) -> None:
-        self.config: Any = config  # resolved: no key is None
-        self.layout = layout
-        self.dtype = (
-            torch.bfloat16 if precision == "bf16" and layout.world.device.type == "cuda" else torch.float32
-        )
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        roles, muon = model.roles(), config.name == "muon"
-        self.matrices = [name for name in self.parameters if muon and roles[name] == "matrix"]
-        self.decayed = [
-            name for name in self.parameters if roles[name] != "other" and name not in self.matrices
-        ]
-        self.undecayed = [name for name in self.parameters if name not in {*self.matrices, *self.decayed}]
-        averaged = ("average",) if config.average else ()
-        self.state: dict[str, Tensor] = {
-            f"{name}.{moment}": torch.zeros_like(parameter)
-            for name, parameter in self.parameters.items()
-            for moment in (("momentum",) if name in self.matrices else ("exp_avg", "exp_avg_sq")) + averaged
-        }
-        self._local = {name: local(tensor) for name, tensor in (self.parameters | self.state).items()}
+        self._muon_names: list[str] = []
+        self._decayed_names: list[str] = []
+        self._undecayed_names: list[str] = []
+        self.state: dict[str, Tensor] = {}
+        """Sharded as the parameters are. The keys are stored in checkpoints."""
+        roles = model.roles()
+        for name, parameter in self.parameters.items():
+            if config.name == "muon" and roles[name] == "matrix":
+                self._muon_names.append(name)
+                slots = ["momentum"]
+            else:
+                group = self._undecayed_names if roles[name] == "other" else self._decayed_names
+                group.append(name)
+                slots = ["exp_avg", "exp_avg_sq"]
+            if config.average:
+                slots.append("average")  # the EMA of the weights
+            for slot in slots:
+                self.state[f"{name}.{slot}"] = torch.zeros_like(parameter)
+        self._shards = {name: to_local(tensor) for name, tensor in (self.parameters | self.state).items()}
 
-    def gradients(self) -> dict[str, Tensor]:
-        """This rank's rows. A parameter that the batch did not reach, such as an idle expert, gets zeros."""
+    def local_gradients(self) -> dict[str, Tensor]:
+        """This rank's shards. A parameter that the batch did not reach, such as an idle expert, gets zeros."""
         return {
-            name: torch.zeros_like(self._local[name]) if parameter.grad is None else local(parameter.grad)
+            name: torch.zeros_like(self._shards[name]) if parameter.grad is None else to_local(parameter.grad)
             for name, parameter in self.parameters.items()
         }
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def step(self, gradients: dict[str, Tensor], lr_factor: float, update: int) -> None:
-        """Take the `update`-th step, counted from 1. The gradients are used up."""
-        config = self.config
-        lr, decay = (
-            (config.adam_lr, config.adam_weight_decay)
-            if config.name == "muon"
-            else (config.lr, config.weight_decay)
-        )
-        self._adamw(self.decayed, gradients, lr_factor * lr, decay, update)
-        self._adamw(self.undecayed, gradients, lr_factor * lr, 0.0, update)
-        if self.matrices:
-            self._muon([gradients[name] for name in self.matrices], lr_factor * config.lr)
+    def step(self, gradients: dict[str, Tensor], lr_factor: float, step_count: int) -> None:
+        """`step_count` includes this step, for AdamW's bias correction. The gradients are overwritten."""
+        config = self._config
+        if config.name == "muon":
+            lr, weight_decay = config.adam_lr, config.adam_weight_decay
+        else:
+            lr, weight_decay = config.lr, config.weight_decay
+        self._adamw_step(self._decayed_names, gradients, lr_factor * lr, weight_decay, step_count)
+        self._adamw_step(self._undecayed_names, gradients, lr_factor * lr, 0.0, step_count)
+        if config.name == "muon" and self._muon_names:
+            self._muon_step(config, gradients, lr_factor * config.lr)
 
-    def average(self, share: float) -> None:
-        """Move the average of the weights this share of the way to the present ones."""
+    def update_ema(self, weight: float) -> None:
+        """Move the EMA this fraction of the way to the present weights."""
         names = list(self.parameters)
-        torch._foreach_lerp_(self._held(names, ".average"), self._held(names), share)
+        torch._foreach_lerp_(self._local(names, ".average"), self._local(names), weight)
 
-    def take_average(self) -> None:
+    def copy_ema_to_weights(self) -> None:
         names = list(self.parameters)
-        torch._foreach_copy_(self._held(names), self._held(names, ".average"))
+        torch._foreach_copy_(self._local(names), self._local(names, ".average"))
 
-    def _held(self, names: list[str], suffix: str = "") -> list[Tensor]:
-        return [self._local[name + suffix] for name in names]
+    def _local(self, names: list[str], slot: str = "") -> list[Tensor]:
+        return [self._shards[name + slot] for name in names]
 
-    def _adamw(
-        self, names: list[str], gradients: dict[str, Tensor], lr: float, decay: float, update: int
+    def _adamw_step(
+        self, names: list[str], gradients: dict[str, Tensor], lr: float, weight_decay: float, step_count: int
     ) -> None:
-        if not (names := [name for name in names if gradients[name].numel()]):
+        names = [name for name in names if gradients[name].numel()]  # a small tensor leaves some shards empty
+        if not names:
             return
-        count = torch.full((), update, dtype=torch.float32, device=self.layout.world.device)
+        beta1, beta2 = self._config.betas
+        step = torch.full((), step_count, dtype=torch.float32, device=self._layout.world.device)
         torch._fused_adamw_(
-            self._held(names),
+            self._local(names),
             [gradients[name].contiguous() for name in names],
-            self._held(names, ".exp_avg"),
-            self._held(names, ".exp_avg_sq"),
-            [],
-            [count] * len(names),
+            self._local(names, ".exp_avg"),
+            self._local(names, ".exp_avg_sq"),
+            [],  # AMSGrad's maxima
+            [step] * len(names),
             lr=lr,
-            beta1=self.config.betas[0],
-            beta2=self.config.betas[1],
-            weight_decay=decay,
-            eps=self.config.eps,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=weight_decay,
+            eps=self._config.eps,
             amsgrad=False,
             maximize=False,
         )
 
-    def _muon(self, updates: list[Tensor], lr: float) -> None:
-        weights, momenta = self._held(self.matrices), self._held(self.matrices, ".momentum")
-        shapes = [self.parameters[name].shape for name in self.matrices]
-        torch._foreach_lerp_(momenta, updates, 1 - self.config.momentum)
-        torch._foreach_lerp_(updates, momenta, self.config.momentum)  # Nesterov
-        orthogonalise_all(updates, shapes, self.layout, self.dtype, self.config.ns_steps)
-        if self.config.weight_decay:
-            torch._foreach_mul_(weights, 1 - lr * self.config.weight_decay)
-        for weight, update, (rows, columns) in zip(weights, updates, shapes, strict=True):
-            weight.sub_(update, alpha=lr * max(1, rows / columns) ** 0.5)
+    def _muon_step(self, config: ResolvedMuon, gradients: dict[str, Tensor], lr: float) -> None:
+        """Momentum, then the nearest orthogonal matrix as the update. `muon.py` says why."""
+        names = self._muon_names
+        weights = self._local(names)
+        momenta = self._local(names, ".momentum")
+        updates = [gradients[name] for name in names]
+        shapes = [self.parameters[name].shape for name in names]
+
+        torch._foreach_lerp_(momenta, updates, 1 - config.momentum)
+        torch._foreach_lerp_(updates, momenta, config.momentum)  # Nesterov
+        orthogonalize_updates(updates, shapes, self._layout, self._muon_dtype, config.ns_steps)
+        if config.weight_decay:
+            torch._foreach_mul_(weights, 1 - lr * config.weight_decay)
+        for weight, update, (fan_out, fan_in) in zip(weights, updates, shapes, strict=True):
+            # An orthogonal matrix's RMS is 1 / sqrt(its longer side). This makes it 1 / sqrt(fan_in) for all.
+            weight.sub_(update, alpha=lr * max(1, fan_out / fan_in) ** 0.5)

@@ -1,0 +1,57 @@
+"""A config while the rules fill it in, with the reason for each value."""
+
+from typing import Any, TypeVar
+
+from kilnlm.config.model import ModelConfig
+from kilnlm.config.resolved import Choice
+from kilnlm.config.schema import Config
+from kilnlm.config.shapes import LlamaShape
+from kilnlm.config.values import Section
+
+T = TypeVar("T")
+
+
+class Draft:
+    """Rules read `config`, and write through `choose`, which never replaces what the user or a stored run set."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config.model_copy(deep=True)
+        self.choices: dict[str, Choice] = {}
+
+    def choose(self, key: str, value: T, reason: str) -> T:
+        """Set `key` unless it is set already. Returns the value that it then has."""
+        if not self.is_set(key):
+            self.override(key, value, reason)
+        return getattr(*self._locate(key))
+
+    def override(self, key: str, value: Any, reason: str) -> None:
+        """For the few values that cannot stand as they were set."""
+        setattr(*self._locate(key), value)
+        self.choices[key] = Choice(
+            list(value) if isinstance(value, tuple) else value, reason
+        )  # as JSON has it
+
+    def is_set(self, key: str) -> bool:
+        section, name = self._locate(key)
+        return name in section.model_fields_set and getattr(section, name) not in (None, "auto")
+
+    def _locate(self, key: str) -> tuple[Section, str]:
+        section, _, name = key.rpartition(".")
+        if not section:
+            return self.config, name
+        self.config.model_fields_set.add(section)
+        return getattr(self.config, section), name
+
+    @property
+    def shape(self) -> LlamaShape:
+        """The model's sizes that are set so far, under Llama's names. The others read as None."""
+        return LlamaShape.model_construct(**self.config.model.own)
+
+    def validated_model(self) -> ModelConfig:
+        """Raises the config's usual message where derived sizes clash with the user's."""
+        return Config(model=self.config.model).model
+
+
+def round_significant(value: float, digits: int = 2) -> float:
+    """Derived values are printed and stored, so they are kept short."""
+    return float(f"{value:.{digits}g}")

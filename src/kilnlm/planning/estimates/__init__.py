@@ -1,0 +1,1 @@
+"""Estimates of the speed, memory, disk and time of a run."""

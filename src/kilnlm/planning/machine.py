@@ -1,0 +1,90 @@
+"""The hardware of a job: this machine, or GPUs that a plan names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from kilnlm.config.schema import Config
+from kilnlm.runtime import devices
+from kilnlm.runtime.distributed import World
+from kilnlm.runtime.errors import UserError, did_you_mean
+
+# What a plan assumes of a node.
+_GPUS_PER_NODE = 8
+_CORES_PER_GPU = 8
+_GPUS_WITHOUT_BF16 = ("V100", "T4")
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device | None
+    """None for GPUs that a plan only names."""
+    device_type: str
+    device_name: str
+    ranks: int
+    local_ranks: int
+    cores: int
+    memory_bytes: int
+    """Of each rank's device."""
+    fast_precision: str
+
+    @classmethod
+    def of(cls, world: World) -> "Machine":
+        device = world.device
+        if device.type == "cuda":
+            memory_bytes = torch.cuda.get_device_properties(device).total_memory
+        else:
+            memory_bytes = psutil.virtual_memory().total // world.local_size
+        return cls(
+            device=device,
+            device_type=device.type,
+            device_name=devices.device_name(device),
+            ranks=world.size,
+            local_ranks=world.local_size,
+            cores=devices.cores(),
+            memory_bytes=memory_bytes,
+            fast_precision=devices.fast_precision(device),
+        )
+
+    @classmethod
+    def here(cls, config: Config) -> "Machine":
+        """The local ranks that `train` would start for this config, without starting them."""
+        device = torch.device(devices.device_type(config.train.device))
+        ranks = config.devices or (torch.cuda.device_count() if device.type == "cuda" else 1)
+        return cls.of(World(device, rank=0, size=ranks, local_size=ranks))
+
+    @classmethod
+    def with_gpus(cls, gpu: str, count: int) -> "Machine":
+        name = {_normalize_gpu_name(known): known for known in devices.GPUS}.get(_normalize_gpu_name(gpu))
+        if name is None:
+            hint = did_you_mean(gpu.upper(), devices.GPUS)
+            raise UserError(f"--gpu is {gpu!r}.{hint} Give one of {', '.join(devices.GPUS)}.")
+        _, memory_bytes = devices.GPUS[name]
+        local_ranks = min(count, _GPUS_PER_NODE)
+        return cls(
+            device=None,
+            device_type="cuda",
+            device_name=name,
+            ranks=count,
+            local_ranks=local_ranks,
+            cores=_CORES_PER_GPU * local_ranks,
+            memory_bytes=int(memory_bytes),
+            fast_precision="fp16" if name in _GPUS_WITHOUT_BF16 else "bf16",
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """As `run.json` stores it. A resume chooses the hardware keys again when this differs."""
+        return {
+            "device": self.device_name,
+            "type": self.device_type,
+            "ranks": self.ranks,
+            "local_ranks": self.local_ranks,
+            "cores": self.cores,
+            "memory_gb": round(self.memory_bytes / 1e9),
+        }
+
+
+def _normalize_gpu_name(name: str) -> str:
+    return name.upper().replace(" ", "").replace("-", "").removeprefix("NVIDIA").removeprefix("RTX")

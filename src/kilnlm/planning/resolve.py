@@ -1,0 +1,112 @@
+"""The one order of derivation: from what the user gave to a frozen config with every derived key set.
+
+`train`, `resume`, `train --from` and `plan` all come through `resolve`. They differ in what is set at the start, and
+a rule never replaces a value that is set. A resume starts from its stored config, which leaves open only the
+hardware keys, and those only when the hardware has changed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from kilnlm.config.resolved import Resolution, ResolvedConfig
+from kilnlm.config.schema import Config
+from kilnlm.models.build import count_parameters
+from kilnlm.planning.branching import branch_config
+from kilnlm.planning.data_probe import DataProbe
+from kilnlm.planning.draft import Draft
+from kilnlm.planning.estimates.speed import measure_speed
+from kilnlm.planning.machine import Machine
+from kilnlm.planning.resuming import StoredRun, resumed_config
+from kilnlm.planning.rules import (
+    architecture,
+    hardware,
+    hyperparameters,
+    model_size,
+    run_length,
+    validation,
+    vocabulary,
+)
+from kilnlm.planning.rules.budget import Budget
+from kilnlm.runtime import clock
+from kilnlm.runtime.distributed import World
+
+
+def resolve(
+    given: Config,
+    machine: Machine,
+    data: DataProbe,
+    world: World,
+    stored: StoredRun | None = None,
+    elapsed: Callable[[], float] = clock.elapsed,
+) -> Resolution:
+    """Every rank calls this, and all get rank 0's config. `elapsed` is how much of a budget is gone."""
+    # 1. What is set already: by the user, and by the run that this one resumes or branches from.
+    draft = Draft(world.on_rank_zero(partial(_starting_config, given, machine, stored)))
+    config = draft.config
+    survey = data.survey(config)
+
+    # 2. What a time budget buys on this machine.
+    threads = hardware.choose_threads(draft, machine)
+    budget = None
+    if config.budget:
+        speed = world.on_rank_zero(partial(measure_speed, machine, config, threads))
+        budget = Budget(config.budget, speed, world.on_rank_zero(elapsed))
+
+    # 3. The tokenizer and the vocabulary. With those, the data can be tokenized and counted.
+    base_vocab_size = 0
+    if not stored:
+        if not config.branch_from:
+            base_vocab_size = architecture.adopt_architecture(draft)
+        vocabulary.choose_tokenizer(draft, survey, budget, base_vocab_size)
+    vocab_size = vocabulary.choose_vocab_size(draft, data, base_vocab_size)
+    corpus = data.measure(config, vocab_size)
+    draft.choose("data.layout", corpus.layout, "suits the data")
+    if budget:
+        budget = budget.after(world.on_rank_zero(elapsed))
+        if not stored:
+            budget.refuse_if_spent()
+
+    # 4. The model and its context, sized for the tokens that it will see.
+    if budget:  # noqa: SIM108
+        tokens = budget.choose_width(draft, corpus, vocab_size)
+    else:
+        tokens = run_length.expected_tokens(draft, corpus)
+    model = model_size.choose_model(draft, tokens)
+    seq_len = model_size.choose_seq_len(draft, model, corpus)
+    if budget:
+        tokens = budget.affordable_tokens(model, seq_len, corpus)
+
+    # 5. The batch, the steps, and the optimiser's settings for them.
+    length = run_length.choose_batch_and_steps(
+        draft, tokens, seq_len, data.sequences_per_epoch(config, seq_len), corpus
+    )
+    if config.branch_from and not stored and given.train.context_warmup is None:
+        hyperparameters.continue_seq_len_warmup(draft, data.sampler(config, seq_len), length)
+    hyperparameters.choose_optimizer(draft, model, length)
+
+    # 6. Evaluation and the export.
+    validation_tokens = validation.choose_evaluation(draft, data, length)
+
+    # 7. The hardware keys, which never change what a step sees.
+    hardware.choose_hardware(draft, machine, model, length)
+    hardware.choose_micro_batch(draft, machine, model, stored)
+
+    resolved, choices = world.on_rank_zero(lambda: (ResolvedConfig.of(config), draft.choices))
+    return Resolution(
+        config=resolved,
+        given=given.given(),
+        choices=choices,
+        hardware=machine.describe(),
+        parameters=count_parameters(model),
+        expected_steps=length.steps,
+        sequences_per_epoch=length.sequences_per_epoch,
+        validation_tokens=validation_tokens,
+    )
+
+
+def _starting_config(given: Config, machine: Machine, stored: StoredRun | None) -> Config:
+    if stored:
+        return resumed_config(given, stored, machine.describe())
+    if given.branch_from:
+        return branch_config(given, given.branch_from)
+    return given

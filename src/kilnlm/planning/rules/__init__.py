@@ -1,0 +1,1 @@
+"""The rules behind the defaults. `planning/resolve.py` applies them in order."""

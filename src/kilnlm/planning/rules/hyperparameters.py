@@ -1,0 +1,162 @@
+"""The optimiser and its schedule, as rules in the model's size, the batch and the run's length.
+
+The small end was tuned on laptop-sized runs. The large end meets the settings that Marin published for Muon on
+Llamas of 130M to 1.2B parameters (Wen et al., 2025, arXiv 2509.02046). docs/performance.md has both.
+"""
+
+from pathlib import Path
+
+from kilnlm.data.sampling.batch import Sampler
+from kilnlm.models.build import count_parameters
+from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.registry import architecture
+from kilnlm.planning.draft import Draft, round_significant
+from kilnlm.planning.rules.run_length import RunLength
+from kilnlm.runs.checkpoints import Checkpoint
+from kilnlm.runtime import console
+from kilnlm.runtime.errors import UserError
+from kilnlm.training.optim.schedules import ONE_CYCLE_FINAL_FRACTION
+from kilnlm.training.startup.branch_state import branch_progress, branch_too_short, stored_config
+from kilnlm.training.state import State
+
+_PRETRAINED_LR_FRACTION = 0.05  # of the learning rate from scratch
+_MAX_WARMUP_STEPS = 2000  # as in Llama
+
+# AdamW: the rate falls as 1 / width (muP, arXiv 2203.03466), and rises slowly with the batch.
+_ADAMW_LR = 2e-3  # at width 128, with 1,024 tokens per batch
+_MAX_ADAMW_LR = 3e-3
+
+# Muon: the lowest of a law for small models, a law for large ones, and a cap.
+_MUON_LR = 0.016  # at width 128 with 1,536 tokens per batch, and at 110M parameters with 500k
+_MAX_MUON_LR = 0.02
+_EMBEDDING_LR = 0.03  # AdamW's beside Muon, up to 0.8M parameters
+_LARGE_BATCH_TOKENS = 16_384
+# Newton-Schulz takes the same time whatever the batch, so it would dominate a small step.
+_TOKENS_PER_WIDTH_FOR_5_ITERATIONS = 32
+
+# Weight decay
+_FULL_WEIGHT_DECAY = 0.1
+_FULL_WEIGHT_DECAY_STEPS = 4000
+_MAX_WEIGHT_DECAY = 2.0
+_EPOCHS_WITHOUT_OVERFITTING = 1.5
+_DECAY_PER_REPEATED_EPOCH = 1.45  # lr x weight decay, summed over the run; tuned on Tiny Shakespeare
+_MAX_DECAY_PER_STEP = 0.02
+
+# Three methods that were measured on short runs of our Llama alone.
+_SHORT_RUN_TOKENS = 5e7
+_EMA_FRACTION = 0.08
+_MAX_BIGRAM_TOKENS = 2e6
+_BIGRAM_TOKENS_PER_RUN_TOKEN = 4
+_SEQ_LEN_WARMUP_TOKENS = 1e6
+_MAX_SEQ_LEN_WARMUP = 0.5
+
+
+def choose_optimizer(draft: Draft, model: LanguageModel, length: RunLength) -> None:
+    config = draft.config
+    is_pretrained = bool(config.model.init_from)
+    lr_scale = _PRETRAINED_LR_FRACTION if is_pretrained else 1
+    if config.optim.name == "muon":
+        _choose_muon(draft, model, length, lr_scale)
+    else:
+        _choose_adamw(draft, model.width, length.batch_tokens, lr_scale)
+
+    is_llama = architecture(config.model.arch).is_llama
+    is_tuned = config.optim.name == "muon" and is_llama and not is_pretrained
+    if is_tuned and length.tokens < _SHORT_RUN_TOKENS and config.optim.schedule == "wsd":
+        _choose_short_run_methods(draft, length.tokens)
+    if config.train.counted_tokens and not config.branch_from and (is_pretrained or not is_llama):
+        raise UserError("train.counted_tokens is for a Llama or Qwen3 from scratch. Leave it out.")
+    _choose_schedule(draft, length.steps, needs_warmup=not is_tuned)
+
+
+def _choose_adamw(draft: Draft, width: int, batch_tokens: int, lr_scale: float) -> None:
+    lr = min(_MAX_ADAMW_LR, _ADAMW_LR * (128 / width) * (batch_tokens / 1024) ** 0.25)
+    draft.choose("optim.lr", round_significant(lr_scale * lr), "from the width and the batch")
+    draft.choose("optim.betas", (0.9, 0.95), "usual for AdamW")
+    draft.choose("optim.weight_decay", _FULL_WEIGHT_DECAY, "usual for AdamW")
+
+
+def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale: float) -> None:
+    batch_tokens = length.batch_tokens
+    parameters = sum(count_parameters(block) for block in model.blocks()) or count_parameters(model)
+
+    small_model_lr = _MUON_LR * (128 / model.width) ** 0.5 * (batch_tokens / 1536) ** 0.33
+    large_model_lr = _MUON_LR * (1.1e8 / parameters) ** 0.55 * min(1, batch_tokens / 5e5) ** 0.25
+    lr = lr_scale * min(small_model_lr, large_model_lr, _MAX_MUON_LR)
+    lr = draft.choose("optim.lr", round_significant(lr), "from the model's size and the batch")
+    adam_lr = lr_scale * _EMBEDDING_LR * min(1, 8e5 / parameters) ** 0.44
+    adam_lr = draft.choose("optim.adam_lr", round_significant(adam_lr), "from the model's size")
+
+    draft.choose("optim.momentum", _muon_momentum(parameters), "from the model's size")
+    betas = (0.6, 0.995) if batch_tokens < _LARGE_BATCH_TOKENS else (0.8, 0.98)
+    draft.choose("optim.betas", betas, "from the batch")
+    if batch_tokens >= _TOKENS_PER_WIDTH_FOR_5_ITERATIONS * model.width:
+        draft.choose("optim.ns_steps", 5, "the usual Newton-Schulz iterations")
+    else:
+        draft.choose("optim.ns_steps", 3, "fewer Newton-Schulz iterations, for a small batch")
+
+    _choose_weight_decay(draft, "optim.weight_decay", lr, length)
+    _choose_weight_decay(draft, "optim.adam_weight_decay", adam_lr, length)
+
+
+def _muon_momentum(parameters: int) -> float:
+    if parameters < 2e7:
+        return 0.9
+    return 0.95 if parameters < 2e8 else 0.98
+
+
+def _choose_weight_decay(draft: Draft, key: str, lr: float, length: RunLength) -> None:
+    """On repeated data, strong enough that the weights forget an epoch by the time it comes round again."""
+    decay = _FULL_WEIGHT_DECAY * min(1, length.steps / _FULL_WEIGHT_DECAY_STEPS)
+    reason = "from the run's length"
+    repeated_epochs = length.epochs - _EPOCHS_WITHOUT_OVERFITTING
+    if repeated_epochs > 0 and not draft.config.model.init_from:
+        decay_per_step = min(_DECAY_PER_REPEATED_EPOCH * repeated_epochs / length.steps, _MAX_DECAY_PER_STEP)
+        decay = max(decay, min(decay_per_step / lr, _MAX_WEIGHT_DECAY))
+        reason = "the data repeats"
+    draft.choose(key, round(decay, 2), reason)
+
+
+def _choose_short_run_methods(draft: Draft, tokens: int) -> None:
+    config = draft.config
+    if not draft.is_set("optim.schedule"):
+        ema_fraction = draft.choose(
+            "optim.average", _EMA_FRACTION, "an EMA of the weights evens out small batches"
+        )
+        if ema_fraction:
+            draft.choose("optim.decay_power", 0.5, "the EMA allows a high learning rate for longer")
+    if config.data.layout == "rows":
+        return
+    if not draft.shape.initializer_range and not config.data.stream:
+        bigram_tokens = round_significant(min(_MAX_BIGRAM_TOKENS, _BIGRAM_TOKENS_PER_RUN_TOKEN * tokens))
+        draft.choose(
+            "train.counted_tokens",
+            int(bigram_tokens),
+            "bigram initialisation of the embedding, for a short run",
+        )
+    fraction = round_significant(min(_MAX_SEQ_LEN_WARMUP, _SEQ_LEN_WARMUP_TOKENS / tokens))
+    draft.choose("train.context_warmup", fraction, "sequence-length warm-up, for a short run")
+
+
+def _choose_schedule(draft: Draft, steps: int, needs_warmup: bool) -> None:
+    optim = draft.config.optim
+    is_one_cycle = optim.schedule == "onecycle"
+    if optim.warmup_fraction is None:
+        warmup = min(steps // 10, _MAX_WARMUP_STEPS) if needs_warmup or is_one_cycle else 0
+        draft.choose("optim.warmup_steps", warmup, "suits the optimiser and schedule")
+    if optim.warmup_steps and 1 < steps <= optim.warmup_steps:
+        console.warn(f"The run ends after {steps} steps, within its warm-up. Lower optim.warmup_steps.")
+    final_fraction = ONE_CYCLE_FINAL_FRACTION if is_one_cycle else 0.0
+    draft.choose("optim.final_lr_fraction", final_fraction, "the schedule's usual end")
+
+
+def continue_seq_len_warmup(draft: Draft, sampler: Sampler, length: RunLength) -> None:
+    """A branch's warm-up ends at the step where its origin's would have, or else halfway through the branch."""
+    assert draft.config.branch_from is not None
+    origin = Checkpoint(Path(draft.config.branch_from))
+    state = State.restored(origin.state())
+    progress = branch_progress(draft.config, state, sampler, length.steps)
+    if progress >= 1:
+        raise branch_too_short(origin.path, state)
+    at_the_same_step = stored_config(origin).train.context_warmup * progress / state.progress
+    draft.config.train.context_warmup = min(at_the_same_step, (1 + progress) / 2)

@@ -1,0 +1,81 @@
+"""The tokenizer and the vocabulary size."""
+
+import math
+
+from kilnlm.data.corpus import Survey
+from kilnlm.planning.data_probe import DataProbe, bpe_size
+from kilnlm.planning.draft import Draft
+from kilnlm.planning.rules.budget import Budget
+from kilnlm.runtime import console
+from kilnlm.runtime.errors import UserError
+
+_MIN_BPE_SIZE = 512
+_MAX_BPE_SIZE = 32_768
+_BYTES_AND_EOS = 257
+# A run of D tokens gets the vocabulary of at most 64 D bytes of text, however much text there is.
+_TEXT_BYTES_PER_RUN_TOKEN = 64
+_LARGE_CORPUS_BYTES = 10**10  # assumed where nothing is known
+
+
+def choose_tokenizer(
+    draft: Draft, survey: Survey | None, budget: Budget | None, base_vocab_size: int
+) -> None:
+    """Leaves it None where the data is token ids."""
+    config = draft.config
+    if survey and not survey.needs_tokenizer:
+        if survey.rows:
+            draft.choose("tokenizer", "byt5", "the copy-paste task's")
+        return
+    origin = config.branch_from or config.model.init_from
+    if survey and origin and not config.tokenizer:
+        raise UserError(f"{origin} comes with no tokenizer, and the data is text. Give its --tokenizer.")
+    if survey and budget:
+        budget.stream_if_large(draft, survey.text_bytes)
+
+    run_tokens = budget.rough_tokens(draft) if budget else config.train.tokens
+    text_bytes, described = _text_to_learn_from(survey.text_bytes if survey else None, run_tokens)
+    # A token needs many occurrences to be learnt, so the vocabulary grows only as the square root of the text.
+    size = 2 ** round(math.log2(math.sqrt(text_bytes)))
+    size = min(max(size, _MIN_BPE_SIZE), _MAX_BPE_SIZE)
+    if model_vocab_size := draft.shape.vocab_size or base_vocab_size:
+        size = min(size, model_vocab_size)
+    draft.choose("tokenizer", f"bpe:{size}" if size > _BYTES_AND_EOS else "bytes", f"for {described}")
+
+
+def _text_to_learn_from(text_bytes: int | None, run_tokens: float | None) -> tuple[float, str]:
+    """In bytes, and in words."""
+    limits: list[tuple[float, str]] = []
+    if text_bytes:
+        limits.append((text_bytes, f"about {console.size(text_bytes)} of text"))
+    if run_tokens:
+        limits.append((_TEXT_BYTES_PER_RUN_TOKEN * run_tokens, f"about {console.count(run_tokens)} tokens"))
+    return min(limits, default=(_LARGE_CORPUS_BYTES, "a large corpus"))
+
+
+def choose_vocab_size(draft: Draft, data: DataProbe, base_vocab_size: int) -> int:
+    """Loads the tokenizer, or trains it."""
+    config = draft.config
+    if config.tokenizer:
+        _refuse_too_small(draft, bpe_size(config.tokenizer))  # before any time goes into training it
+    tokenizer_size = data.tokenizer_size(config)
+    _refuse_too_small(draft, tokenizer_size)
+
+    if tokenizer_size and tokenizer_size > base_vocab_size:
+        reason = f"the tokenizer's; the model had {base_vocab_size}" if base_vocab_size else "the tokenizer's"
+        return draft.choose("model.vocab_size", tokenizer_size, reason)
+    if base_vocab_size:
+        return draft.choose("model.vocab_size", base_vocab_size, "the model's")
+    if vocab_size := draft.shape.vocab_size:
+        return vocab_size
+    if data.fallback_vocab_size is None:
+        raise UserError("The data is token ids. Give the --tokenizer that made them, or --model.vocab_size.")
+    return draft.choose("model.vocab_size", data.fallback_vocab_size, "assumed, as the tokenizer is not here")
+
+
+def _refuse_too_small(draft: Draft, tokenizer_size: int | None) -> None:
+    vocab_size = draft.shape.vocab_size
+    if vocab_size and tokenizer_size and vocab_size < tokenizer_size:
+        raise UserError(
+            f"model.vocab_size is {vocab_size}, but the tokenizer has {tokenizer_size} ids. "
+            f"Raise it to at least {tokenizer_size}, or leave it out."
+        )

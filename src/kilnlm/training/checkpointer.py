@@ -1,0 +1,94 @@
+"""When a checkpoint is due, what goes into it, and which older ones stay. `runs/checkpoint_saver.py` writes it."""
+
+import math
+import shutil
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from kilnlm.config.resolved import ResolvedConfig
+from kilnlm.config.values import seconds
+from kilnlm.config.yaml_files import write_config
+from kilnlm.inference.evaluation import Score, overall
+from kilnlm.runs.checkpoint_saver import Contents, Saver
+from kilnlm.runs.checkpoints import prune
+from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.loading import model_description
+from kilnlm.runtime.files import write_json
+from kilnlm.tokenizers import Tokenizer
+from kilnlm.training.engine import Engine
+from kilnlm.training.monitoring.loss_spikes import is_spiking
+from kilnlm.training.state import State
+from kilnlm.training.timing import Interval
+
+
+class Checkpointer:
+    def __init__(
+        self, run: RunFolder, config: ResolvedConfig, engine: Engine, tokenizer: Tokenizer | None
+    ) -> None:
+        self._run = run
+        self._config = config
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._interval = Interval(config.checkpoint.every)
+        self._keeps_best = config.checkpoint.keep_best or config.checkpoint.export == "best"
+        self.saver = Saver(run.checkpoints, engine.world, seconds(config.train.timeout))
+        shards = engine.shards_to_save().values()
+        self.bytes_per_rank = sum(tensor.nbytes for named in shards for _, tensor in named.values())
+
+    def save_if_due(self, state: State, clock: float, scores: dict[str, Score], *, is_final: bool) -> None:
+        """After each step. Weights from inside a loss spike are saved only when the job is about to end."""
+        is_regular = is_final
+        is_extra = False
+        if not is_spiking(state):
+            is_regular = is_regular or self._interval.is_due(state.step, clock)
+            if self._is_new_best(state, scores):
+                state.best_step = state.step
+                state.best_loss = overall(scores).loss
+                is_extra = self._keeps_best
+            if self._decay_starts(state):
+                state.stable_step = state.step
+                is_extra = True
+        if is_regular or is_extra:
+            self.save(state, is_regular=is_regular)
+
+    def save(self, state: State, *, is_regular: bool) -> None:
+        """Returns at once; the files are written in the background."""
+        config, engine, tokenizer = self._config, self._engine, self._tokenizer
+        if not is_regular:
+            # Only extras that may still be on disk need remembering. The last two may not be pruned yet.
+            on_disk = [state.stable_step, state.best_step, *state.extra_steps[-2:]]
+            state.extra_steps = [step for step in state.extra_steps if step in on_disk] + [state.step]
+        saved_state = asdict(state)
+        description = model_description(engine.model, tokenizer, config)
+
+        def write_small_files(folder: Path) -> None:
+            self._run.metrics.flush()
+            write_json(folder / "state.json", saved_state)
+            write_json(folder / "config.json", description)
+            write_config(folder / "config.yaml", config)
+            for code in engine.model.code_files():
+                shutil.copyfile(code, folder / code.name)
+            if tokenizer:
+                tokenizer.save(folder, add_bos=config.data.marks == "bos_eos")
+
+        # During a spike, a rollback may need any of the earlier checkpoints.
+        keep = config.checkpoint.keep
+        limit = None if keep == "all" or is_spiking(state) else keep
+        protected = [state.stable_step, state.best_step if self._keeps_best else None]
+        prune_older = partial(prune, self._run.checkpoints, limit, protected, saved_state["extra_steps"])
+        self.saver.save(state.step, Contents(engine.shards_to_save(), write_small_files, prune_older))
+
+    def close(self) -> None:
+        self.saver.close()
+
+    def _is_new_best(self, state: State, scores: dict[str, Score]) -> bool:
+        best_loss = math.inf if state.best_loss is None else state.best_loss
+        return bool(scores) and overall(scores).loss < best_loss
+
+    def _decay_starts(self, state: State) -> bool:
+        """Whether this is the last step at the peak learning rate, from which the run can later be extended."""
+        optim = self._config.optim
+        decay_start = 1 - optim.decay_fraction
+        has_stable_phase = optim.schedule == "wsd" and decay_start > 0
+        return has_stable_phase and state.stable_step is None and decay_start <= state.progress < 1

@@ -1,0 +1,157 @@
+"""One rank's training job: build the model, run the loop, and start again after a rollback.
+
+This is also where running out of memory is dealt with.
+"""
+
+import gc
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from kilnlm.config.resolved import Choice, Resolution, ResolvedConfig
+from kilnlm.runs.checkpoints import Checkpoint
+from kilnlm.runs.folder import Record, RunFolder
+from kilnlm.runtime import console, devices
+from kilnlm.runtime.arithmetic import ceil_div
+from kilnlm.runtime.distributed import World
+from kilnlm.runtime.errors import KilnError
+from kilnlm.runtime.files import atomic_folder
+from kilnlm.training.engine import Engine
+from kilnlm.training.recovery import RolledBack, restore_latest
+from kilnlm.training.startup.branch_state import branch_state
+from kilnlm.training.startup.embedding_init import init_embedding_from_bigrams
+from kilnlm.training.startup.micro_batch import fitting_micro_batch_size
+from kilnlm.training.startup.preflight import preflight
+from kilnlm.training.state import State
+from kilnlm.training.trainer import Trainer
+from kilnlm.training.training_data import TrainingData
+
+
+class Job:
+    def __init__(self, run: RunFolder, resolution: Resolution, data: TrainingData, world: World) -> None:
+        self.run = run
+        self.resolution = resolution
+        self.data = data
+        self.world = world
+        self.is_resuming = world.on_rank_zero(run.exists)
+
+    @property
+    def config(self) -> ResolvedConfig:
+        return self.resolution.config
+
+    def train(self) -> State:
+        """To the end of the run. Raises `Stopped` where it saves and stops before that."""
+        devices.tune(self.world.device, self.config.train.threads)
+        checkpoint, state = self._starting_point()
+        if state.progress >= 1:
+            console.say(f"{self.run.path} has finished its {state.step} steps already.")
+            return state
+        spent_by_earlier_commands = state.spent
+        while True:
+            try:
+                self._build_and_train(checkpoint, state)
+                return state
+            except RolledBack:
+                self.is_resuming = True
+            except (RuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                raise self._record_out_of_memory(state) from None
+            gc.collect()  # the old model must be gone before the next is built
+            checkpoint, state = self._starting_point()
+            state.spent = spent_by_earlier_commands  # the clock has counted this command's time already
+
+    def _starting_point(self) -> tuple[Checkpoint | None, State]:
+        if self.is_resuming:
+            checkpoint, state = restore_latest(self.run, self.world)
+            if checkpoint:
+                return checkpoint, state
+        if self.config.branch_from:
+            origin = Checkpoint(Path(self.config.branch_from))
+            steps = self.resolution.expected_steps
+            return origin, self.world.on_rank_zero(
+                partial(branch_state, origin, self.config, self.data, steps)
+            )
+        return None, State()
+
+    def _build_and_train(self, checkpoint: Checkpoint | None, state: State) -> None:
+        engine = Engine(self.config, self.world, checkpoint)
+        if checkpoint is None:
+            if self.config.train.counted_tokens:
+                started = time.perf_counter()
+                init_embedding_from_bigrams(engine, self.data.sampler)
+                state.seconds += (
+                    time.perf_counter() - started
+                )  # it learns from the data, so it is training time
+            preflight(engine)
+        if "train.micro_batch_size" in self.resolution.choices:
+            self._try_micro_batch(engine)
+
+        # Nothing is written before this, so a run that is refused leaves no folder.
+        self.world.on_rank_zero(partial(self._write_run_files, state))
+        self.resolution = replace(self.resolution, choices={})  # shown and stored once, not after a rollback
+        engine.prepare_for_training(state)
+        with ExitStack() as stack:
+            trainer = Trainer(
+                self.run, self.config, engine, self.data, state, self.resolution.expected_steps, stack
+            )
+            if checkpoint and checkpoint.path.parent != self.run.checkpoints:
+                trainer.checkpointer.save(state, is_regular=True)  # so that a branch outlives its origin
+            trainer.train()
+
+    def _try_micro_batch(self, engine: Engine) -> None:
+        """The memory estimate behind the micro batch can be wrong, and other programs may hold memory too."""
+        key, estimated = "train.micro_batch_size", self.config.train.micro_batch_size
+        size = fitting_micro_batch_size(engine)
+        if size < estimated:
+            self.resolution = replace(
+                self.resolution,
+                config=ResolvedConfig.of(self.config, {key: size}),
+                choices=self.resolution.choices
+                | {key: Choice(size, f"{estimated} did not fit in a trial step")},
+            )
+
+    def _record_out_of_memory(self, state: State) -> KilnError:
+        """The job ends, as the other ranks cannot recover in step. The resume takes half the micro batch."""
+        train = self.config.train
+        size = min(train.micro_batch_size, ceil_div(train.batch_size, self.world.size))
+        if size == 1 or not self.run.exists():
+            return KilnError(
+                "Out of memory with one sequence at a time. Turn on activation checkpointing with "
+                "--train.recompute, shard over more devices, or choose a smaller model or train.seq_len."
+            )
+        self.run.note("out_of_memory", state.step, micro_batch_size=size, hardware=self.resolution.hardware)
+        return KilnError(
+            f"Out of memory in step {state.step + 1}, with a micro batch of {size}. "
+            f"This goes on with {size // 2} and the same global batch: {self.run.resume_command()}"
+        )
+
+    def _write_run_files(self, state: State) -> None:
+        run, resolution, tokenizer = self.run, self.resolution, self.data.tokenizer
+        reasons = run.record().reasons if self.is_resuming else {}
+        if resolution.choices:
+            console.say("Chosen for this run:")
+        for key, choice in resolution.choices.items():
+            console.say(console.format_choice(key, choice.value, choice.reason))
+            reasons[key] = choice.reason
+        record = Record(
+            given=resolution.given,
+            reasons=reasons,
+            content=self.data.digests,
+            hardware=resolution.hardware,
+            data=self.data.summary,
+            parameters=resolution.parameters,
+        )
+        run.write(self.config, record)
+        if tokenizer and not run.tokenizer.exists():
+            with atomic_folder(run.tokenizer) as draft:
+                tokenizer.save(draft)
+        run.events.path.touch()
+
+        if self.is_resuming:
+            run.note("resume", state.step, hardware=resolution.hardware)
+        verb = f"Resuming {run.path} from step {state.step}:" if self.is_resuming else "Training"
+        hardware = f"{self.world.size} x {resolution.hardware['device']}"
+        console.say(f"{verb} {console.count(resolution.parameters)} parameters on {hardware}.")

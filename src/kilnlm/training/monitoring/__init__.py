@@ -1,0 +1,1 @@
+"""Watching a run: its metrics, the trackers that they go to, and loss spikes."""

@@ -1,0 +1,114 @@
+"""What a run shows and logs as it goes. Only rank 0 writes."""
+
+import math
+from contextlib import ExitStack
+
+from kilnlm.config.resolved import ResolvedConfig
+from kilnlm.data.sampling.batch import Sampler
+from kilnlm.inference.evaluation import Score, overall, perplexity
+from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.logs import Row
+from kilnlm.runtime import console, devices
+from kilnlm.training.engine import Engine
+from kilnlm.training.monitoring.trackers import open_trackers
+from kilnlm.training.state import State, StepResult
+
+
+class _Throughput:
+    """Tokens/s of training time, since it was made."""
+
+    def __init__(self, state: State) -> None:
+        self._tokens = state.tokens
+        self._seconds = state.seconds
+
+    def tokens_per_second(self, state: State) -> float:
+        return (state.tokens - self._tokens) / max(state.seconds - self._seconds, 1e-9)
+
+
+class MetricsLogger:
+    def __init__(
+        self,
+        run: RunFolder,
+        config: ResolvedConfig,
+        engine: Engine,
+        sampler: Sampler,
+        state: State,
+        stack: ExitStack,
+    ) -> None:
+        self._run = run
+        self._world = world = engine.world
+        self._sampler = sampler
+        self._total_steps = config.train.steps
+        self._send = (
+            stack.enter_context(open_trackers(run, config, state.step)) if world.is_rank_zero else None
+        )
+        self._show_progress = stack.enter_context(console.progress("Training"))
+        self._since_start = _Throughput(state)
+        self._since_last_row = _Throughput(state)
+        self._lr = 0.0
+        self._flops_per_token = engine.model.flops_per_token(config.train.seq_len)
+        self._peak_flops = devices.peak_flops(devices.device_name(world.device))
+
+    def after_step(self, state: State, positions: range, result: StepResult, lr: float) -> None:
+        self._lr = lr
+        if result.skip_reason and self._world.is_rank_zero:
+            reason = "fp16 overflowed, so the loss scale is halved" if result.overflow else result.skip_reason
+            self._run.note("skip", state.step, reason=reason, position=positions.start)
+            console.warn(f"Step {state.step} was skipped: {reason}.")
+        total_steps = self._total_steps or state.planned_steps
+        step = f"step {state.step}/{total_steps}" if total_steps else f"step {state.step}"
+        speed = console.count(self._since_start.tokens_per_second(state))
+        self._show_progress(state.progress, f"{step}  loss {result.loss:.3f}  {speed} tokens/s")
+
+    def replanned(self, state: State) -> None:
+        if self._world.is_rank_zero:
+            spent = round(state.spent, 2)
+            self._run.note(
+                "replan", state.step, steps=state.planned_steps, progress=state.progress, seconds_spent=spent
+            )
+
+    def write_row(self, state: State, result: StepResult, scores: dict[str, Score]) -> None:
+        """One row of `metrics.jsonl`, which also goes to the trackers."""
+        if self._send is None:
+            return
+        speed = self._since_last_row.tokens_per_second(state)
+        self._since_last_row = _Throughput(state)
+        row: Row = {
+            "step": state.step,
+            "tokens": state.tokens,
+            "seconds": state.seconds,
+            "loss": result.loss,
+            "lr": self._lr,
+            "grad_norm": result.grad_norm,
+            "tokens_per_second": speed,
+            "perplexity": perplexity(result.loss),
+            "epochs": self._sampler.epochs_at(state.position),
+            "waited_seconds": state.waited,
+            "memory_bytes": devices.peak_memory(self._world.device),
+        }
+        if self._peak_flops:
+            row["mfu"] = speed * self._flops_per_token / (self._peak_flops * self._world.size)
+        row |= result.metrics
+        source_epochs = self._sampler.source_epochs_at(state.position)
+        if len(source_epochs) > 1:
+            row |= {f"epochs/{name}": epochs for name, epochs in source_epochs.items()}
+        if scores:
+            row |= _validation_metrics(overall(scores))
+            _announce(state.step, overall(scores))
+        if len(scores) > 1:
+            for name, score in scores.items():
+                row |= _validation_metrics(score, suffix=f"/{name}")
+        self._run.metrics.append(row)
+        self._send(row)
+
+
+def _validation_metrics(score: Score, suffix: str = "") -> Row:
+    metrics = {"loss": score.loss, "bpb": score.bits_per_byte, **score.details}
+    return {f"val_{name}{suffix}": value for name, value in metrics.items()}
+
+
+def _announce(step: int, score: Score) -> None:
+    message = f"Step {step}: validation loss {score.loss:.4f}"
+    if score.bits_per_byte and math.isfinite(score.bits_per_byte):
+        message += f", {score.bits_per_byte:.3f} bits per byte"
+    console.say(message)

@@ -1,0 +1,19 @@
+"""The data of a run, opened."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kilnlm.data.sampling.batch import Sampler, ValidationSet
+from kilnlm.tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    sampler: Sampler
+    validation_sets: dict[str, ValidationSet]
+    tokenizer: Tokenizer | None
+    """None where the data is token ids and no tokenizer was named."""
+    digests: dict[str, str]
+    """Of each source and of the tokenizer. A resume refuses a change."""
+    summary: dict[str, Any]
+    """Documents, tokens and skips, for `run.json`."""

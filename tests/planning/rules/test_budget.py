@@ -1,0 +1,39 @@
+from pathlib import Path
+
+from running import rows, stopped
+
+import kilnlm
+
+
+def test_a_real_run_chooses_all_but_what_is_set_and_resumes(corpus, tmp_path, capsys):
+    keys = {
+        "data": str(corpus),
+        "budget": "10m",
+        "data.max_rows": 15,  # so that the epochs run out long before the time
+        "tokenizer": "bytes",
+        "out": str(tmp_path / "run"),
+        "model.num_hidden_layers": 1,
+        "log.every": 1,
+    }
+    stopped(keys, 2)
+    said = capsys.readouterr().err
+    chosen = (
+        "model.hidden_size",
+        "train.seq_len",
+        "train.batch_size",
+        "optim.lr",
+        "optim.weight_decay",
+    )
+    assert all(f"  {key} = " in said for key in chosen) and "num_hidden_layers" not in said
+    run = kilnlm.train(keys)
+    log = rows(run.out / "metrics.jsonl")
+    assert [row["step"] for row in log] == list(range(1, len(log) + 1))
+    assert log[-1]["lr"] < log[0]["lr"] / 2
+    assert len(kilnlm.load(run.out).blocks()) == 1
+
+
+def test_a_corpus_too_large_to_tokenise_in_time_is_streamed(tiny, monkeypatch):
+    monkeypatch.setattr("kilnlm.planning.rules.budget.TOKENIZED_BYTES_PER_SECOND", 10)
+    monkeypatch.setattr("kilnlm.planning.rules.budget.Budget.rough_tokens", lambda self, draft: 100)
+    stopped(tiny | {"train.steps": None, "budget": "1m"}, 1)
+    assert "stream: true" in Path(tiny["out"], "config.yaml").read_text()

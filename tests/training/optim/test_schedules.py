@@ -1,0 +1,28 @@
+import math
+
+import pytest
+import torch
+from running import resolved_optim
+
+from kilnlm.training.optim.schedules import lr_factor
+
+
+def factors(steps, **keys):
+    optim = resolved_optim(**keys)
+    return [lr_factor(optim, step, step / steps, (step + 1) / steps) for step in range(steps)]
+
+
+def test_schedules():
+    assert factors(10, warmup_steps=2, decay_fraction=0.5) == pytest.approx(
+        [0.5, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4, 0.2]
+    )
+    assert factors(5, schedule="linear", warmup_steps=1) == pytest.approx([1, 1, 0.75, 0.5, 0.25])
+    assert factors(4, schedule="constant", warmup_fraction=0.5) == [0.5, 1, 1, 1]
+    cosine = [(1 + math.cos(math.pi * step / 90)) / 2 for step in range(90)]
+    assert factors(100, schedule="cosine", warmup_steps=10)[10:] == pytest.approx(cosine)
+    optimiser = torch.optim.SGD([torch.zeros(1, requires_grad=True)], momentum=0.9)
+    theirs = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1.0, total_steps=100, pct_start=0.1)
+    for ours in factors(100, schedule="onecycle", warmup_steps=10, final_lr_fraction=1 / 250_000):
+        assert ours == pytest.approx(theirs.get_last_lr()[0])
+        optimiser.step()
+        theirs.step()

@@ -1,0 +1,33 @@
+import pytest
+from faulty import faulty_keys
+from running import (
+    command,
+    losses,
+    options,
+)
+
+import kilnlm
+
+
+def test_running_out_of_memory_exits_cleanly_and_the_resume_takes_less(tmp_path):
+    keys = faulty_keys(tmp_path, "memory")
+    done = command("train", *options(keys))
+    assert done.returncode == 1 and "goes on with 3" in done.stderr and "Traceback" not in done.stderr
+    healthy = kilnlm.train(faulty_keys(tmp_path, "none", out=str(tmp_path / "healthy")))
+    assert losses(kilnlm.train(keys).out) == pytest.approx(losses(healthy.out), abs=1e-3)
+
+
+def test_the_trial_halves_a_micro_batch_that_does_not_fit(tiny, monkeypatch):
+    from kilnlm.training.engine import Engine
+
+    def forward(self, batch, plain=Engine.forward):
+        if len(batch.inputs) > 2:
+            bytearray(2**60)
+        return plain(self, batch)
+
+    monkeypatch.setattr(Engine, "forward", forward)
+    run = kilnlm.train(tiny)
+    assert (
+        run.metrics["tokens"] == 12 * 6 * 32
+        and "micro_batch_size: 1" in (run.out / "config.yaml").read_text()
+    )
