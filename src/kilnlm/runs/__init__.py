@@ -1,1 +1,1 @@
-"""The run folder: checkpoints, metrics and events."""
+"""What a run stores and how it is read back: its folder, logs, checkpoints and saved models."""

@@ -1,4 +1,8 @@
-"""Finding, checking, reading and pruning checkpoints."""
+"""Finding, verifying, reading and pruning checkpoints.
+
+A checkpoint is a folder `step-N` with each rank's `weights-RANK.safetensors` and `optimizer-RANK.safetensors`,
+a few small files, and a manifest with the checksum of every one of them.
+"""
 
 import re
 import time
@@ -9,12 +13,13 @@ from typing import Any
 
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.files import check_version, checksum, read_json, remove_folder
+from kilnlm.runtime.files import check_version, checksum, read_json, remove_folder, write_json
 from kilnlm.runtime.tensors import TensorFiles
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_NAME = re.compile(r"step-(\d+)")
+STATE = "state.json"
+_FOLDER_NAME = re.compile(r"step-\d+")
 
 
 @dataclass(frozen=True)
@@ -30,24 +35,29 @@ class Checkpoint:
         return int(self.path.name.removeprefix("step-"))
 
     def state(self) -> dict[str, Any]:
-        return read_json(self.path / "state.json")
+        """The trainer's state: all that a resume needs beside the tensors."""
+        return read_json(self.path / STATE)
 
     def tensors(self, kind: str) -> TensorFiles:
-        """`weights` or `optimizer`."""
+        """`weights` or `optimizer`, joined from the shards of all ranks."""
         return TensorFiles(sorted(self.path.glob(f"{kind}-*.safetensors")))
 
-    def damage(self, share: slice = slice(None), *, skip: str = "\0") -> str | None:
-        """What is wrong with this share of the files, if anything. Names that begin with `skip` are left out."""
+    def damage(self, portion: slice = slice(None), *, skip: str | None = None) -> str | None:
+        """Verify the checksums, and say what is wrong, if anything.
+
+        Ranks divide the work by each taking a `portion` of the sorted files. Files whose names begin with
+        `skip` are not read.
+        """
         try:
             manifest = read_json(self.path / MANIFEST)
             files = sorted(manifest["files"].items())
         except (UserError, KeyError, AttributeError):
             return f"{MANIFEST} is missing or unreadable"
-        if manifest.get("checksum") != manifest_checksum(manifest):
+        if manifest.get("checksum") != _manifest_checksum(manifest):
             return f"{MANIFEST} does not match its checksum"
         check_version(manifest.get("format_version"), FORMAT_VERSION, self.path)
-        for name, expected in files[share]:
-            if name.startswith(skip):
+        for name, expected in files[portion]:
+            if skip and name.startswith(skip):
                 continue
             if not (self.path / name).is_file():
                 return f"{name} is missing"
@@ -56,27 +66,39 @@ class Checkpoint:
         return None
 
     def set_aside(self, damage: str) -> None:
-        """Out of the way of the step's next save, but still there to be rescued."""
-        aside = self.path.rename(self.path.with_name(f"damaged-{self.path.name}-{time.time_ns()}"))
-        console.warn(f"{self.path} is damaged ({damage}), so it is passed over. It is now {aside.name}.")
+        """Rename a damaged checkpoint, so that its step can be saved again and its files can still be rescued."""
+        renamed = self.path.rename(self.path.with_name(f"damaged-{self.path.name}-{time.time_ns()}"))
+        console.warn(f"{self.path} is damaged ({damage}), so it is skipped. It is now {renamed.name}.")
 
 
-def manifest_checksum(manifest: dict[str, Any]) -> str:
+def write_manifest(path: Path, checksums: dict[str, str]) -> None:
+    manifest = {"format_version": FORMAT_VERSION, "files": checksums}
+    write_json(path, manifest | {"checksum": _manifest_checksum(manifest)})
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
     """Covers the version too, so that a flipped bit there is not taken for a newer release."""
-    return checksum(repr((manifest.get("format_version"), sorted(manifest["files"].items()))).encode())
+    covered = (manifest.get("format_version"), sorted(manifest["files"].items()))
+    return checksum(repr(covered).encode())
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
     """Oldest first."""
-    found = [Checkpoint(path) for path in folder.glob("step-*") if _NAME.fullmatch(path.name)]
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
+    checkpoints = [Checkpoint(path) for path in folder.glob("step-*") if _FOLDER_NAME.fullmatch(path.name)]
+    return sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
 
 
 def prune(folder: Path, keep: int | None, protected: Collection[int | None], extra: Collection[int]) -> None:
-    """Leave the newest `keep`, of which `extra` steps are none. Call only once the newest is written whole."""
-    found = list_checkpoints(folder)
-    regular = [checkpoint.step for checkpoint in found if checkpoint.step not in extra]
-    staying = {*protected, *(regular[-keep:] if keep else regular)}
-    for checkpoint in found[:-1]:
-        if checkpoint.step not in staying:
+    """Delete all but the newest checkpoint, the `protected` steps and the last `keep` regular ones.
+
+    `keep` None keeps every regular one. The `extra` steps were saved off the schedule (for a new best loss, or
+    before the learning rate's decay), and do not count towards `keep`. Call only once the newest is complete.
+    """
+    checkpoints = list_checkpoints(folder)
+    regular_steps = [checkpoint.step for checkpoint in checkpoints if checkpoint.step not in extra]
+    if keep:
+        regular_steps = regular_steps[-keep:]
+    kept_steps = {*protected, *regular_steps}
+    for checkpoint in checkpoints[:-1]:
+        if checkpoint.step not in kept_steps:
             remove_folder(checkpoint.path)

@@ -17,7 +17,8 @@ from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import check_version, read_json, sweep_unfinished, write_json
 
 FORMAT_VERSION = 1
-_LOCK_WAIT_SECONDS = 2  # the ranks of a job that was just killed may need a moment to go
+_LOCK_FILE = ".lock"
+_LOCK_WAIT_SECONDS = 2  # the ranks of a job that was just killed may need a moment to exit
 
 
 @dataclass
@@ -32,10 +33,13 @@ class Record:
     """Digests of the data and the tokenizer."""
     hardware: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
+    """Statistics of the data, with those of each source under `sources`."""
     parameters: int = 0
 
 
 class RunFolder:
+    """The paths and logs of a run. Making one touches no file."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config_file = self.path / "config.yaml"
@@ -52,6 +56,7 @@ class RunFolder:
         return self.config_file.is_file() and self.record_file.is_file()
 
     def existing(self) -> "RunFolder":
+        """Itself, or an error if the folder holds no run."""
         if not self.exists():
             raise UserError(
                 f"{self.path} is not a run: it lacks config.yaml or run.json. Name a run's --out folder."
@@ -74,12 +79,15 @@ class RunFolder:
         write_config(self.config_file, config)
 
     def note(self, event: str, step: int, **details: Any) -> None:
+        """Append to `events.jsonl`, durably: a resume acts on the rollbacks recorded there."""
         self.events.append({"event": event, "step": step, "time": round(time.time(), 3), **details})
         self.events.flush()
 
-    def _refuse_strangers(self) -> None:
+    def _refuse_foreign_files(self) -> None:
         """A run writes over these names and deletes within them, so they must be its own."""
-        ours = (
+        if self.record_file.exists():
+            return
+        reserved = (
             self.config_file,
             self.checkpoints,
             self.tokenizer,
@@ -87,16 +95,18 @@ class RunFolder:
             self.metrics.path,
             self.events.path,
         )
-        if not self.record_file.exists() and (found := [path.name for path in ours if path.exists()]):
+        found = [path.name for path in reserved if path.exists()]
+        if found:
             raise UserError(
                 f"{self.path} is not a kilnlm run, yet holds {', '.join(found)}. Choose another --out."
             )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self._refuse_strangers()
-        new = not self.path.exists()
-        lock = FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS)
+        """Hold the folder for one job, and clear away the drafts that a killed job left."""
+        self._refuse_foreign_files()
+        is_new = not self.path.exists()
+        lock = FileLock(self.path / _LOCK_FILE, timeout=_LOCK_WAIT_SECONDS)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -111,7 +121,8 @@ class RunFolder:
             sweep_unfinished(self.checkpoints)
             yield
         finally:
-            if new and {path.name for path in self.path.iterdir()} <= {".lock"}:  # refused before it began
-                Path(lock.lock_file).unlink(missing_ok=True)
+            # A job that was refused before it wrote anything leaves no folder.
+            if is_new and all(path.name == _LOCK_FILE for path in self.path.iterdir()):
+                (self.path / _LOCK_FILE).unlink(missing_ok=True)
                 self.path.rmdir()
             lock.release()

@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and `events.jsonl`: one JSON object a line, readable while a run writes and after it dies."""
+"""A run's JSON Lines logs (metrics, events, samples), readable while the run writes and after it is killed."""
 
 import json
 import math
@@ -19,15 +19,29 @@ class JsonLines:
         self.path = path
 
     def append(self, row: Row) -> None:
-        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+        line = json.dumps({key: _null_if_not_finite(value) for key, value in row.items()})
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
+            file.write(line + "\n")
 
     def flush(self) -> None:
+        """Push what was appended to the disk (fsync)."""
         if self.path.exists():
             flush(self.path)
 
-    def _lines(self) -> Iterator[tuple[bytes, Row]]:
+    def __iter__(self) -> Iterator[Row]:
+        return (row for _, row in self._read_lines())
+
+    def last(self) -> Row:
+        """Empty if nothing was logged."""
+        tail = deque(self, maxlen=1)
+        return tail[0] if tail else {}
+
+    def keep(self, wanted: Callable[[Row], bool]) -> None:
+        """Rewrite the file with the wanted rows alone, and without a truncated last line."""
+        with atomic_file(self.path) as file:
+            file.writelines(line.rstrip(b"\n") + b"\n" for line, row in self._read_lines() if wanted(row))
+
+    def _read_lines(self) -> Iterator[tuple[bytes, Row]]:
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
@@ -35,17 +49,13 @@ class JsonLines:
                 try:
                     row = orjson.loads(line)
                 except orjson.JSONDecodeError:
-                    continue  # cut short by a kill
+                    continue  # truncated by a kill, or still being written
                 if isinstance(row, dict):
-                    yield line.rstrip(b"\n") + b"\n", row
+                    yield line, row
 
-    def __iter__(self) -> Iterator[Row]:
-        return (row for _, row in self._lines())
 
-    def keep(self, wanted: Callable[[Row], bool] = lambda row: True) -> None:
-        """Rewrite the file with these rows alone, and without a torn last line."""
-        with atomic_file(self.path) as file:
-            file.writelines(line for line, row in self._lines() if wanted(row))
-
-    def last(self) -> Row:
-        return next(iter(deque(self, maxlen=1)), {})
+def _null_if_not_finite(value: object) -> object:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -1,0 +1,97 @@
+"""The model card: what a model is, and what it was trained on, where, for how long and how well."""
+
+import math
+import re
+from pathlib import Path
+
+from kilnlm.runs.checkpoints import STATE, Checkpoint
+from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.loading import SavedModel
+from kilnlm.runtime import console
+
+MODEL_CARD_FILE = "README.md"
+
+_TEMPLATE = """\
+---
+library_name: {library}
+pipeline_tag: text-generation
+tags: [kilnlm]
+---
+
+# A {model_type} language model
+
+A base model: it continues text, and was not tuned to follow instructions or to be safe.
+
+| | |
+|---|---|
+{table_rows}
+
+```python
+{usage}
+```
+"""
+_USAGE = {
+    "kilnlm": 'import kilnlm\n\nmodel = kilnlm.load("this/folder")',
+    "transformers": 'from transformers import pipeline\n\nprint(pipeline("text-generation", "this/folder")("Once"))',
+}
+# Any character but letters, digits and harmless punctuation; and an underscore that could open emphasis.
+_MARKDOWN_SYNTAX = re.compile(r"[^\w ,.:;/%+=-]|(?<!\w)_")
+
+
+def make_model_card(source: SavedModel) -> str:
+    """The source's own card, if it has one."""
+    if (source.folder / MODEL_CARD_FILE).is_file():
+        return (source.folder / MODEL_CARD_FILE).read_text("utf-8", "replace")
+
+    model_type = str(source.description.get("model_type"))
+    parameters = sum(math.prod(spec.shape) for spec in source.weights.specs.values())
+    facts = {"Architecture": model_type, "Parameters": f"{parameters:,}"}
+    if source.training.get("seq_len"):
+        facts["Context length"] = f"{source.training['seq_len']:,} tokens"
+    run = RunFolder(source.folder.parent.parent)  # a checkpoint lies at RUN/checkpoints/step-N
+    if run.exists() and (source.folder / STATE).exists():
+        facts |= _describe_training(Checkpoint(source.folder), run)
+
+    library = "kilnlm" if source.needs_kilnlm else "transformers"
+    rows = [f"| {name} | {_escape_markdown(value)} |" for name, value in facts.items() if value]
+    return _TEMPLATE.format(
+        library=library,
+        model_type=_escape_markdown(model_type),
+        table_rows="\n".join(rows),
+        usage=_USAGE[library],
+    )
+
+
+def _describe_training(checkpoint: Checkpoint, run: RunFolder) -> dict[str, str]:
+    """The run up to this checkpoint. A fact that does not apply is empty or absent."""
+    state = checkpoint.state()
+    record = run.record()
+    config = run.config()
+    optim = config.optim
+    metrics = [row for row in run.metrics if row.get("step", 0) <= state["step"]]
+    epochs = metrics[-1].get("epochs", 0) if metrics else 0
+    sources = [source for source in record.data.get("sources", []) if source["role"] == "train"]
+    origin = config.model.init_from or config.branch_from
+    facts = {
+        "Data": "; ".join(
+            f"{source['name']}, {console.count(source['tokens'])} tokens" for source in sources
+        ),
+        "Started from": Path(origin).name if origin else "",
+        "Tokens trained on": f"{state['tokens']:,} in {state['step']:,} steps",
+        "Epochs": f"{epochs:.3g}",
+        "Optimiser": f"{optim.name}, peak learning rate {optim.lr}, {optim.schedule} schedule",
+        "Hardware": f"{record.hardware.get('ranks')} x {record.hardware.get('device')}, {config.train.precision}",
+        "Training time": console.duration(state["seconds"]),
+    }
+    evaluations = [row for row in metrics if row.get("val_loss") is not None]
+    if evaluations:
+        latest = evaluations[-1]
+        facts["Validation loss"] = f"{latest['val_loss']:.4f} nats per token, at step {latest['step']:,}"
+        if latest.get("val_bpb"):
+            facts["Validation bits per byte"] = f"{latest['val_bpb']:.4f}"
+    return facts
+
+
+def _escape_markdown(text: str) -> str:
+    """Names come from the user's files, and must stay text."""
+    return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", text)
