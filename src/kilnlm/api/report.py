@@ -12,7 +12,8 @@ def report(*runs: str | Path, to: str | Path | None = None) -> Path:
     if not runs:
         raise UserError("There is nothing to report on. Name a run's folder.")
     folders = [RunFolder(run).existing() for run in runs]
-    page = Path(to).expanduser() if to else folders[0].report if len(runs) == 1 else Path("comparison.html")
+    default_page = folders[0].report if len(folders) == 1 else Path("comparison.html")
+    page = Path(to).expanduser() if to else default_page
     if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--to is {page}. Give a file name that ends in .html.")
     page.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""What has gone wrong in a run, in plain words."""
+"""What has gone wrong in a run, in plain words: the warnings at the top of the report.
+
+The thresholds are rules of thumb. They decide only what the report says, never what training does.
+"""
 
 from collections import Counter
 
@@ -7,49 +10,95 @@ import numpy as np
 from kilnlm.reporting.history import History
 from kilnlm.runtime import console
 
-_WAITING_SHARE = 0.1
+# Divergence: the loss curve is cut into segments, and the last one's median is well above the lowest.
+_MAX_SEGMENTS = 20
+_MIN_SEGMENT_POINTS = 3  # so that a median ignores one spike
+_DIVERGED_BY_NATS = 0.5
+_DIVERGED_BY_FRACTION = 0.2
+
+# Overfitting: the validation loss is above its best, while the training loss has fallen since.
+_OVERFIT_LOSS_RATIO = 1.01
+_RECENT_POINTS = 20
+
+_MAX_WAITING_FRACTION = 0.1
+_MAX_WAITING_SECONDS = 1
+
+_MAX_SKIPPED_FRACTION = 0.01
+_EXPECTED_FP16_SKIPS = 20  # dynamic loss scaling starts high, and skips a step each time it halves
 
 
-def _loss_fell(history: History, since_tokens: float) -> bool:
-    tokens, losses = history.series["loss"].T
-    before, after = losses[tokens <= since_tokens][-20:], losses[tokens > since_tokens][-20:]
-    return bool(len(before) and len(after) and np.median(after) < np.median(before))
+def list_findings(history: History) -> list[str]:
+    event_counts = Counter(event.get("event") for event in history.events)
+    findings = [
+        _check_divergence(history) or _check_overfitting(history),
+        _check_data_loading(history),
+        _check_rollbacks(event_counts["rollback"], gave_up=event_counts["gave_up"] > 0),
+        _check_skipped_steps(history, event_counts["skip"]),
+    ]
+    return [finding for finding in findings if finding]
 
 
-def _diverged(history: History) -> str | None:
+def _check_divergence(history: History) -> str | None:
+    if "loss" not in history.series:
+        return None
+    advice = "Lower optim.lr, or lengthen the warm-up."
+    if history.last_metrics.get("loss", 0) is None:
+        return f"The run has diverged: its latest loss is not a number. {advice}"
     losses = history.series["loss"][:, 1]
-    if history.last.get("loss", 0) is None:
-        return "The run has diverged: its latest loss is not a number."
-    stretches = [float(np.median(part)) for part in np.array_split(losses, max(1, min(20, len(losses) // 3)))]
-    if stretches[-1] > min(stretches) + max(0.5, 0.2 * min(stretches)):
-        return f"The run has diverged: its loss rose from {min(stretches):.2f} to {stretches[-1]:.2f}."
+    segment_count = max(1, min(_MAX_SEGMENTS, len(losses) // _MIN_SEGMENT_POINTS))
+    medians = [float(np.median(segment)) for segment in np.array_split(losses, segment_count)]
+    lowest = min(medians)
+    if medians[-1] > lowest + max(_DIVERGED_BY_NATS, _DIVERGED_BY_FRACTION * lowest):
+        return f"The run has diverged: its loss rose from {lowest:.2f} to {medians[-1]:.2f}. {advice}"
     return None
 
 
-def findings(history: History) -> list[str]:
-    found, last = [], history.last
-    if "loss" in history.series and (diverged := _diverged(history)):
-        found.append(f"{diverged} Lower optim.lr, or lengthen the warm-up.")
-    elif history.evaluations and "loss" in history.series:
-        best, latest = min(history.evaluations, key=lambda row: row["val_loss"]), history.evaluations[-1]
-        if latest["val_loss"] > 1.01 * best["val_loss"] and _loss_fell(history, best["tokens"]):
-            found.append(
-                f"The model is overfitting: its validation loss was lowest at step {best['step']:,} "
-                f"({best['val_loss']:.3f}) and is now {latest['val_loss']:.3f}, while its training loss fell. "
-                "Give more data, train for fewer epochs, or set checkpoint.export to best."
-            )
-    if (waited := last.get("waited_seconds", 0)) > max(1, _WAITING_SHARE * last.get("seconds", 0)):
-        found.append(
-            f"The run spent {console.duration(waited)} of {console.duration(last['seconds'])} waiting on data. "
-            "Tokenise it first with kilnlm prepare, or put the cache on a faster disk."
-        )
-    counts = Counter(event.get("event") for event in history.events)
-    if counts["gave_up"]:
-        found.append("The run stopped, as rolling back did not get it past its trouble. Lower optim.lr.")
-    elif counts["rollback"]:
-        found.append(f"The run was rolled back {counts['rollback']} time(s). events.jsonl has the batches.")
-    if counts["skip"] > max(20 * (history.keys["train.precision"] == "fp16"), 0.01 * last.get("step", 0)):
-        found.append(
-            f"{counts['skip']:,} of {last.get('step', 0):,} steps were skipped. See the events below."
-        )
-    return found
+def _check_overfitting(history: History) -> str | None:
+    if not history.evaluations or "loss" not in history.series:
+        return None
+    best = min(history.evaluations, key=lambda row: row["val_loss"])
+    latest = history.evaluations[-1]
+    has_risen = latest["val_loss"] > _OVERFIT_LOSS_RATIO * best["val_loss"]
+    if not has_risen or not _training_loss_fell(history, since_tokens=best["tokens"]):
+        return None
+    return (
+        f"The model is overfitting: its validation loss was lowest at step {best['step']:,} "
+        f"({best['val_loss']:.3f}) and is now {latest['val_loss']:.3f}, while its training loss fell. "
+        "Give more data, train for fewer epochs, or set checkpoint.export to best."
+    )
+
+
+def _training_loss_fell(history: History, since_tokens: float) -> bool:
+    tokens, losses = history.series["loss"].T
+    before = losses[tokens <= since_tokens][-_RECENT_POINTS:]
+    after = losses[tokens > since_tokens][-_RECENT_POINTS:]
+    if len(before) == 0 or len(after) == 0:
+        return False
+    return bool(np.median(after) < np.median(before))
+
+
+def _check_data_loading(history: History) -> str | None:
+    waited = history.last_metrics.get("waited_seconds", 0)
+    seconds = history.last_metrics.get("seconds", 0)
+    if waited <= max(_MAX_WAITING_SECONDS, _MAX_WAITING_FRACTION * seconds):
+        return None
+    return (
+        f"The run spent {console.duration(waited)} of {console.duration(seconds)} waiting on data. "
+        "Tokenise it first with kilnlm prepare, or put the cache on a faster disk."
+    )
+
+
+def _check_rollbacks(rollbacks: int, *, gave_up: bool) -> str | None:
+    if gave_up:
+        return "The run stopped, as rolling back did not get it past a loss spike or NaN. Lower optim.lr."
+    if rollbacks:
+        return f"The run was rolled back {rollbacks} time(s). events.jsonl has the batches."
+    return None
+
+
+def _check_skipped_steps(history: History, skipped: int) -> str | None:
+    steps = history.last_metrics.get("step", 0)
+    expected = _EXPECTED_FP16_SKIPS if history.config["train.precision"] == "fp16" else 0
+    if skipped <= max(expected, _MAX_SKIPPED_FRACTION * steps):
+        return None
+    return f"{skipped:,} of {steps:,} steps were skipped. See the events below."
