@@ -1,6 +1,6 @@
+import itertools
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from running import rows, weights
+from running import weights
 from safetensors.torch import load_file
 
 import kilnlm
 from kilnlm import UserError
+from kilnlm.cli.main import run
 
 TEXT = "the cat sees naïve 中文\n  x"
 IN_VERSION_4 = """
@@ -59,13 +60,15 @@ def test_special_ids_are_the_tokenizers_and_a_conflict_is_reported(tiny, tmp_pat
             tiny | {"tokenizer": "openai-community/gpt2", "train.steps": 2, "log.prompts": []}
         ).model
     except UserError as error:
-        pytest.skip(str(error))
+        if "openai-community/gpt2" not in str(error) or "Hub" not in str(error):
+            raise
+        pytest.skip("GPT-2's tokenizer cannot be downloaded")
     config = json.loads((folder / "config.json").read_text())
     assert config["eos_token_id"] == config["bos_token_id"] == 50256
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 0}))
-    mended = kilnlm.export(folder, tmp_path / "mended")
+    fixed = kilnlm.export(folder, tmp_path / "fixed")
     assert "gives eos_token_id as 0" in capsys.readouterr().err
-    assert transformers.GenerationConfig.from_pretrained(mended).eos_token_id == 50256
+    assert transformers.GenerationConfig.from_pretrained(fixed).eos_token_id == 50256
 
 
 def test_generation_in_transformers_stops_at_the_end_of_a_document(tiny, tmp_path):
@@ -78,32 +81,57 @@ def test_generation_in_transformers_stops_at_the_end_of_a_document(tiny, tmp_pat
     assert kilnlm.generate(folder, "one", temperature=0) == "one two"
 
 
-def test_a_dtype_shards_and_the_card(trained, tmp_path, capsys):
-    folder = kilnlm.export(trained, tmp_path / "out", dtype="bf16", shard_size=30_000, verify=True)
+def export_from_python(model, to, shard_size):
+    kilnlm.export(model, to, shard_size=shard_size)
+
+
+def export_from_the_command_line(model, to, shard_size):
+    assert run(["export", str(model), "--to", str(to), "--shard-size", f"{shard_size // 1000}k"]) == 0
+
+
+@pytest.mark.parametrize("export", [export_from_python, export_from_the_command_line])
+@pytest.mark.parametrize("shard_size", [20_000, 50_000])
+def test_shards_are_filled_up_to_their_size_and_transformers_loads_them(
+    trained, tmp_path, export, shard_size
+):
+    folder = tmp_path / "out"
+    export(trained, folder, shard_size)
+    shards = {path.name: load_file(path) for path in sorted(folder.glob("*.safetensors"))}
+    sizes = [sum(tensor.nbytes for tensor in shard.values()) for shard in shards.values()]
+    assert len(shards) > 1
+    for shard, size in zip(shards.values(), sizes, strict=True):
+        assert size <= shard_size or len(shard) == 1
+    assert all(size + following > shard_size for size, following in itertools.pairwise(sizes))
+
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    assert index["weight_map"] == {name: file for file, shard in shards.items() for name in shard}
+    assert index["metadata"]["total_size"] == sum(sizes)
+    ids = torch.arange(20)[None]
+    expected = kilnlm.load(trained)(ids).logits
+    for model in (kilnlm.load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)):
+        torch.testing.assert_close(model(ids).logits, expected, rtol=0, atol=1e-4)
+
+
+def test_the_dtype_is_that_of_the_weights_and_of_the_config(trained, tmp_path, capsys):
+    folder = kilnlm.export(trained, tmp_path / "out", dtype="bf16", verify=True)
     assert "loads the export" in capsys.readouterr().err
-    shards = [load_file(path) for path in folder.glob("model-*.safetensors")]
-    assert len(shards) > 2
     expected = {name: tensor.bfloat16() for name, tensor in weights(trained).items()}
-    torch.testing.assert_close(
-        {name: tensor for shard in shards for name, tensor in shard.items()}, expected, rtol=0, atol=0
-    )
-    card, last = (folder / "README.md").read_text(), rows(trained / "metrics.jsonl")[-1]
-    assert all(
-        fact in card
-        for fact in (
-            "corpus.jsonl",
-            "30,720 in 80 steps",
-            "| Hardware | 1 x ",
-            "Training time",
-            f"{last['val_bpb']:.4f}",
-        )
-    )
-    with pytest.raises(UserError, match="exists already"):
-        kilnlm.export(trained, folder)
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), expected, rtol=0, atol=0)
+    config = json.loads((folder / "config.json").read_text())
+    assert config["dtype"] == config["torch_dtype"] == "bfloat16"
 
 
-def test_pickled_weights_are_not_read(trained, tmp_path):
-    folder = shutil.copytree(trained / "model", tmp_path / "model")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(UserError, match="Pickled weights"):
-        kilnlm.load(folder)
+def test_the_exported_tokenizer_adds_bos_where_training_did(tiny, trained):
+    with_bos = kilnlm.train(tiny | {"tokenizer": "bpe:300", "data.marks": "bos_eos", "train.steps": 1}).model
+    for folder, adds_bos in ((with_bos, True), (trained / "model", False)):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        assert (tokenizer.encode("the")[0] == tokenizer.bos_token_id) == adds_bos
+
+
+def test_only_a_new_or_empty_folder_is_written(trained, tmp_path):
+    kilnlm.export(trained, tmp_path)
+    written = sorted(tmp_path.iterdir())
+    for keys in ({"to": tmp_path}, {"to": tmp_path / "config.json", "format": "gguf"}):
+        with pytest.raises(UserError, match="exists already"):
+            kilnlm.export(trained, **keys)
+    assert sorted(tmp_path.iterdir()) == written

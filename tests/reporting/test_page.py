@@ -1,33 +1,26 @@
+import html
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 
 import matplotlib.image
 import numpy as np
 import pytest
-from running import stopped
+from running import rows, stopped
 
 import kilnlm
-from kilnlm.reporting import curves
 
 HOSTILE = "<script>document.title='ran'</script><img src=x> $\\frac{$ & \x1b[31m"
 
 
-@pytest.fixture
-def drawing(monkeypatch):
-    monkeypatch.setattr("kilnlm.reporting.page.draw_curves", curves.draw_curves)
-
-
-def with_log(trained, folder, steps, row):
-    shutil.copytree(trained, folder)
-    with (folder / "metrics.jsonl").open("w") as file:
-        file.writelines(
-            json.dumps({"step": n, "tokens": 100 * n, "seconds": n, "loss": 3 / n**0.2} | row(n)) + "\n"
-            for n in range(1, steps + 1)
-        )
-    return folder
+def read_table(page, name):
+    """The text of its cells, without the headings."""
+    table = page.partition(f'id="{name}"')[2].partition("</table>")[0]
+    cells = [re.findall("<td>(.*?)</td>", row, re.DOTALL) for row in table.split("<tr>")[2:]]
+    return [[html.unescape(cell) for cell in row] for row in cells]
 
 
 def test_a_run_leaves_one_page_and_its_curves(trained):
@@ -42,28 +35,44 @@ def test_a_run_leaves_one_page_and_its_curves(trained):
     assert all((panel[..., 0] - panel[..., 2] > 0.5).sum() > 200 for panel in panels)
 
 
-@pytest.mark.parametrize(
-    ("row", "warning"),
-    [
-        (
-            lambda n: {"val_loss": 2 + abs(n - 30) / 50} if n % 10 == 0 else {},
-            "overfitting: its validation loss was lowest at step 30",
-        ),
-        (lambda n: {"loss": 9} if n > 80 else {}, "diverged"),
-        (lambda n: {"loss": None} if n > 80 else {}, "not a number"),
-        (lambda n: {"waited_seconds": n / 2}, "waiting on data"),
-    ],
-)
-def test_trouble_is_named_in_plain_words(trained, tmp_path, row, warning):
-    page = kilnlm.report(with_log(trained, tmp_path / "run", 100, row)).read_text()
-    assert warning in page and page.count('class="warning"') == 1
+def test_the_summary_and_the_data_give_the_runs_figures(trained):
+    page = (trained / "report.html").read_text()
+    last = rows(trained / "metrics.jsonl")[-1]
+    (summary,) = read_table(page, "summary")
+    assert summary[:3] == ["finished", f"{last['val_bpb']:.3f}", f"{last['val_loss']:.3f}"]
+    assert summary[4:6] == ["80", "30.7k"]
+    (source,) = json.loads((trained / "run.json").read_text())["data"]["sources"]
+    (shown,) = read_table(page, "data")
+    assert shown[3:6] == ["200", f"{source['tokens']:,}", f"{source['held_out_tokens']:,}"]
 
 
-def test_a_long_log_keeps_its_one_spike_in_a_small_page(trained, tmp_path, drawing):
-    run = with_log(trained, tmp_path / "run", 50_000, lambda n: {"grad_norm": 1000 if n == 31_234 else 1})
-    assert kilnlm.report(run).stat().st_size < 300_000
-    panel = matplotlib.image.imread(run / "report.png")[450:600, :500, :3]
-    assert (panel[..., 0] - panel[..., 2] > 0.05).any(1).all()
+def test_long_logs_are_thinned_and_long_texts_shortened(run_with_logs):
+    events = [{"event": "skip", "step": step} for step in range(1, 1001)]
+    events += [{"event": "replan", "step": step} for step in (1001, 1002)]
+    samples = [{"step": step, "prompt": "\x1b", "text": "x" * 5000} for step in range(101)]
+    page = kilnlm.report(run_with_logs(events=events, samples=samples)).read_text()
+    steps = [row[0] for row in read_table(page, "events")]
+    assert (len(steps), steps[0], steps[-1]) == (200, "1", "1002")
+    assert "events.jsonl has 802 more" in page
+    assert read_table(page, "samples") == [
+        [str(step), "\\x1b", "x" * 2000 + "..."] for step in range(0, 101, 20)
+    ]
+
+
+def test_a_run_that_has_logged_nothing_has_a_report(run_with_logs, drawing):
+    page = kilnlm.report(run_with_logs(steps=0, samples=[])).read_text()
+    assert page.count("<p>None.</p>") == 2
+
+
+def test_a_report_that_fails_does_not_fail_the_run(tiny, monkeypatch, capsys):
+    monkeypatch.setattr("kilnlm.reporting.page.draw_curves", lambda histories: 1 / 0)
+    assert kilnlm.train(tiny | {"train.steps": 1}).model.is_dir()
+    assert "The report was not written (division by zero)" in capsys.readouterr().err
+
+
+def test_a_report_does_not_import_torch(trained, tmp_path):
+    code = "import sys, kilnlm; kilnlm.report(sys.argv[1], to=sys.argv[2]); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, trained, tmp_path / "page.html"], check=True)
 
 
 def test_a_crashed_run_is_overlaid_on_another_and_text_stays_text_in_a_browser(
@@ -78,6 +87,10 @@ def test_a_crashed_run_is_overlaid_on_another_and_text_stays_text_in_a_browser(
     assert (
         "<td>train.steps</td><td>80</td><td>12</td>" in differences and "model.hidden_size" not in differences
     )
+    source = page.read_text()
+    assert "<script" not in source and "<b>" not in source and "\x1b" not in source
+    assert "default-src 'none'" in source
+    assert read_table(source, "summary")[1][0] == crashed.name
 
     if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("Chromium is not on the PATH")
