@@ -7,17 +7,29 @@ from functools import cached_property
 from typing import Any
 
 from kilnlm.config.data import DataConfig
-from kilnlm.data.bpe_training import resolve_tokenizer
-from kilnlm.data.inspection import inspect, row_losses
-from kilnlm.data.opening import Opener
+from kilnlm.data.data_check import check_data
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
-from kilnlm.data.sampling.packing import Cutter, HeldOutRows, Layout, mean_row_tokens
-from kilnlm.data.sampling.sampler import Feed, MixedSampler, StoreFeed, StreamFeed
-from kilnlm.data.sources import Survey, locate, survey
-from kilnlm.data.store.token_store import Store
-from kilnlm.data.store.tokenized_source import Tokenised, totals
-from kilnlm.data.store.validation_split import held_fraction
-from kilnlm.data.tokenize.streaming import Stream
+from kilnlm.data.sampling.packing import Layout, SequencePacker
+from kilnlm.data.sampling.sampler import (
+    EpochShuffle,
+    MixtureComponent,
+    MixtureSampler,
+    Shuffle,
+    WindowShuffle,
+)
+from kilnlm.data.sampling.validation_sequences import ValidationSequences
+from kilnlm.data.source_files import Survey, find_source_files, survey
+from kilnlm.data.source_opener import SourceOpener
+from kilnlm.data.store.token_store import TokenStore
+from kilnlm.data.store.tokenized_source import (
+    SAMPLE_WINDOW_TOKENS,
+    SAMPLE_WINDOWS,
+    TokenizedSource,
+    sum_statistics,
+)
+from kilnlm.data.store.validation_split import effective_val_fraction
+from kilnlm.data.tokenize.bpe_training import resolve_tokenizer
+from kilnlm.data.tokenize.streaming import TokenStream
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
@@ -29,11 +41,14 @@ __all__ = ["Corpus", "Survey", "open_corpus", "resolve_tokenizer", "survey"]
 def open_corpus(
     data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, needed_tokens: int | None = None
 ) -> Iterator["Corpus"]:
-    """Tokenise what the cache lacks, or start to under `data.stream`. Many processes may call it at once."""
+    """Tokenise what the cache lacks, or start to under `data.stream`. Many processes may call it at once.
+
+    `needed_tokens`, the length of the run where it is known, keeps streams from reading further.
+    """
     with ExitStack() as stack:
-        corpus = Corpus(data, tokenizer, vocab_size, needed_tokens, Opener(data, tokenizer, stack))
+        corpus = Corpus(data, tokenizer, vocab_size, needed_tokens, SourceOpener(data, tokenizer, stack))
         yield corpus
-        corpus.announce_streams()
+        corpus.print_stream_totals()
 
 
 class Corpus:
@@ -43,188 +58,243 @@ class Corpus:
         tokenizer: Tokenizer | None,
         vocab_size: int,
         needed_tokens: int | None,
-        opener: Opener,
+        opener: SourceOpener,
     ) -> None:
-        self._data, self._tokenizer, self._vocab_size, self._opener = data, tokenizer, vocab_size, opener
-        self._weights = _weights(data)
-        self._located, val = locate(data, validation=False), locate(data, validation=True)
-        if not self._located and not val:
+        self._data = data
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._needed_tokens = needed_tokens
+        self._opener = opener
+        self._weights = _mixture_weights(data)
+        self._weight_fractions = [weight / sum(self._weights) for weight in self._weights]
+
+        self._train_files = find_source_files(data, validation=False)
+        val_files = find_source_files(data, validation=True)
+        if not self._train_files and not val_files:
             raise UserError("There is no data. Name a file, a folder, a glob or a Hub data set with --data.")
-        shares = [weight / sum(self._weights) for weight in self._weights] or [1.0] * len(self._located)
-        self._needed = [needed_tokens and int(needed_tokens * share) + 1 for share in shares]
-        self._opened = [
-            opener.stream(source, needed) if data.stream and source.inputs else opener.whole(source)
-            for source, needed in zip(self._located, self._needed, strict=True)
-        ]
-        self._val = [opener.whole(source) for source in val]
-        self._streams = [source for source in self._opened if isinstance(source, Stream)]
-        if data.stream and self._opened and not self._streams:
+        self._train_sources = [self._open_train_source(index) for index in range(len(self._train_files))]
+        self._val_sources = [opener.open_whole(files) for files in val_files]
+        self._streams = [source for source in self._train_sources if isinstance(source, TokenStream)]
+        if data.stream and self._train_sources and not self._streams:
             console.say("Token files need no streaming: they are read in place, and shuffled as a whole.")
 
-        train = self._train()
-        unfinished = {stream.name for stream in self._streams if not stream.ended}
-        for source in (*train, *self._val):
-            source.verify(vocab_size)
-            source.announce(so_far=source.name in unfinished)
-        for source in train:
-            if held_fraction(data) and not source.held.tokens:
-                console.warn(
-                    f"{source.name} is too small to hold anything out. Give validation data with --val."
-                )
-        self._first_seen = sum(source.whole.tokens for source in train)
+        train = self._train_snapshots()
+        self._check_and_print_sources(train)
+        self._tokens_at_opening = sum(source.store.num_tokens for source in train)
 
-        labelled = any(source.whole.has_labels for source in train or self._val)
-        self.layout: Layout = data.layout or ("rows" if labelled else "packed")
-        self._check_boundaries([*train, *self._val])
-        self.train_tokens = None if self._streams else sum(source.train.tokens for source in train)
+        has_labels = any(source.store.has_labels for source in train or self._val_sources)
+        self.layout: Layout = data.layout or ("rows" if has_labels else "packed")
+        for source in (*train, *self._val_sources):
+            self._check_document_boundaries(source)
+        self.train_tokens = None if self._streams else sum(source.train.num_tokens for source in train)
 
     @cached_property
     def longest_sequence(self) -> int | None:
-        """The ids in the longest document, for the rows layout; of a stream, in its first shards."""
+        """The tokens of the longest document, for the rows layout. A stream is judged by its head."""
         if self.layout != "rows":
             return None
-        stores = [source.head if isinstance(source, Stream) else source.whole for source in self._opened]
-        return max(store.longest() for store in stores + [source.whole for source in self._val])
+        sources = (*self._train_sources, *self._val_sources)
+        stores = [source.head if isinstance(source, TokenStream) else source.store for source in sources]
+        return max(store.max_document_length() for store in stores)
 
     def sampler(self, seq_len: int, seed: int) -> Sampler:
-        cutter, train = self._cutter(seq_len), self._train()
-        if not train:
+        if not self._train_sources:
             raise UserError("There is no training data. Name it with --data.")
-        if not self._weights and not self._streams:
-            store = Store.joined(source.train for source in train)
-            names = [source.name for source in train]
-            return MixedSampler(
-                [_feed(store, ", ".join(names), cutter, f"{seed} 0")], [names], [1], [1], cutter
-            )
-
-        feeds: list[Feed] = []
-        sizes, row_tokens = [], []
-        for index, source in enumerate(self._opened):
-            key = f"{seed} {index}"
-            if isinstance(source, Stream):
-                _feed(source.wait(lambda store: cutter.count(store) > 0), source.name, cutter, key, source)
-                feeds.append(StreamFeed(source, cutter, key, self._data.shuffle_window))
-                sizes.append(source.expected_tokens())
-            else:
-                feeds.append(_feed(source.train, source.name, cutter, key))
-                sizes.append(source.train.tokens)
-            row_tokens.append(
-                mean_row_tokens(source.head if isinstance(source, Stream) else source.train, cutter)
-            )
-        # Weights are shares of tokens, and positions are dealt out by rows.
-        weights = [weight / tokens for weight, tokens in zip(self._weights or sizes, row_tokens, strict=True)]
-        return MixedSampler(feeds, [[source.name] for source in train], weights, sizes, cutter)
+        packer = self._packer(seq_len)
+        if self._weights or self._streams:
+            components = [self._component(index, packer, seed) for index in range(len(self._train_sources))]
+        else:
+            components = [self._concatenated_component(packer, seed)]
+        return MixtureSampler(components, packer)
 
     def validation_sets(self, seq_len: int, max_tokens: int | None) -> dict[str, ValidationSet]:
-        stores = {one.name: one.train for one in self._val} or {one.name: one.held for one in self._train()}
-        cutter = self._cutter(seq_len)
+        """By the name of the source. Sources that have no validation data are left out."""
+        if self._val_sources:
+            stores = {source.name: source.store for source in self._val_sources}
+        else:
+            stores = {source.name: source.val for source in self._train_snapshots()}
+        packer = self._packer(seq_len)
+        sets: dict[str, ValidationSet] = {}
         for name, store in stores.items():
-            if self.layout == "rows" and (cut := row_losses(store, cutter)["cut_rows"]):
-                console.say(f"{cut:,} of the {store.documents:,} held-out rows of {name} are cut to fit.")
-            if self._val and store.tokens < 2:
+            truncated = packer.count_waste(store).truncated_documents
+            if truncated:
+                console.say(
+                    f"{truncated:,} of the {store.num_documents:,} validation documents of {name} "
+                    f"are truncated to {seq_len:,} tokens."
+                )
+            if self._val_sources and store.num_tokens < 2:
                 raise UserError(
                     f"{name} has one token, which leaves nothing to predict. Give more validation data."
                 )
-        sets = {
-            name: HeldOutRows(store, cutter, max_tokens, self._tokenizer) for name, store in stores.items()
-        }
-        return {name: rows for name, rows in sets.items() if len(rows)}
+            sequences = ValidationSequences(store, packer, max_tokens, self._tokenizer)
+            if len(sequences) > 0:
+                sets[name] = sequences
+        return sets
 
     def identity(self) -> dict[str, str]:
-        """Digests of all that decides the batches and is not a key of the config."""
-        identity = {
-            f"training source {number}": (
-                self._opener.stream_digest(located) if isinstance(source, Stream) else source.digest()
-            )
-            for number, (located, source) in enumerate(zip(self._located, self._opened, strict=True), 1)
-        }
-        identity |= {f"validation source {number}": one.digest() for number, one in enumerate(self._val, 1)}
+        """Digests of all that decides the batches and is not a key of the config. A resume compares them."""
+        identity = {}
+        for number, (files, source) in enumerate(zip(self._train_files, self._train_sources, strict=True), 1):
+            digest = self._opener.stream_digest(files) if isinstance(source, TokenStream) else source.digest()
+            identity[f"training source {number}"] = digest
+        for number, source in enumerate(self._val_sources, 1):
+            identity[f"validation source {number}"] = source.digest()
         if len(self._weights) > 1:
-            shares = [f"{weight / sum(self._weights):.9f}" for weight in self._weights]
-            identity["weights of the sources"] = hashlib.sha256(" ".join(shares).encode()).hexdigest()
+            fractions = " ".join(f"{fraction:.9f}" for fraction in self._weight_fractions)
+            identity["weights of the sources"] = hashlib.sha256(fractions.encode()).hexdigest()
         return identity
 
     def summary(self) -> dict[str, Any]:
-        """Over training and validation data together; of a stream, over what has been read."""
-        train = self._train()
-        sources = [source.figures() | {"role": "train"} for source in train]
-        for figures, weight in zip(sources, self._weights, strict=False):
-            figures["weight"] = weight / sum(self._weights)
-        sources += [source.figures() | {"role": "validation"} for source in self._val]
+        """Statistics over training and validation data together; of a stream, over what has been read."""
+        train = self._train_snapshots()
+        sources = [source.statistics() | {"role": "train"} for source in train]
+        for index, fraction in enumerate(self._weight_fractions):
+            sources[index]["weight"] = fraction
+        sources += [source.statistics() | {"role": "validation"} for source in self._val_sources]
+        val_stores = [source.val for source in train] + [source.store for source in self._val_sources]
         return {
-            **totals(sources),
-            "train_tokens": sum(source.train.tokens for source in train),
-            "validation_tokens": sum(one.held.tokens for one in train)
-            + sum(one.train.tokens for one in self._val),
+            **sum_statistics(sources),
+            "train_tokens": sum(source.train.num_tokens for source in train),
+            "validation_tokens": sum(store.num_tokens for store in val_stores),
             "layout": self.layout,
-            "complete": all(stream.ended for stream in self._streams),
+            "complete": all(stream.has_ended for stream in self._streams),
             "sources": sources,
         }
 
     def check(self, seq_len: int) -> dict[str, Any]:
-        """The summary, and what takes a pass over the ids. A stream is read as far as the run needs."""
-        for source, needed in zip(self._opened, self._needed, strict=True):
-            if isinstance(source, Stream):
-                source.read_to(needed)
-        return inspect(self.summary(), self._train(), self._val, self._cutter(seq_len), self._tokenizer)
+        """The summary, and what takes a pass over the tokens. A stream is read as far as the run needs."""
+        for index, source in enumerate(self._train_sources):
+            if isinstance(source, TokenStream):
+                source.wait_with_progress_bar(self._tokens_needed_from(index))
+        packer = self._packer(seq_len)
+        return check_data(self.summary(), self._train_snapshots(), self._val_sources, packer, self._tokenizer)
 
-    def announce_streams(self) -> None:
-        """Their totals, if they have read on since they were opened."""
-        if sum(source.whole.tokens for source in self._train()) > self._first_seen:
+    def print_stream_totals(self) -> None:
+        """If the streams have read on since they were opened."""
+        if sum(source.store.num_tokens for source in self._train_snapshots()) > self._tokens_at_opening:
             for stream in self._streams:
-                stream.so_far().announce(so_far=not stream.ended)
+                stream.snapshot().print_summary(unfinished=not stream.has_ended)
 
-    def _train(self) -> list[Tokenised]:
-        return [source.so_far() if isinstance(source, Stream) else source for source in self._opened]
+    def _open_train_source(self, index: int) -> TokenizedSource | TokenStream:
+        files = self._train_files[index]
+        if self._data.stream and not files.token_files:
+            return self._opener.open_stream(files, self._tokens_needed_from(index))
+        return self._opener.open_whole(files)
 
-    def _cutter(self, seq_len: int) -> Cutter:
-        unit = self._tokenizer.ids_per_symbol if self._tokenizer else 1
-        return Cutter(self.layout, seq_len, self._vocab_size, self._data.mask_documents, unit)
+    def _tokens_needed_from(self, index: int) -> int | None:
+        if self._needed_tokens is None:
+            return None
+        # Without weights, a source's part is not known before the heads of all streams are read.
+        fraction = self._weight_fractions[index] if self._weights else 1.0
+        return int(self._needed_tokens * fraction) + 1
 
-    def _check_boundaries(self, sources: list[Tokenised]) -> None:
-        for source in (source for source in sources if not source.whole.indexed):
-            if self.layout == "rows":
-                raise UserError(
-                    f"{source.name} has no index of its documents, so it cannot be read one document a row. "
-                    "Set --data.layout packed."
-                )
-            if not self._data.mask_documents:
-                continue
-            separator = next(span.separator for span in source.whole.spans if span.ends is None)
-            if separator is None:
-                raise UserError(
-                    f"data.mask_documents needs the id that ends a document in {source.name}. "
-                    "Give the tokenizer that made it with --tokenizer."
-                )
-            if not any(separator in ids for _, ids in source.whole.sample(128, 2048)):
+    def _train_snapshots(self) -> list[TokenizedSource]:
+        """The training sources, with each stream as far as it has been read."""
+        return [
+            source.snapshot() if isinstance(source, TokenStream) else source for source in self._train_sources
+        ]
+
+    def _packer(self, seq_len: int) -> SequencePacker:
+        ids_per_symbol = self._tokenizer.ids_per_symbol if self._tokenizer else 1
+        return SequencePacker(
+            self.layout, seq_len, self._vocab_size, self._data.mask_documents, ids_per_symbol
+        )
+
+    def _concatenated_component(self, packer: SequencePacker, seed: int) -> MixtureComponent:
+        """All training sources, shuffled as one."""
+        sources = self._train_snapshots()
+        names = [source.name for source in sources]
+        store = TokenStore.concatenate(source.train for source in sources)
+        _check_sequences(store, ", ".join(names), packer)
+        shuffle = EpochShuffle(store, packer, _seed_key(seed, 0))
+        return MixtureComponent(shuffle, names, weight=1, num_tokens=store.num_tokens)
+
+    def _component(self, index: int, packer: SequencePacker, seed: int) -> MixtureComponent:
+        """One training source, with its own order and epochs."""
+        source = self._train_sources[index]
+        shuffle: Shuffle
+        if isinstance(source, TokenStream):
+            store = source.wait_until(lambda store: packer.count_sequences(store) > 0)
+            _check_sequences(store, source.name, packer, unfinished=not source.has_ended)
+            shuffle = WindowShuffle(source, packer, _seed_key(seed, index), self._data.shuffle_window)
+            num_tokens = source.estimate_train_tokens()
+            mean_length = packer.mean_sequence_length(source.head)
+        else:
+            _check_sequences(source.train, source.name, packer)
+            shuffle = EpochShuffle(source.train, packer, _seed_key(seed, index))
+            num_tokens = source.train.num_tokens
+            mean_length = packer.mean_sequence_length(source.train)
+        # The user's weights are in tokens, and the sampler deals out sequences.
+        token_weight = self._weights[index] if self._weights else num_tokens
+        return MixtureComponent(shuffle, [source.name], token_weight / mean_length, num_tokens)
+
+    def _check_and_print_sources(self, train: list[TokenizedSource]) -> None:
+        unfinished_streams = {stream.name for stream in self._streams if not stream.has_ended}
+        for source in (*train, *self._val_sources):
+            source.check_usable(self._vocab_size)
+            source.print_summary(unfinished=source.name in unfinished_streams)
+        for source in train:
+            if effective_val_fraction(self._data) and source.val.num_tokens == 0:
                 console.warn(
-                    f"A sample of {source.name} has no id {separator}, which is to bound its documents."
+                    f"{source.name} is too small for a validation split. Give validation data with --val."
                 )
 
+    def _check_document_boundaries(self, source: TokenizedSource) -> None:
+        """Without a document index, the rows layout is impossible, and masking needs a separator id."""
+        if source.store.has_document_index:
+            return
+        if self.layout == "rows":
+            raise UserError(
+                f"{source.name} has no document index, so it cannot be read as one document per sequence. "
+                "Set --data.layout packed."
+            )
+        if not self._data.mask_documents:
+            return
+        unindexed = next(segment for segment in source.store.segments if segment.document_ends is None)
+        separator_id = unindexed.separator_id
+        if separator_id is None:
+            raise UserError(
+                f"data.mask_documents needs the EOS id that ends the documents of {source.name}. "
+                "Give the tokenizer that made it with --tokenizer."
+            )
+        sample = source.store.sample_windows(SAMPLE_WINDOWS, SAMPLE_WINDOW_TOKENS)
+        if not any(separator_id in token_ids for _, token_ids in sample):
+            console.warn(
+                f"A sample of {source.name} has no id {separator_id}, the BOS or EOS that should separate "
+                "its documents."
+            )
 
-def _weights(data: DataConfig) -> list[float]:
+
+def _mixture_weights(data: DataConfig) -> list[float]:
     """One for each training source, or none."""
-    given = data.weights or [source.weight for source in data.train if source.weight is not None]
-    if given and len(given) < len(data.train):
+    weights = data.weights or [source.weight for source in data.train if source.weight is not None]
+    if weights and len(weights) < len(data.train):
         raise UserError("Some training sources have a weight and some do not. Give each one, or none.")
-    return list(given)
+    return list(weights)
 
 
-def _feed(store: Store, name: str, cutter: Cutter, key: str, stream: Stream | None = None) -> StoreFeed:
-    """Refuse a store without one row, and say what the rows leave out."""
-    if not cutter.count(store):
+def _seed_key(seed: int, source_index: int) -> str:
+    """Gives each source a shuffle of its own. Stored runs depend on the spelling."""
+    return f"{seed} {source_index}"
+
+
+def _check_sequences(
+    store: TokenStore, name: str, packer: SequencePacker, *, unfinished: bool = False
+) -> None:
+    """Refuse training data that does not fill one sequence, and say what its sequences leave out."""
+    if packer.count_sequences(store) == 0:
         raise UserError(
-            f"{name} has {store.tokens:,} training tokens, and one sequence takes {cutter.seq_len + 1:,}. "
+            f"{name} has {store.num_tokens:,} training tokens, and one sequence takes {packer.seq_len + 1:,}. "
             "Give more data, or a shorter --train.seq_len."
         )
-    losses = row_losses(store, cutter)
-    if losses["cut_rows"]:
+    waste = packer.count_waste(store)
+    if waste.truncated_documents:
+        counted = f"first {store.num_documents:,}" if unfinished else f"{store.num_documents:,}"
         console.say(
-            f"{losses['cut_rows']:,} of the {'first ' * bool(stream)}{store.documents:,} rows of {name} "
-            f"are cut to {cutter.seq_len:,} tokens, which leaves out {losses['unused_tokens']:,}."
+            f"{waste.truncated_documents:,} of the {counted} documents of {name} are truncated to "
+            f"{packer.seq_len:,} tokens, which leaves out {waste.unused_tokens:,}."
         )
-    elif losses["unused_tokens"] and (stream is None or stream.ended):
+    elif waste.unused_tokens and not unfinished:
         console.say(
-            f"The last {losses['unused_tokens']:,} tokens of {name} do not fill a row, and are not used."
+            f"The last {waste.unused_tokens:,} tokens of {name} do not fill a sequence, and are not used."
         )
-    return StoreFeed(store, cutter, key)

@@ -1,4 +1,4 @@
-"""Any tokenizer that a `tokenizer.json` describes."""
+"""Any tokenizer that a `tokenizer.json` describes, run by Hugging Face's `tokenizers` library."""
 
 import hashlib
 import re
@@ -14,9 +14,12 @@ from numpy.typing import NDArray
 
 from kilnlm.runtime.files import write_json, write_text
 from kilnlm.tokenizers.base import BulkEncoder
-from kilnlm.tokenizers.bulk import CheckedEncoder
+from kilnlm.tokenizers.fast_encoder import VerifiedFastEncoder
 
-_FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_SENTENCEPIECE_SPACE = "▁"
+_NONCHARACTER = "\U0010fffe"  # Unicode reserves it for a program's internal use, so text does not hold it
+_UNIGRAM_SCORE_DIGITS = 6  # the last digit of a score can move each time it is parsed
 
 
 class JsonTokenizer:
@@ -26,78 +29,83 @@ class JsonTokenizer:
         self, backend: tokenizers.Tokenizer, *, eos_id: int, bos_id: int | None, pad_id: int | None = None
     ) -> None:
         self.eos_id: int | None = eos_id
-        self.bos_id, self.pad_id = bos_id, pad_id
-        # Settings for fine-tuning, which would lose text or make its ids random.
+        self.bos_id = bos_id
+        self.pad_id = pad_id
+        # A file may carry settings from fine-tuning, which would lose text, add tokens or make the ids
+        # random.
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
-        marks = {mark for mark in (eos_id, bos_id, pad_id) if mark is not None} - special_tokens(
-            backend
-        ).keys()
-        backend.add_special_tokens([backend.id_to_token(mark) for mark in marks])
-        backend.encode_special_tokens = True
+        # A config may name an ordinary token as EOS, BOS or padding.
+        role_ids = {token_id for token_id in (eos_id, bos_id, pad_id) if token_id is not None}
+        not_yet_special = role_ids - list_special_tokens(backend).keys()
+        backend.add_special_tokens([backend.id_to_token(token_id) for token_id in not_yet_special])
+        backend.encode_special_tokens = True  # which means: encode their strings as ordinary text
         self._backend = backend
-        self._special = special_tokens(backend)
+        self._special_tokens = list_special_tokens(backend)
         self._json: str = backend.to_str()
 
         spec = orjson.loads(self._json)
-        vocab = spec["model"]["vocab"]
-        highest = max(vocab.values(), default=-1) if isinstance(vocab, dict) else len(vocab) - 1
-        self.vocab_size: int = max(highest, *backend.get_added_tokens_decoder()) + 1
-        self._fingerprint = _fingerprint(spec)
+        vocab = spec["model"][
+            "vocab"
+        ]  # token to id; for Unigram, a list of [token, score] in the order of the ids
+        max_model_id = max(vocab.values(), default=-1) if isinstance(vocab, dict) else len(vocab) - 1
+        self.vocab_size: int = max(max_model_id, *backend.get_added_tokens_decoder()) + 1
+        self._fingerprint = _compute_fingerprint(spec)
 
     @property
     def fingerprint(self) -> str:
         return self._fingerprint
 
     @cached_property
-    def _text_only(self) -> tokenizers.Tokenizer:
-        """A backend from which text cannot draw a special id.
+    def _text_only_backend(self) -> tokenizers.Tokenizer:
+        """A backend that never encodes text as a special token.
 
         Turning off the added tokens is not enough where the model's own vocabulary spells them, as T5's does.
         """
-        unknown = getattr(self._backend.model, "unk_token", None)
-        if not any(
-            token != unknown and index in self._backend.encode(token).ids
-            for index, token in self._special.items()
-        ):
-            return self._backend
-        return tokenizers.Tokenizer.from_str(self._json_without_special_strings())
+        unk_token = getattr(self._backend.model, "unk_token", None)
+        for token_id, token in self._special_tokens.items():
+            if token != unk_token and token_id in self._backend.encode(token).ids:
+                return tokenizers.Tokenizer.from_str(self._json_without_special_strings())
+        return self._backend
 
     def _json_without_special_strings(self) -> str:
-        """The same ids, with the special ones spelled in noncharacters."""
-        names = {token: f"\U0010fffe{index}\U0010fffe" for index, token in self._special.items()}
+        """The same tokenizer, with each special token renamed to a string that no text holds."""
+        renamed = {
+            token: f"{_NONCHARACTER}{token_id}{_NONCHARACTER}"
+            for token_id, token in self._special_tokens.items()
+        }
         spec = orjson.loads(self._json)
         model = spec["model"]
         for added in spec["added_tokens"]:
-            added["content"] = names.get(added["content"], added["content"])
+            added["content"] = renamed.get(added["content"], added["content"])
         if isinstance(model["vocab"], dict):
-            for token in names.keys() & model["vocab"].keys():
-                model["vocab"][names[token]] = model["vocab"].pop(token)
+            for token in renamed.keys() & model["vocab"].keys():
+                model["vocab"][renamed[token]] = model["vocab"].pop(token)
         else:
-            model["vocab"] = [[names.get(token, token), score] for token, score in model["vocab"]]
-        if model.get("unk_token") in names:
-            model["unk_token"] = names[model["unk_token"]]
-        if "merges" in model:
+            model["vocab"] = [[renamed.get(token, token), score] for token, score in model["vocab"]]
+        if model.get("unk_token") in renamed:
+            model["unk_token"] = renamed[model["unk_token"]]
+        if "merges" in model:  # a merge may neither use nor produce a token that is gone
             model["merges"] = [
-                pair for pair in model["merges"] if names.keys().isdisjoint((*pair, "".join(pair)))
+                pair for pair in model["merges"] if renamed.keys().isdisjoint((*pair, "".join(pair)))
             ]
         return orjson.dumps(spec).decode()
 
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # a lone surrogate, as from a command line
-        return self._text_only.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self._text_only_backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def bulk_encoder(self, *, parse_special: bool = False) -> BulkEncoder:
         if parse_special:
-            return CheckedEncoder(tokenizers.Tokenizer.from_str(self._json), lambda: self._json)
+            return VerifiedFastEncoder(tokenizers.Tokenizer.from_str(self._json), lambda: self._json)
         # Under Llama 2's rules `fastokens` finds special tokens in text even when told not to.
-        return CheckedEncoder(self._text_only, self._json_without_special_strings)
+        return VerifiedFastEncoder(self._text_only_backend, self._json_without_special_strings)
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
-        known = [int(index) for index in ids if 0 <= index < self.vocab_size]
+        known = [int(token_id) for token_id in ids if 0 <= token_id < self.vocab_size]
         return self._backend.decode(known, skip_special_tokens=not special)
 
     def byte_lengths(self) -> NDArray[np.float64]:
@@ -106,68 +114,81 @@ class JsonTokenizer:
     @cached_property
     def _byte_lengths(self) -> NDArray[np.float64]:
         backend = self._backend
-        prefix = getattr(backend.model, "continuing_subword_prefix", None)
-        suffix = getattr(backend.model, "end_of_word_suffix", None)
+        prefix = getattr(backend.model, "continuing_subword_prefix", None)  # WordPiece's "##"
+        suffix = getattr(backend.model, "end_of_word_suffix", None)  # such as "</w>"
 
-        def spelled_length(token: str) -> int:
-            if _FALLBACK_BYTE.fullmatch(token):
+        def decoded_length(token: str) -> int:
+            if _BYTE_FALLBACK_TOKEN.fullmatch(token):
                 return 1
             if prefix:
                 token = token.removeprefix(prefix) if token.startswith(prefix) else f" {token}"
             if suffix:
                 token = token.replace(suffix, " ")
-            return len(token.replace("▁", " ").encode())
+            return len(token.replace(_SENTENCEPIECE_SPACE, " ").encode())
 
-        byte_level = "ByteLevel" in f"{backend.pre_tokenizer}{backend.decoder}"
+        # A byte-level vocabulary spells each byte as one character.
+        is_byte_level = "ByteLevel" in f"{backend.pre_tokenizer}{backend.decoder}"
+        token_length = len if is_byte_level else decoded_length
         vocab = backend.get_vocab(with_added_tokens=False)
         lengths = np.zeros(self.vocab_size)
-        lengths[list(vocab.values())] = list(map(len if byte_level else spelled_length, vocab))
-        for index, added in backend.get_added_tokens_decoder().items():
-            lengths[index] = 0 if added.special else len(added.content.encode())
+        lengths[list(vocab.values())] = [token_length(token) for token in vocab]
+        for token_id, added in backend.get_added_tokens_decoder().items():
+            lengths[token_id] = 0 if added.special else len(added.content.encode())
         return lengths
 
     def save(self, folder: Path, *, add_bos: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        marks = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
-        names = {key: None if index is None else self._special[index] for key, index in marks.items()}
-        text, bos = self._json, names["bos_token"]
-        if add_bos and bos is not None:
-            backend = tokenizers.Tokenizer.from_str(text)
+        role_ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
+        role_tokens = {
+            role: None if token_id is None else self._special_tokens[token_id]
+            for role, token_id in role_ids.items()
+        }
+        tokenizer_json = self._json
+        if add_bos and self.bos_id is not None:
+            backend = tokenizers.Tokenizer.from_str(tokenizer_json)
             backend.post_processor = tokenizers.processors.TemplateProcessing(
                 single=["bos", "$A"],
                 pair=["bos", "$A", "bos:1", "$B:1"],
-                special_tokens=[{"id": "bos", "ids": [self.bos_id], "tokens": [bos]}],
+                special_tokens=[{"id": "bos", "ids": [self.bos_id], "tokens": [role_tokens["bos_token"]]}],
             )
-            text = backend.to_str()
-        write_text(folder / "tokenizer.json", text)
+            tokenizer_json = backend.to_str()
+        write_text(folder / "tokenizer.json", tokenizer_json)
         write_json(
             folder / "tokenizer_config.json",
             {
                 "tokenizer_class": "PreTrainedTokenizerFast",
-                **names,
+                **role_tokens,
                 "model_input_names": ["input_ids", "attention_mask"],
                 "clean_up_tokenization_spaces": False,
             },
         )
 
 
-def special_tokens(backend: tokenizers.Tokenizer) -> dict[int, str]:
+def list_special_tokens(backend: tokenizers.Tokenizer) -> dict[int, str]:
     return {
-        index: added.content for index, added in backend.get_added_tokens_decoder().items() if added.special
+        token_id: added.content
+        for token_id, added in backend.get_added_tokens_decoder().items()
+        if added.special
     }
 
 
-def _fingerprint(spec: dict[str, Any]) -> str:
-    def settings(value: Any) -> Any:
-        # Without what is off, so that an option which a later `tokenizers` adds changes nothing.
-        if isinstance(value, dict):
-            return {key: settings(inner) for key, inner in value.items() if inner}
-        return [settings(inner) for inner in value] if isinstance(value, list) else value
+def _compute_fingerprint(spec: dict[str, Any]) -> str:
+    """A hash of all in a parsed tokenizer.json that decides the ids. Cache keys and stored runs hold it."""
+    vocab = spec["model"].pop("vocab")
+    merges = spec["model"].pop("merges", [])
+    if isinstance(vocab, list):
+        vocab = [[token, round(score, _UNIGRAM_SCORE_DIGITS)] for token, score in vocab]
+    settings = _drop_unset_options(
+        [spec[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+    )
+    content = orjson.dumps(settings, option=orjson.OPT_SORT_KEYS) + orjson.dumps([vocab, merges])
+    return hashlib.sha256(content).hexdigest()
 
-    vocab, merges = spec["model"].pop("vocab"), spec["model"].pop("merges", [])
-    if isinstance(vocab, list):  # Unigram scores can move in the last digit each time they are parsed
-        vocab = [[token, round(score, 6)] for token, score in vocab]
-    rules = settings([spec[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")])
-    return hashlib.sha256(
-        orjson.dumps(rules, option=orjson.OPT_SORT_KEYS) + orjson.dumps([vocab, merges])
-    ).hexdigest()
+
+def _drop_unset_options(value: Any) -> Any:
+    """So that an option which a later `tokenizers` adds, and leaves off, changes no fingerprint."""
+    if isinstance(value, dict):
+        return {key: _drop_unset_options(inner) for key, inner in value.items() if inner}
+    if isinstance(value, list):
+        return [_drop_unset_options(inner) for inner in value]
+    return value

@@ -1,1 +1,1 @@
-"""Token stores to batches: order, packing and prefetching."""
+"""Token stores to batches: shuffling, mixing, packing and prefetching."""

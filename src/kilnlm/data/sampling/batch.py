@@ -8,70 +8,73 @@ import numpy as np
 from numpy.typing import NDArray
 
 IGNORE_INDEX = -100
+"""The target that is left out of the loss, as in torch's cross-entropy and in transformers."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of equal length. `targets[b, t]` is the id that follows `inputs[b, t]`: nothing shifts again."""
+    """Sequences of equal length, with labels already shifted: `targets[b, t]` follows `inputs[b, t]`."""
 
     inputs: NDArray[np.int64]
-    """[rows, length]; 0 past a row's length."""
+    """[batch, seq_len]: token ids, padded on the right with 0."""
     targets: NDArray[np.int64]
-    """[rows, length]; IGNORE_INDEX where nothing is counted."""
+    """[batch, seq_len]: IGNORE_INDEX where the loss is masked."""
     lengths: NDArray[np.int64]
-    """[rows]: the inputs that are not padding. 0 for a row that only fills up a batch."""
+    """[batch]: the inputs that are not padding. 0 for a sequence that only fills up a batch."""
     documents: NDArray[np.int64] | None = None
-    """[rows, length]: the number of each input's document within its row, from 0, under document masking."""
+    """[batch, seq_len], under document masking: the number of each token's document in its sequence."""
 
     def trimmed(self) -> "Batch":
-        """Without the columns that are padding in every row."""
-        kept = np.s_[:, : self.lengths.max(initial=1)]
-        documents = None if self.documents is None else self.documents[kept]
-        return Batch(self.inputs[kept], self.targets[kept], self.lengths, documents)
+        """Without the positions that are padding in every sequence."""
+        seq_len = self.lengths.max(initial=1)
+        documents = None if self.documents is None else self.documents[:, :seq_len]
+        return Batch(self.inputs[:, :seq_len], self.targets[:, :seq_len], self.lengths, documents)
 
     def split_sequences(self, length: int) -> "Batch":
-        """The same inputs and targets, with each row cut into rows of `length`."""
-        if length == self.inputs.shape[1]:
+        """For sequence-length warm-up: the same tokens in sequences of `length`, a divisor of seq_len."""
+        seq_len = self.inputs.shape[1]
+        if length == seq_len:
             return self
-        starts = np.arange(0, self.inputs.shape[1], length)
-        return Batch(
-            self.inputs.reshape(-1, length),
-            self.targets.reshape(-1, length),
-            (self.lengths[:, None] - starts).clip(0, length).ravel(),
-            None if self.documents is None else self.documents.reshape(-1, length),
-        )
+        starts = np.arange(0, seq_len, length)
+        lengths = (self.lengths[:, None] - starts).clip(0, length).ravel()
+        documents = None if self.documents is None else self.documents.reshape(-1, length)
+        return Batch(self.inputs.reshape(-1, length), self.targets.reshape(-1, length), lengths, documents)
 
 
 class Sampler(Protocol):
-    """The endless sequence of training rows: a pure function of the data, the seed and the position."""
+    """The endless series of training sequences: a pure function of the data, the seed and the position.
+
+    A position counts the sequences consumed by all ranks. It is the whole state of data loading, so a resume
+    is a seek.
+    """
 
     @property
     def sequences_per_epoch(self) -> int | None:
         """None for a stream, however much of it has been read."""
 
-    def batch(self, positions: range) -> Batch:
-        """The rows at these positions, which may be none. Thread-safe. A stream waits for them."""
+    def batch(self, positions: range, /) -> Batch:
+        """The sequences at these positions, which may be none. Thread-safe. A stream waits for them."""
 
     def epochs_at(self, position: int) -> float:
-        """Passes over the data made by the rows before `position`: rising, and whole at an epoch's end."""
+        """The epochs that the sequences before `position` make up: rising, and whole at an epoch's end."""
 
     def source_epochs_at(self, position: int) -> dict[str, float]:
         """The same for each source, by name."""
 
 
 class ValidationSet(Protocol):
-    """One validation source, in windows that count each of its targets once."""
+    """The validation data of one source, in sequences that score each target once."""
 
     def __len__(self) -> int:
-        """The number of rows."""
+        """The number of sequences."""
 
-    def batch(self, rows: range) -> Batch:
-        """These rows, which may be none."""
+    def batch(self, indices: range, /) -> Batch:
+        """These sequences, which may be none."""
 
     def text_bytes(self) -> float | None:
-        """The UTF-8 bytes of text that all the counted targets stand for; None with no tokenizer."""
+        """The UTF-8 bytes of text behind the scored targets, for bits per byte. None with no tokenizer."""
 
 
-def split_range(rows: range, size: int) -> Iterator[range]:
-    """`rows` in pieces of at most `size`."""
-    return (rows[start : start + size] for start in range(0, len(rows), size))
+def split_range(indices: range, size: int) -> Iterator[range]:
+    """Consecutive ranges of at most `size` indices."""
+    return (indices[start : start + size] for start in range(0, len(indices), size))

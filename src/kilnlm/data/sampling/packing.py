@@ -1,24 +1,37 @@
-"""Cutting a store into rows. This is the one place where targets are shifted."""
+"""Cutting a token store into sequences, and reading them as a batch. Labels are shifted here alone.
+
+A sequence of length T is read as T + 1 tokens: the first T are its inputs, and the last T its targets.
+
+    packed   Documents are concatenated and cut every T tokens, as in GPT pretraining. Consecutive
+             sequences share one token, so no target is lost or counted twice at a cut.
+    rows     Each document is one sequence, truncated or padded.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch, split_range
-from kilnlm.data.store.token_store import BLOCK, Store
-from kilnlm.runtime.errors import UserError
-from kilnlm.tokenizers import Tokenizer
+from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
+from kilnlm.data.store.token_store import TokenStore
+from kilnlm.runtime.arithmetic import ceil_div
 
 Layout = Literal["packed", "rows"]
-Row = tuple[Store, int]
+SequenceRef = tuple[TokenStore, int]
+"""A store, and the index of one of its sequences."""
+
+_LENGTH_SAMPLE_SIZE = 1000  # the mixing weights of stored runs depend on it
+
+
+class PackingWaste(NamedTuple):
+    truncated_documents: int
+    unused_tokens: int
 
 
 @dataclass(frozen=True)
-class Cutter:
+class SequencePacker:
     layout: Layout
     seq_len: int
     vocab_size: int
@@ -27,94 +40,87 @@ class Cutter:
 
     @property
     def stride(self) -> int:
-        """The targets of a packed row: whole symbols, so that no row starts in the middle of one."""
-        return self.seq_len // self.ids_per_symbol * self.ids_per_symbol or self.seq_len
+        """The tokens from one packed sequence to the next.
 
-    def count(self, store: Store, *, partial: bool = False) -> int:
-        """The rows in a store. `partial` includes a last packed row that has to be padded."""
+        That is `seq_len`, rounded down to whole symbols so that no sequence of bits starts inside a byte.
+        """
+        if self.seq_len < self.ids_per_symbol:
+            return self.seq_len
+        return self.seq_len - self.seq_len % self.ids_per_symbol
+
+    def count_sequences(self, store: TokenStore, *, drop_last: bool = True) -> int:
+        """Without `drop_last`, a last packed sequence that needs padding is counted too."""
         if self.layout == "rows":
-            return store.documents
-        return max(0, store.tokens - 1 + (self.stride - 1) * partial) // self.stride
+            return store.num_documents
+        num_targets = max(0, store.num_tokens - 1)
+        return num_targets // self.stride if drop_last else ceil_div(num_targets, self.stride)
 
-    def bounds(self, store: Store, row: int) -> tuple[int, int]:
+    def token_range(self, store: TokenStore, index: int) -> tuple[int, int]:
+        """Where a sequence starts and stops in its store: at most `seq_len + 1` tokens."""
         if self.layout == "rows":
-            start = store.document_end(row - 1)
-            return start, min(store.document_end(row), start + self.seq_len + 1)
-        return row * self.stride, min(store.tokens, (row + 1) * self.stride + 1)
+            start = store.document_end(index - 1)
+            return start, min(store.document_end(index), start + self.seq_len + 1)
+        stride = self.stride
+        start = index * stride
+        return start, min(store.num_tokens, start + stride + 1)
 
-    def batch(self, rows: Sequence[Row]) -> Batch:
-        shape = (len(rows), self.seq_len + 1)
-        ids, ignored, begins = np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros(shape, bool)
-        bounds = [self.bounds(*row) for row in rows]
-        for row, ((store, _), (start, stop)) in enumerate(zip(rows, bounds, strict=True)):
-            for span, low, high, base in store.pieces(start, stop):
-                shift = base - start
-                ids[row, low + shift : high + shift] = span.ids.read(low, high)
-                if span.counted is not None:
-                    ignored[row, low + shift : high + shift] = span.counted.read(low, high) == 0
-                if self.mask_documents:
-                    places = span.boundaries(low, high) + shift
-                    begins[row, places[(places > 0) & (places < stop - start)]] = True
-                    begins[row, low + shift] |= span.opens_source and shift > 0
-        if len(rows) and ids.view(np.uint64).max() >= self.vocab_size:
-            for (store, _), (start, stop), row_ids in zip(rows, bounds, ids, strict=True):
-                check_ids(store, start, row_ids[: stop - start], self.vocab_size)
+    def read_batch(self, sequences: Sequence[SequenceRef]) -> Batch:
+        windows = [(store, *self.token_range(store, index)) for store, index in sequences]
+        shape = (len(windows), self.seq_len + 1)
+        token_ids = np.zeros(shape, np.int64)
+        loss_masked = np.zeros(shape, bool)
+        starts_document = np.zeros(shape, bool)
+        for row, (store, start, stop) in enumerate(windows):
+            token_ids[row, : stop - start] = store.read(start, stop)
+            if store.has_loss_mask:
+                loss_masked[row, : stop - start] = store.read_loss_mask(start, stop) == 0
+            if self.mask_documents:
+                starts_document[row, store.read_document_starts(start, stop)] = True
+        self._check_token_ids(token_ids, windows)
 
-        inputs, targets = ids[:, :-1].copy(), ids[:, 1:].copy()
-        lengths = np.array([max(0, stop - start - 1) for start, stop in bounds], np.int64)
-        np.copyto(targets, IGNORE_INDEX, where=(ignored | begins)[:, 1:])
-        for short in np.flatnonzero(lengths < self.seq_len):
-            inputs[short, lengths[short] :], targets[short, lengths[short] :] = 0, IGNORE_INDEX
-        documents = begins[:, :-1].cumsum(axis=1, dtype=np.int64) if self.mask_documents else None
-        return Batch(inputs, targets, lengths, documents)
+        # The label shift.
+        inputs = token_ids[:, :-1].copy()
+        targets = token_ids[:, 1:].copy()
+        # Under document masking, a document's first token cannot be predicted from the document before it.
+        np.copyto(targets, IGNORE_INDEX, where=(loss_masked | starts_document)[:, 1:])
 
+        # Padding is masked by position, never by id: any id may also be a real token.
+        lengths = np.array([max(0, stop - start - 1) for _, start, stop in windows], np.int64)
+        for short_row in np.flatnonzero(lengths < self.seq_len):
+            inputs[short_row, lengths[short_row] :] = 0
+            targets[short_row, lengths[short_row] :] = IGNORE_INDEX
 
-def check_ids(store: Store, start: int, ids: NDArray[Any], vocab_size: int) -> None:
-    """Refuse ids, read at `start`, that the model has no embedding for."""
-    for at in np.flatnonzero((ids < 0) | (ids >= vocab_size))[:1].tolist():
-        span, low, _, _ = next(store.pieces(start + at, start + at + 1))
-        raise UserError(
-            f"{span.ids.path} holds the id {ids[at]} at token {span.origin + low:,}, outside the "
-            f"vocabulary of {vocab_size:,}. Give the tokenizer that made the data with --tokenizer, or its "
-            "size with --model.vocab_size; for a raw token file, also check --data.token_dtype."
-        )
+        segment_ids = starts_document[:, :-1].cumsum(axis=1, dtype=np.int64) if self.mask_documents else None
+        return Batch(inputs, targets, lengths, segment_ids)
 
-
-class HeldOutRows:
-    """A store in order, or rows spread evenly over it that hold about `max_tokens`."""
-
-    def __init__(
-        self, store: Store, cutter: Cutter, max_tokens: int | None, tokenizer: Tokenizer | None
+    def _check_token_ids(
+        self, token_ids: NDArray[np.int64], windows: list[tuple[TokenStore, int, int]]
     ) -> None:
-        self._store, self._cutter, self._tokenizer = store, cutter, tokenizer
-        self._all = self._chosen = cutter.count(store, partial=True)
-        if max_tokens is not None and self._all:
-            self._chosen = min(self._all, max(1, int(max_tokens // mean_row_tokens(store, cutter))))
+        # Seen as unsigned, a negative id is huge, so one pass finds both faults.
+        if len(windows) and token_ids.view(np.uint64).max() >= self.vocab_size:
+            for (store, start, stop), row in zip(windows, token_ids, strict=True):
+                store.check_token_ids(start, row[: stop - start], self.vocab_size)
 
-    def __len__(self) -> int:
-        return self._chosen
+    def mean_sequence_length(self, store: TokenStore) -> float:
+        """The inputs of an average sequence, without padding. For the rows layout, from an even sample."""
+        if self.layout == "packed":
+            return self.stride
+        num_sequences = self.count_sequences(store)
+        sampled = range(0, num_sequences, max(1, num_sequences // _LENGTH_SAMPLE_SIZE))
+        ranges = [self.token_range(store, index) for index in sampled]
+        total_inputs = sum(stop - start - 1 for start, stop in ranges)
+        return max(1.0, total_inputs / max(1, len(ranges)))
 
-    def batch(self, rows: range) -> Batch:
-        return self._cutter.batch([(self._store, row * self._all // self._chosen) for row in rows])
-
-    def text_bytes(self) -> float | None:
-        return self._text_bytes
-
-    @cached_property
-    def _text_bytes(self) -> float | None:
-        if self._tokenizer is None:
-            return None
-        lengths, total = self._tokenizer.byte_lengths(), 0.0
-        for rows in split_range(range(len(self)), max(1, BLOCK // self._cutter.seq_len)):
-            targets = self.batch(rows).targets
-            total += float(lengths[targets[(targets >= 0) & (targets < len(lengths))]].sum())
-        return total
-
-
-def mean_row_tokens(store: Store, cutter: Cutter) -> float:
-    """The inputs in an average row, padding aside, from an even sample."""
-    if cutter.layout == "packed":
-        return cutter.stride
-    rows = cutter.count(store)
-    bounds = [cutter.bounds(store, row) for row in range(0, rows, max(1, rows // 1000))]
-    return max(1.0, sum(stop - start - 1 for start, stop in bounds) / max(1, len(bounds)))
+    def count_waste(self, store: TokenStore) -> PackingWaste:
+        """What the store's training sequences leave out."""
+        if self.layout == "packed":
+            num_sequences = self.count_sequences(store)
+            used_tokens = num_sequences * self.stride + 1 if num_sequences else 0
+            return PackingWaste(truncated_documents=0, unused_tokens=store.num_tokens - used_tokens)
+        truncated_documents = unused_tokens = 0
+        if store.max_document_length() > self.seq_len + 1:
+            for lengths in store.iter_document_lengths():
+                excess = np.maximum(0, lengths - (self.seq_len + 1))
+                truncated_documents += int(np.count_nonzero(excess))
+                unused_tokens += int(excess.sum())
+        return PackingWaste(truncated_documents, unused_tokens)

@@ -1,1 +1,1 @@
-"""Token shards and token files, and the validation split."""
+"""Token ids on disk: cached shards, pre-tokenised files, and the validation split."""

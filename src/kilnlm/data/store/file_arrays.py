@@ -1,4 +1,8 @@
-"""Arrays that stay in their files. There is no memory map, so what has been read is not held."""
+"""One-dimensional arrays that are read from their files on demand.
+
+They use `pread` where Megatron and nanoGPT use a memory map. Mapped pages count towards the resident memory
+of the process, which would then grow with every token that it has read.
+"""
 
 import os
 import threading
@@ -10,12 +14,12 @@ from numpy.typing import NDArray
 
 from kilnlm.runtime.errors import UserError
 
-_MOST_OPEN = 64
-_SEARCH_BLOCK = 512
+_MAX_OPEN_FILES = 64  # well below the lowest usual limit on descriptors, 256 on macOS
+_SEARCH_BLOCK_ENTRIES = 512  # 4 KiB of int64: one page per step of a search
 
 
-class OpenFiles:
-    """Reads from any number of files through a few descriptors. Thread-safe."""
+class FilePool:
+    """Reads from any number of files through a bounded number of descriptors. Thread-safe."""
 
     def __init__(self) -> None:
         self._descriptors: dict[str, int] = {}
@@ -25,9 +29,7 @@ class OpenFiles:
         with self._lock:
             try:
                 if path not in self._descriptors:
-                    if len(self._descriptors) >= _MOST_OPEN:
-                        os.close(self._descriptors.pop(next(iter(self._descriptors))))
-                    self._descriptors[path] = os.open(path, os.O_RDONLY)
+                    self._open(path)
                 data = os.pread(self._descriptors[path], size, offset)
             except OSError as error:
                 raise UserError(f"Cannot read {path}: {error.strerror}. Restore the file.") from None
@@ -38,41 +40,58 @@ class OpenFiles:
     def close(self) -> None:
         with self._lock:
             while self._descriptors:
-                os.close(self._descriptors.popitem()[1])
+                _, descriptor = self._descriptors.popitem()
+                os.close(descriptor)
+
+    def _open(self, path: str) -> None:
+        if len(self._descriptors) >= _MAX_OPEN_FILES:
+            oldest = next(iter(self._descriptors))
+            os.close(self._descriptors.pop(oldest))
+        self._descriptors[path] = os.open(path, os.O_RDONLY)
 
 
 @dataclass(frozen=True)
-class Column:
-    files: OpenFiles
+class FileArray:
+    """`length` values of `dtype`, starting `byte_offset` bytes into a file."""
+
+    file_pool: FilePool
     path: str
-    offset: int
+    byte_offset: int
     dtype: np.dtype[Any]
-    count: int
+    length: int
 
     def __len__(self) -> int:
-        return self.count
+        return self.length
 
     def __getitem__(self, index: int) -> int:
         return int(self.read(index, index + 1)[0])
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        width = self.dtype.itemsize
-        size = (min(stop, self.count) - start) * width
-        return np.frombuffer(self.files.read(self.path, self.offset + start * width, size), self.dtype)
+        """As `array[start:stop]`: `stop` may lie past the end."""
+        itemsize = self.dtype.itemsize
+        count = min(stop, self.length) - start
+        data = self.file_pool.read(self.path, self.byte_offset + start * itemsize, count * itemsize)
+        return np.frombuffer(data, self.dtype)
 
-    def cut(self, start: int, stop: int) -> Self:
-        return replace(self, offset=self.offset + start * self.dtype.itemsize, count=stop - start)
+    def slice(self, start: int, stop: int) -> Self:
+        """A view, which reads nothing."""
+        return replace(self, byte_offset=self.byte_offset + start * self.dtype.itemsize, length=stop - start)
 
-    def rank(self, value: int, near: float) -> int:
-        """How many entries of a sorted column are at most `value`. `near` guesses that, as a share."""
-        low, high, middle = 0, self.count, int(near * self.count)
+    def bisect_right(self, value: int, guessed_fraction: float) -> int:
+        """How many entries of a sorted array are at most `value`.
+
+        A binary search that reads a block at each step. The first block lies `guessed_fraction` of the way
+        through the array, so a good guess takes one read.
+        """
+        low, high = 0, self.length
+        probe = int(guessed_fraction * self.length)
         while low < high:
-            start = max(low, min(middle, high) - _SEARCH_BLOCK // 2)
-            block = self.read(start, min(high, start + _SEARCH_BLOCK))
-            below = int(block.searchsorted(value, "right"))
-            if below > 0:
-                low = start + below
-            if below < len(block):
-                high = start + below
-            middle = (low + high) // 2
+            start = max(low, min(probe, high) - _SEARCH_BLOCK_ENTRIES // 2)
+            block = self.read(start, min(high, start + _SEARCH_BLOCK_ENTRIES))
+            at_most_value = int(block.searchsorted(value, "right"))
+            if at_most_value > 0:
+                low = start + at_most_value
+            if at_most_value < len(block):
+                high = start + at_most_value
+            probe = (low + high) // 2
         return low

@@ -1,4 +1,4 @@
-"""Finding a source's token files, and the width of those that do not record it."""
+"""Finding and opening a source's pre-tokenised files, and inferring a dtype that they do not record."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,124 +11,203 @@ import numpy as np
 
 from kilnlm.config.data import Source
 from kilnlm.data.readers import is_hub_source, list_files, local_path, say_files, say_once
-from kilnlm.data.store.file_arrays import OpenFiles
-from kilnlm.data.store.token_formats import WITH_HEADER, Format, identify, ids_in, open_raw, recorded_width
-from kilnlm.data.store.token_store import Span, Store
+from kilnlm.data.store.file_arrays import FilePool
+from kilnlm.data.store.token_formats import (
+    TokenFormat,
+    detect_format,
+    open_array,
+    open_llmc,
+    open_megatron,
+    open_npy,
+    open_raw,
+    read_recorded_itemsize,
+)
+from kilnlm.data.store.token_store import Segment, TokenStore
+from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
 
 _Item = TypeVar("_Item")
-_SIDE_SUFFIXES = (".idx", ".index", ".metadata", ".loss")
-_FOR_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])")
+
+_OPEN_WITH_HEADER = {"llm.c": open_llmc, "npy": open_npy, "megatron": open_megatron}
+_SIDECAR_SUFFIXES = (".idx", ".index", ".metadata", ".loss")
+_VALIDATION_NAME = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])")
+
+# The sample from which formats and dtypes are inferred.
 _PROBED_FILES = 32
-_ENOUGH_IDS = 8
+_PROBED_WINDOWS = 16
+_PROBED_WINDOW_IDS = 1024
+_MIN_NONZERO_IDS = 8
+# The upper 16 bits of a uint32 id stay below this in any vocabulary of up to 2,097,152.
+_UPPER_HALF_LIMIT = 32
+# Lower halves that exceed the upper ones by this factor and margin are not uint16 neighbours of theirs.
+_LOWER_HALF_FACTOR = 32
+_LOWER_HALF_MARGIN = 1024
 
 
-def spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:
-    return items[:: max(1, -(-len(items) // most))]
+def take_evenly(items: Sequence[_Item], at_most: int) -> Sequence[_Item]:
+    return items[:: max(1, ceil_div(len(items), at_most))]
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explain_read_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check the file.") from None
 
 
-def find_token_files(source: Source, *, validation: bool) -> dict[Path, Format]:
-    """The source's files with their formats, or none if it is not, for the most part, token files."""
+def find_token_files(source: Source, *, validation: bool) -> dict[Path, TokenFormat]:
+    """The source's token files with their formats, or none unless they make up most of its bytes."""
     root = local_path(source.path)
-    stem = str(root).removesuffix(".idx")
-    with _explained():
-        if not root.is_dir() and Path(f"{stem}.idx").is_file() and Path(f"{stem}.bin").is_file():
-            return {Path(f"{stem}.bin"): "megatron"}
+    with _explain_read_errors():
+        # Megatron names a data set by the prefix of its .bin and .idx.
+        prefix = str(root).removesuffix(".idx")
+        if not root.is_dir() and Path(f"{prefix}.idx").is_file() and Path(f"{prefix}.bin").is_file():
+            return {Path(f"{prefix}.bin"): "megatron"}
         if source.format or is_hub_source(source.path):
             return {}
-        paths = [path for path in list_files(source.path) if path.suffix not in _SIDE_SUFFIXES]
-        declared = source.token_dtype is not None
-        probed = {identify(path, declared) for path in spread(paths, _PROBED_FILES)}
-        if not any(probed):
+
+        paths = [path for path in list_files(source.path) if path.suffix not in _SIDECAR_SUFFIXES]
+        formats = _detect_formats(paths, dtype_declared=source.token_dtype is not None)
+        if not formats:
             return {}
-        found = {path: kind for path in paths if (kind := identify(path, declared, "raw" in probed))}
-        # OLMo lists each part's documents in a .csv.gz of the same name.
-        indexes = {path.with_suffix(".csv.gz") for path in found}
-        others = [path for path in paths if path not in found and path not in indexes]
-        if sum(path.stat().st_size for path in others) > sum(path.stat().st_size for path in found):
+        # OLMo lists each file's documents in a .csv.gz of the same name.
+        olmo_indexes = {path.with_suffix(".csv.gz") for path in formats}
+        other_paths = [path for path in paths if path not in formats and path not in olmo_indexes]
+        if _total_size(other_paths) > _total_size(list(formats)):
             return {}
-    suffixes = {path.suffix for path in found} - {""}
-    for path in (path for path in others if path.suffix in suffixes):
-        raise UserError(
-            f"{path} is named like the token files beside it, but is not one. If it is a Git LFS pointer, "
-            "run git lfs pull; otherwise unpack it, or move it away."
-        )
-    say_files("Skipped", "file{} beside the token files", others)
-    suspects = [path for path in found if _FOR_VALIDATION.search(path.name.lower())]
-    if not validation and len(suspects) < len(found):
+
+    _refuse_lookalikes(other_paths, list(formats))
+    say_files("Skipped", "file{} beside the token files", other_paths)
+    named_validation = [path for path in formats if _VALIDATION_NAME.search(path.name.lower())]
+    if not validation and len(named_validation) < len(formats):
         say_files(
-            "Warning: training on", "file{} named like validation data (give such with --val)", suspects
+            "Warning: training on",
+            "file{} named like validation data (give such with --val)",
+            named_validation,
         )
-    return found
+    return formats
+
+
+def _detect_formats(paths: list[Path], *, dtype_declared: bool) -> dict[Path, TokenFormat]:
+    """Probes a few files first, which spares opening every file of a large text corpus."""
+    probed = {
+        detect_format(path, dtype_declared=dtype_declared) for path in take_evenly(paths, _PROBED_FILES)
+    }
+    if not any(probed):
+        return {}
+    formats: dict[Path, TokenFormat] = {}
+    for path in paths:
+        token_format = detect_format(path, dtype_declared=dtype_declared, among_raw_files="raw" in probed)
+        if token_format is not None:
+            formats[path] = token_format
+    return formats
+
+
+def _total_size(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def _refuse_lookalikes(other_paths: list[Path], token_paths: list[Path]) -> None:
+    """Skipping such a file would silently drop a shard of the data."""
+    token_suffixes = {path.suffix for path in token_paths if path.suffix}
+    for path in other_paths:
+        if path.suffix in token_suffixes:
+            raise UserError(
+                f"{path} is named like the token files beside it, but is not one. If it is a Git LFS pointer, "
+                "run git lfs pull; otherwise unpack it, or move it away."
+            )
 
 
 def open_token_files(
-    found: dict[Path, Format], source: Source, tokenizer: Tokenizer | None, files: OpenFiles
-) -> Store:
-    with _explained():
-        recorded = {path: recorded_width(path, files) for path, kind in found.items() if kind == "raw"}
-        unknown = [path for path, width in recorded.items() if width is None]
-        width = _raw_width(unknown, source, files) if unknown else 0
-        spans = [
-            open_raw(path, recorded[path] or width, files)
-            if kind == "raw"
-            else WITH_HEADER[kind](path, files)
-            for path, kind in found.items()
-        ]
-    return Store(_with_separator(span, tokenizer) for span in spans)
+    formats: dict[Path, TokenFormat], source: Source, tokenizer: Tokenizer | None, file_pool: FilePool
+) -> TokenStore:
+    with _explain_read_errors():
+        raw_paths = [path for path, token_format in formats.items() if token_format == "raw"]
+        itemsizes = _find_raw_itemsizes(raw_paths, source, file_pool)
+        segments = []
+        for path, token_format in formats.items():
+            if token_format == "raw":
+                segments.append(open_raw(path, itemsizes[path], file_pool))
+            else:
+                segments.append(_OPEN_WITH_HEADER[token_format](path, file_pool))
+    if tokenizer is not None:
+        segments = [_use_separator_of(tokenizer, segment) for segment in segments]
+    return TokenStore(segments)
 
 
-def _with_separator(span: Span, tokenizer: Tokenizer | None) -> Span:
-    if tokenizer is None:
-        return span
-    leads = span.separator_leads and tokenizer.bos_id is not None
-    return replace(span, separator=tokenizer.bos_id if leads else tokenizer.eos_id)
+def _use_separator_of(tokenizer: Tokenizer, segment: Segment) -> Segment:
+    if segment.separator_is_bos and tokenizer.bos_id is not None:
+        return replace(segment, separator_id=tokenizer.bos_id)
+    return replace(segment, separator_id=tokenizer.eos_id)
 
 
-def _raw_width(paths: list[Path], source: Source, files: OpenFiles) -> int:
-    evidence = {
-        width: path for path in spread(paths, _PROBED_FILES) if (width := _evident_width(path, files))
-    }
+def _find_raw_itemsizes(paths: list[Path], source: Source, file_pool: FilePool) -> dict[Path, int]:
+    """The bytes per id of each raw file. Those that do not record it are taken to share one dtype."""
+    itemsizes = {}
+    unrecorded = []
+    for path in paths:
+        itemsize = read_recorded_itemsize(path, file_pool)
+        if itemsize is None:
+            unrecorded.append(path)
+        else:
+            itemsizes[path] = itemsize
+    if unrecorded:
+        itemsizes |= dict.fromkeys(unrecorded, _choose_itemsize(unrecorded, source, file_pool))
+    return itemsizes
+
+
+def _choose_itemsize(paths: list[Path], source: Source, file_pool: FilePool) -> int:
+    """That of `data.token_dtype`, unless a sample contradicts it; else what the sample shows."""
+    example_by_itemsize: dict[int, Path] = {}
+    for path in take_evenly(paths, _PROBED_FILES):
+        inferred = _infer_itemsize(path, file_pool)
+        if inferred is not None:
+            example_by_itemsize[inferred] = path
+
     if source.token_dtype:
         declared = np.dtype(source.token_dtype).itemsize
-        for width, path in evidence.items():
-            if width != declared:
-                sign = "every second id would be 0 or tiny" if width == 4 else "the ids would be huge, or cut"
+        for itemsize, path in example_by_itemsize.items():
+            if itemsize != declared:
+                symptom = (
+                    "every second id would be 0 or tiny" if itemsize == 4 else "the ids would be huge, or cut"
+                )
                 raise UserError(
-                    f"{path} seems to hold uint{8 * width} ids, and not {source.token_dtype}: "
-                    f"{sign}. Set --data.token_dtype uint{8 * width}, or leave it out."
+                    f"{path} seems to hold uint{8 * itemsize} ids, and not {source.token_dtype}: "
+                    f"{symptom}. Set --data.token_dtype uint{8 * itemsize}, or leave it out."
                 )
         return declared
-    if len(evidence) > 1:
+    if len(example_by_itemsize) > 1:
         raise UserError(
-            f"{evidence[2]} seems to hold uint16 ids and {evidence[4]} uint32 ids. Give them as two sources."
+            f"{example_by_itemsize[2]} seems to hold uint16 ids and {example_by_itemsize[4]} uint32 ids. "
+            "Give them as two sources."
         )
-    if not evidence:
+    if not example_by_itemsize:
         raise UserError(
             f"Cannot tell whether {source.path} holds uint16 or uint32 ids. Set --data.token_dtype."
         )
-    (width,) = evidence
-    say_once(f"Reading {source.path} as uint{8 * width} ids, judged by a sample of them.")
-    return width
+    (itemsize,) = example_by_itemsize
+    say_once(f"Reading {source.path} as uint{8 * itemsize} ids, judged by a sample of them.")
+    return itemsize
 
 
-def _evident_width(path: Path, files: OpenFiles) -> int | None:
-    """In uint32 ids, each one's upper half is 0, or nearly so while the lower halves are large."""
-    halves = ids_in(path, "<u2", files)
-    pairs = Store([Span(replace(halves, dtype=np.dtype("<u4"), count=len(halves) // 2))])
-    ids = np.concatenate([ids for _, ids in pairs.sample(16, 1024)])
-    if np.count_nonzero(ids) < _ENOUGH_IDS:
+def _infer_itemsize(path: Path, file_pool: FilePool) -> int | None:
+    """2 or 4, or None where a sample does not tell.
+
+    Read as uint32, a file of uint16 ids has upper and lower halves that look alike. In a file of uint32 ids
+    the upper halves are 0, or nearly so while the lower halves are large.
+    """
+    as_uint16 = open_array(path, "<u2", file_pool)
+    as_uint32 = replace(as_uint16, dtype=np.dtype("<u4"), length=len(as_uint16) // 2)
+    windows = TokenStore([Segment(as_uint32)]).sample_windows(_PROBED_WINDOWS, _PROBED_WINDOW_IDS)
+    sample = np.concatenate([values for _, values in windows])
+    if np.count_nonzero(sample) < _MIN_NONZERO_IDS:
         return None
-    lower, upper = int((ids & 0xFFFF).max()), int((ids >> 16).max())
-    if upper == 0 or (upper < 32 and lower >= 32 * upper + 1024):
+    max_lower = int((sample & 0xFFFF).max())
+    max_upper = int((sample >> 16).max())
+    if max_upper >= _UPPER_HALF_LIMIT:
+        return 2
+    if max_upper == 0 or max_lower >= _LOWER_HALF_FACTOR * max_upper + _LOWER_HALF_MARGIN:
         return 4  # even if the size is not a multiple of 4: such a file is cut short
-    return 2 if upper >= 32 or lower else None
+    return 2 if max_lower > 0 else None

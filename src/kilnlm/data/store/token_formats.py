@@ -1,169 +1,239 @@
-"""The layouts of ready-made token files, each opened as a span in place."""
+"""The formats of pre-tokenised files: llm.c, NumPy, Megatron, and raw ids (nanoGPT, OLMo, datatrove).
+
+Each is opened in place, as a segment.
+"""
 
 import re
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from kilnlm.data.readers import say_once
-from kilnlm.data.store.file_arrays import Column, OpenFiles
-from kilnlm.data.store.token_store import Span
+from kilnlm.data.store.file_arrays import FileArray, FilePool
+from kilnlm.data.store.token_store import Segment
 from kilnlm.runtime.errors import UserError, first_line
 
-Format = Literal["llm.c", "npy", "megatron", "raw"]
+TokenFormat = Literal["llm.c", "npy", "megatron", "raw"]
 
-_LLMC_HEADER = 1024
-_LLMC = {20240520: ("<u2", 50256), 20240801: ("<u4", 128000)}  # magic: the ids' type, and their separator
-_LLMC_OTHERS = (20240522, 20240326, 20240327, 20240328)
+# An llm.c header is 256 int32, of which the first three are a magic number, a version and the token count.
+_LLMC_HEADER_BYTES = 1024
+_LLMC_HEADER_FIELDS = struct.Struct("<3i")
+# By magic number, for GPT-2 and for Llama 3: the dtype, and the id that starts each document.
+_LLMC_TOKEN_FILES = {20240520: ("<u2", 50256), 20240801: ("<u4", 128000)}
+_LLMC_OTHER_FILES = (20240522, 20240326, 20240327, 20240328)  # models, tokenizers and evaluation data
+
+# A Megatron .idx starts with: magic, version, dtype code, number of sequences, entries in the document table.
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
-_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_RAW_SUFFIXES = (".bin", ".npy", ".ds")
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"
+_MEGATRON_INTEGER_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+_DETECTION_BYTES = 4096
+_RAW_SUFFIXES = (".bin", ".npy", ".ds")  # OLMo's .npy files have no NumPy header
 _TEXT_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv")
-_CONTAINERS = re.compile(
-    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh[1-9]1AY|\xfd7zXZ"
-    rb"|PAR1|ARROW1|\xff{4}|PK\x03\x04"
+_GIT_LFS_POINTER = b"version https://"
+_CONTAINER_MAGIC = re.compile(
+    rb"\x1f\x8b\x08"  # gzip
+    rb"|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"  # a Zstandard frame, or a skippable one
+    rb"|BZh[1-9]1AY"  # bzip2
+    rb"|\xfd7zXZ"  # xz
+    rb"|PAR1"  # Parquet
+    rb"|ARROW1|\xff{4}"  # an Arrow file or stream
+    rb"|PK\x03\x04"  # zip
 )
-_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\ufffd]")
-_AGAIN = "Download or write it again."
+# Control characters that text does not use, and the replacement for invalid UTF-8.
+_BINARY_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\ufffd]")
+_REPLACE_ADVICE = "Download or write it again."
 
 
-def identify(path: Path, width_declared: bool, among_raw: bool = False) -> Format | None:
-    """By content. Raw ids have no signature, so they also need a usual name or a declared width."""
+def detect_format(path: Path, *, dtype_declared: bool, among_raw_files: bool = False) -> TokenFormat | None:
+    """By content; None for anything but a token file.
+
+    Raw ids have no magic number, so they also need a usual suffix or a declared `data.token_dtype`.
+    """
     with path.open("rb") as file:
-        head = file.read(4096)
-    if int.from_bytes(head[:4], "little") in (*_LLMC, *_LLMC_OTHERS):
+        head = file.read(_DETECTION_BYTES)
+    if int.from_bytes(head[:4], "little") in (*_LLMC_TOKEN_FILES, *_LLMC_OTHER_FILES):
         return "llm.c"
     if head.startswith(npy.MAGIC_PREFIX):
         return "npy"
     if path.suffix == ".bin" and path.with_suffix(".idx").is_file():
         return "megatron"
-    named = path.suffix in _RAW_SUFFIXES
-    if head.startswith(b"version https://") or (_CONTAINERS.match(head) and not (named and width_declared)):
+    if head.startswith(_GIT_LFS_POINTER):
         return None
-    if named and (width_declared or among_raw):
+
+    has_raw_suffix = path.suffix in _RAW_SUFFIXES
+    if has_raw_suffix and dtype_declared:
+        return "raw"  # even if its first ids happen to spell a magic number
+    if _CONTAINER_MAGIC.match(head):
+        return None
+    if has_raw_suffix and among_raw_files:
         return "raw"
-    plausible = named or (width_declared and path.suffix not in _TEXT_SUFFIXES)
-    return "raw" if plausible and _NOT_TEXT.search(head.decode(errors="replace")[:-1]) else None
+    may_be_raw = has_raw_suffix or (dtype_declared and path.suffix not in _TEXT_SUFFIXES)
+    head_as_text = head.decode(errors="replace")[:-1]  # the last character may have been cut in two
+    return "raw" if may_be_raw and _BINARY_CHARACTER.search(head_as_text) else None
 
 
-def ids_in(path: Path, dtype: Any, files: OpenFiles, offset: int = 0, count: int | None = None) -> Column:
-    """The ids from `offset` to the file's end, of which a header may have promised `count`."""
-    size, kind = path.stat().st_size - offset, np.dtype(dtype)
-    if count is not None and size != count * kind.itemsize:
+def open_array(
+    path: Path,
+    dtype: DTypeLike,
+    file_pool: FilePool,
+    *,
+    header_bytes: int = 0,
+    expected_length: int | None = None,
+) -> FileArray:
+    """The values from the end of the header to the end of the file."""
+    dtype = np.dtype(dtype)
+    size = path.stat().st_size - header_bytes
+    if expected_length is not None and size != expected_length * dtype.itemsize:
         raise UserError(
-            f"{path} should hold {count:,} ids in {count * kind.itemsize:,} bytes, but has {size:,}. {_AGAIN}"
+            f"{path} should hold {expected_length:,} ids in {expected_length * dtype.itemsize:,} bytes, "
+            f"but has {size:,}. {_REPLACE_ADVICE}"
         )
-    if size % kind.itemsize:
+    if size % dtype.itemsize:
         raise UserError(
-            f"{path} has {size:,} bytes, which is not a whole number of {kind.name} ids. "
+            f"{path} has {size:,} bytes, which is not a whole number of {dtype.name} ids. "
             "Check --data.token_dtype, and that the file is complete."
         )
-    return Column(files, str(path.absolute()), offset, kind, size // kind.itemsize)
+    return FileArray(file_pool, str(path.absolute()), header_bytes, dtype, size // dtype.itemsize)
 
 
-def open_llmc(path: Path, files: OpenFiles) -> Span:
-    magic, _, count = struct.unpack("<3i", files.read(str(path), 0, 12))
-    if magic not in _LLMC:
+def open_llmc(path: Path, file_pool: FilePool) -> Segment:
+    magic, _, num_tokens = _LLMC_HEADER_FIELDS.unpack(file_pool.read(str(path), 0, _LLMC_HEADER_FIELDS.size))
+    if magic not in _LLMC_TOKEN_FILES:
         raise UserError(
             f"{path} is an llm.c model, tokenizer or evaluation file, and holds no token stream. "
             "Name only the token shards, as with --data 'folder/*_train_*.bin'."
         )
-    dtype, separator = _LLMC[magic]
-    return Span(ids_in(path, dtype, files, _LLMC_HEADER, count), separator=separator, separator_leads=True)
+    dtype, separator_id = _LLMC_TOKEN_FILES[magic]
+    token_ids = open_array(
+        path, dtype, file_pool, header_bytes=_LLMC_HEADER_BYTES, expected_length=num_tokens
+    )
+    return Segment(token_ids, separator_id=separator_id, separator_is_bos=True)
 
 
-def open_npy(path: Path, files: OpenFiles) -> Span:
+def open_npy(path: Path, file_pool: FilePool) -> Segment:
     with path.open("rb") as file:
         try:
-            first = npy.read_magic(file)[0] == 1
-            shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+            major_version, _ = npy.read_magic(file)
+            read_header = npy.read_array_header_1_0 if major_version == 1 else npy.read_array_header_2_0
+            shape, fortran_order, dtype = read_header(file)
         except (ValueError, SyntaxError) as error:
-            raise UserError(f"{path} has a damaged .npy header: {first_line(error)}. {_AGAIN}") from None
-        offset = file.tell()
-    if dtype.kind not in "iu" or (fortran and sum(size > 1 for size in shape) > 1):
+            raise UserError(
+                f"{path} has a damaged .npy header: {first_line(error)}. {_REPLACE_ADVICE}"
+            ) from None
+        header_bytes = file.tell()
+    order_matters = sum(size > 1 for size in shape) > 1
+    if dtype.kind not in "iu" or (fortran_order and order_matters):
+        order = " in Fortran order" if fortran_order else ""
         raise UserError(
-            f"{path} holds {dtype}{' in Fortran order' * fortran}. Save the ids as integers in C order, "
+            f"{path} holds {dtype}{order}. Save the ids as integers in C order, "
             "as with numpy.ascontiguousarray(ids, 'uint32')."
         )
-    return Span(ids_in(path, dtype, files, offset, int(np.prod(shape))))
+    num_tokens = int(np.prod(shape))
+    return Segment(open_array(path, dtype, file_pool, header_bytes=header_bytes, expected_length=num_tokens))
 
 
 @dataclass(frozen=True)
-class _MegatronEnds(Column):
-    """The index ends each document at a sequence's number. This gives the token instead."""
+class _MegatronDocumentEnds(FileArray):
+    """Megatron's document table counts in sequences. This reads it as token positions."""
 
-    sequence_bytes: Column
-    ids: Column
+    sequence_pointers: FileArray
+    """The byte at which each sequence starts in the .bin."""
+    token_ids: FileArray
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
         sequences = super().read(start, stop)
-        if not len(sequences):
+        if len(sequences) == 0:
             return sequences
         first, last = int(sequences[0]), int(sequences[-1])
-        if not 0 <= first == sequences.min() <= sequences.max() == last <= len(self.sequence_bytes):
-            raise UserError(f"{self.path} has a damaged document table. {_AGAIN}")
-        starts = self.sequence_bytes.read(first, last + 1) // self.ids.dtype.itemsize
-        return np.append(starts, len(self.ids))[sequences - first]
+        looks_sorted = first == sequences.min() and last == sequences.max()
+        if not looks_sorted or first < 0 or last > len(self.sequence_pointers):
+            raise UserError(f"{self.path} has a damaged document table. {_REPLACE_ADVICE}")
+        sequence_starts = self.sequence_pointers.read(first, last + 1) // self.token_ids.dtype.itemsize
+        # The last document ends at a sequence that does not exist: the end of the file.
+        return np.append(sequence_starts, len(self.token_ids))[sequences - first]
 
 
-def open_megatron(path: Path, files: OpenFiles) -> Span:
-    index = path.with_suffix(".idx").absolute()
-    magic, version, code, sequences, entries = _MEGATRON_HEADER.unpack(
-        files.read(str(index), 0, _MEGATRON_HEADER.size)
-    )
-    if magic != b"MMIDIDX\0\0" or version != 1 or code not in _MEGATRON_TYPES:
+def open_megatron(path: Path, file_pool: FilePool) -> Segment:
+    index_path = path.with_suffix(".idx").absolute()
+    header = file_pool.read(str(index_path), 0, _MEGATRON_HEADER.size)
+    magic, version, dtype_code, num_sequences, num_document_entries = _MEGATRON_HEADER.unpack(header)
+    if magic != _MEGATRON_MAGIC or version != 1 or dtype_code not in _MEGATRON_INTEGER_DTYPES:
         raise UserError(
-            f"{index} is not a Megatron index of integer ids (MMIDIDX, version 1). Preprocess the data again "
-            f"with the mmap implementation, or move the index away to read {path.name} as raw ids."
+            f"{index_path} is not a Megatron index of integer ids (MMIDIDX, version 1). Preprocess the data "
+            f"again with the mmap implementation, or move the index away to read {path.name} as raw ids."
         )
-    at, dtype = _MEGATRON_HEADER.size, np.dtype(_MEGATRON_TYPES[code])
-    if index.stat().st_size < at + 12 * sequences + 8 * entries:
-        raise UserError(f"{index} is cut short. {_AGAIN}")
-    lengths = Column(files, str(index), at, np.dtype("<i4"), sequences)
-    starts = Column(files, str(index), at + 4 * sequences, np.dtype("<i8"), sequences)
-    count = starts[sequences - 1] // dtype.itemsize + lengths[sequences - 1] if sequences else 0
-    ids = ids_in(path, dtype, files, count=count)
-    ends = _MegatronEnds(
-        files, str(index), at + 12 * sequences + 8, np.dtype("<i8"), max(0, entries - 1), starts, ids
+
+    # Three tables follow: the sequences' lengths, their byte pointers, and the documents.
+    int32, int64 = np.dtype("<i4"), np.dtype("<i8")
+    lengths_offset = _MEGATRON_HEADER.size
+    pointers_offset = lengths_offset + num_sequences * int32.itemsize
+    documents_offset = pointers_offset + num_sequences * int64.itemsize
+    if index_path.stat().st_size < documents_offset + num_document_entries * int64.itemsize:
+        raise UserError(f"{index_path} is cut short. {_REPLACE_ADVICE}")
+    lengths = FileArray(file_pool, str(index_path), lengths_offset, int32, num_sequences)
+    pointers = FileArray(file_pool, str(index_path), pointers_offset, int64, num_sequences)
+
+    dtype = np.dtype(_MEGATRON_INTEGER_DTYPES[dtype_code])
+    num_tokens = 0
+    if num_sequences:
+        num_tokens = pointers[num_sequences - 1] // dtype.itemsize + lengths[num_sequences - 1]
+    token_ids = open_array(path, dtype, file_pool, expected_length=num_tokens)
+
+    # The table's first entry is the 0 at which the first document starts.
+    num_documents = max(0, num_document_entries - 1)
+    document_ends = _MegatronDocumentEnds(
+        file_pool,
+        str(index_path),
+        documents_offset + int64.itemsize,
+        int64,
+        num_documents,
+        pointers,
+        token_ids,
     )
-    return Span(ids, ends if ends and ends[len(ends) - 1] == count else None)
+    covers_all_tokens = num_documents > 0 and document_ends[num_documents - 1] == num_tokens
+    return Segment(token_ids, document_ends if covers_all_tokens else None)
 
 
-def _side(path: Path, suffix: str) -> Path | None:
-    side = path.with_name(path.name + suffix)
-    return side if side.is_file() and side.stat().st_size else None
+def open_raw(path: Path, itemsize: int, file_pool: FilePool) -> Segment:
+    """Unsigned ids with no header, with datatrove's document index and loss mask where they lie beside."""
+    token_ids = open_array(path, f"<u{itemsize}", file_pool)
+    document_ends = loss_mask = None
+    if index_path := _find_sidecar(path, ".index"):
+        document_ends = open_array(index_path, "<u8", file_pool)
+    if mask_path := _find_sidecar(path, ".loss"):
+        loss_mask = open_array(mask_path, "u1", file_pool, expected_length=len(token_ids))
+    return Segment(token_ids, document_ends, loss_mask=loss_mask)
 
 
-def recorded_width(path: Path, files: OpenFiles) -> int | None:
-    """The bytes an id takes in a raw file, where datatrove's side files tell."""
-    width = None
-    if metadata := _side(path, ".metadata"):
-        name, *widths = metadata.read_text(errors="replace").partition("\n")[0].strip().split("|")
-        say_once(f"The token files in {path.parent} were made with the tokenizer {name}.")
-        width = 4 if widths[-1:] == ["4"] else 2
-    if index := _side(path, ".index"):
-        ends, size = ids_in(index, "<u8", files), path.stat().st_size
-        count = ends[len(ends) - 1]
-        if size not in (2 * count, 4 * count):
+def read_recorded_itemsize(path: Path, file_pool: FilePool) -> int | None:
+    """The bytes per id of a raw file, where datatrove's sidecar files tell."""
+    itemsize = None
+    if metadata_path := _find_sidecar(path, ".metadata"):
+        # The first line is "tokenizer name|bytes per id", or the name alone for 2 bytes.
+        line = metadata_path.read_text(errors="replace").partition("\n")[0]
+        tokenizer_name, *fields = line.strip().split("|")
+        say_once(f"The token files in {path.parent} were made with the tokenizer {tokenizer_name}.")
+        itemsize = 4 if fields and fields[-1] == "4" else 2
+    if index_path := _find_sidecar(path, ".index"):
+        document_ends = open_array(index_path, "<u8", file_pool)
+        num_tokens = document_ends[len(document_ends) - 1]
+        file_size = path.stat().st_size
+        if file_size not in (2 * num_tokens, 4 * num_tokens):
             raise UserError(
-                f"{index} counts {count:,} ids, which does not fit the size of {path.name}. {_AGAIN}"
+                f"{index_path} counts {num_tokens:,} ids, which does not fit the size of {path.name}. "
+                f"{_REPLACE_ADVICE}"
             )
-        width = size // count if count else width
-    return width
+        if num_tokens:
+            itemsize = file_size // num_tokens
+    return itemsize
 
 
-def open_raw(path: Path, width: int, files: OpenFiles) -> Span:
-    span = Span(ids_in(path, f"<u{width}", files))
-    if index := _side(path, ".index"):
-        span = replace(span, ends=ids_in(index, "<u8", files))
-    if mask := _side(path, ".loss"):
-        span = replace(span, counted=ids_in(mask, "u1", files, count=len(span.ids)))
-    return span
-
-
-WITH_HEADER = {"llm.c": open_llmc, "npy": open_npy, "megatron": open_megatron}
+def _find_sidecar(path: Path, suffix: str) -> Path | None:
+    sidecar = path.with_name(path.name + suffix)
+    return sidecar if sidecar.is_file() and sidecar.stat().st_size else None

@@ -1,117 +1,141 @@
-"""A source as ids: what is trained on, what is held out, and what was skipped."""
+"""One source as token ids: its training and validation data, its digest and its statistics."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
-from kilnlm.data.sampling.packing import check_ids
-from kilnlm.data.store.shards import Shard, documents_digest
-from kilnlm.data.store.token_store import Store
-from kilnlm.data.tokenize.chunks import Skips
+from kilnlm.data.store.shards import Shard, documents_checksum
+from kilnlm.data.store.skip_counts import SkipCounts
+from kilnlm.data.store.token_store import TokenStore, sum_if_known
+from kilnlm.data.store.validation_split import Split
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 
-_SAMPLE = (128, 2048)  # pieces, and ids in each. Stored runs depend on these.
+# The sample that stands in for a pass over all tokens. The digests in stored runs depend on both numbers.
+SAMPLE_WINDOWS = 128
+SAMPLE_WINDOW_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Tokenised:
+class TokenizedSource:
     name: str
-    whole: Store
-    train: Store
-    """All of a validation source."""
-    held: Store
-    by_hash: bool
-    shards: list[Shard] = field(default_factory=list)
-    """None for token files, which are read in place."""
+    store: TokenStore
+    """All of the source's tokens."""
+    split: Split
+    shards: list[Shard]
+    """Empty for token files, which are read in place."""
 
     @property
-    def skips(self) -> Skips:
-        skips = Skips()
-        for shard in self.shards:
-            skips.update(shard.skips)
-        return skips
+    def train(self) -> TokenStore:
+        return self.split.train
 
-    def in_source_order(self) -> Iterator[NDArray[Any]]:
-        if not self.shards:
-            yield from self.whole.blocks()
+    @property
+    def val(self) -> TokenStore:
+        return self.split.val
+
+    @property
+    def skipped(self) -> SkipCounts:
+        skipped = SkipCounts()
         for shard in self.shards:
-            yield from shard.in_source_order()
+            skipped.update(shard.info.skipped)
+        return skipped
+
+    def iter_in_source_order(self) -> Iterator[NDArray[Any]]:
+        if not self.shards:
+            yield from self.store.iter_token_ids()
+        for shard in self.shards:
+            yield from shard.iter_in_source_order()
 
     def digest(self) -> str:
-        """Of the content alone: every document's text where it was cached, and a sample of the ids."""
-        digest = hashlib.sha256(
-            f"{documents_digest(self.shards)} {self.train.tokens} {self.held.tokens}".encode()
-        )
-        for store in (self.train, self.held):
-            for _, ids in store.sample(*_SAMPLE):
-                digest.update(ids.astype("<u4").data)
+        """Of the content alone: every document's hash where it was cached, and a sample of the token ids."""
+        sizes = f"{documents_checksum(self.shards)} {self.train.num_tokens} {self.val.num_tokens}"
+        digest = hashlib.sha256(sizes.encode())
+        for store in (self.train, self.val):
+            for _, token_ids in store.sample_windows(SAMPLE_WINDOWS, SAMPLE_WINDOW_TOKENS):
+                digest.update(token_ids.astype("<u4").data)
         return digest.hexdigest()
 
-    def verify(self, vocab_size: int) -> None:
-        """Refuse a source with nothing in it, or with ids that the model cannot take."""
-        if not self.whole.tokens:
-            skips = self.skips
-            reasons = "; ".join(describe_skip(skips, reason) for reason in skips.counts)
+    def check_usable(self, vocab_size: int) -> None:
+        """Refuse a source with no tokens, or with ids outside the vocabulary. Token files are sampled."""
+        if self.store.num_tokens == 0:
+            skipped = self.skipped
+            reasons = "; ".join(skipped.describe(reason) for reason in skipped.counts)
+            explanation = f" (skipped: {reasons})" if reasons else ""
             raise UserError(
-                f"{self.name} gives no tokens{f' (skipped: {reasons})' if reasons else ''}. "
+                f"{self.name} gives no tokens{explanation}. "
                 "Check the files, --data.text_field and --data.min_chars."
             )
         if not self.shards:
-            for start, ids in self.whole.sample(*_SAMPLE):
-                check_ids(self.whole, start, ids, vocab_size)
-        elif max(shard.highest_id for shard in self.shards) >= vocab_size:
-            highest = max(shard.highest_id for shard in self.shards)
+            for start, token_ids in self.store.sample_windows(SAMPLE_WINDOWS, SAMPLE_WINDOW_TOKENS):
+                self.store.check_token_ids(start, token_ids, vocab_size)
+            return
+        max_token_id = max(shard.info.max_token_id for shard in self.shards)
+        if max_token_id >= vocab_size:
             raise UserError(
-                f"{self.name} holds the id {highest}, outside the vocabulary of {vocab_size:,}. Give the "
-                "tokenizer that made the data with --tokenizer, or its size with --model.vocab_size."
+                f"{self.name} holds the id {max_token_id}, outside the vocabulary of {vocab_size:,}. Give the "
+                "tokenizer that made the data with --tokenizer, or its vocabulary size with --model.vocab_size."
             )
 
-    def figures(self) -> dict[str, Any]:
-        whole, skips = self.whole, self.skips
+    def statistics(self) -> dict[str, Any]:
+        """One entry of "sources" in the output of `kilnlm prepare --json`."""
+        split_method = "document" if self.split.by_hash else "tail"
+        skipped = self.skipped
         return {
             "name": self.name,
-            "documents": whole.documents if whole.indexed else None,
-            "bytes": whole.text_bytes,
-            "tokens": whole.tokens,
-            "held_out_tokens": self.held.tokens,
-            "held_out_by": None if not self.held.tokens else "document" if self.by_hash else "tail",
-            "skipped": dict(skips.counts),
-            "skipped_at": skips.examples,
+            "documents": self.store.num_documents if self.store.has_document_index else None,
+            "bytes": self.store.text_bytes,
+            "tokens": self.store.num_tokens,
+            "held_out_tokens": self.val.num_tokens,
+            "held_out_by": split_method if self.val.num_tokens else None,
+            "skipped": dict(skipped.counts),
+            "skipped_at": skipped.examples,
         }
 
-    def announce(self, *, so_far: bool = False) -> None:
-        whole, held = self.whole, self.held
-        facts = [f"{whole.documents:,} document{'s' * (whole.documents != 1)}"] if whole.indexed else []
-        facts += [console.size(whole.text_bytes)] if whole.text_bytes else []
-        line = f"{self.name}: {', '.join([*facts, console.count(whole.tokens)])} tokens{' so far' * so_far}"
-        if held.tokens:
-            what = f"{held.documents:,} document{'s' * (held.documents != 1)}" if self.by_hash else "the tail"
-            line += f"; held out {what} ({console.count(held.tokens)} tokens)"
+    def print_summary(self, *, unfinished: bool = False) -> None:
+        sizes = []
+        if self.store.has_document_index:
+            sizes.append(_count_documents(self.store))
+        if self.store.text_bytes:
+            sizes.append(console.size(self.store.text_bytes))
+        sizes.append(f"{console.count(self.store.num_tokens)} tokens")
+        line = f"{self.name}: {', '.join(sizes)}"
+        if unfinished:
+            line += " so far"
+        if self.val.num_tokens:
+            taken = _count_documents(self.val) if self.split.by_hash else "the tail"
+            line += f"; validation split: {taken} ({console.count(self.val.num_tokens)} tokens)"
         console.say(line)
-        skips = self.skips
-        for reason in skips.counts:
-            console.say(f"{self.name}: skipped {describe_skip(skips, reason)}")
+
+        skipped = self.skipped
+        for reason in skipped.counts:
+            console.say(f"{self.name}: skipped {skipped.describe(reason)}")
 
 
-def describe_skip(skips: Skips, reason: str) -> str:
-    count, places = skips.counts[reason], skips.examples[reason]
-    return f"{count:,} ({reason}), at {'; '.join(places)}{'; ...' * (count > len(places))}"
+def _count_documents(store: TokenStore) -> str:
+    return "1 document" if store.num_documents == 1 else f"{store.num_documents:,} documents"
 
 
-def totals(sources: list[dict[str, Any]]) -> dict[str, Any]:
-    """The sums of several sources' figures; None where any source does not know its own."""
-    columns = {key: [figures[key] for figures in sources] for key in ("documents", "bytes", "tokens")}
-    skipped = sum((Counter(figures["skipped"]) for figures in sources), Counter[str]())
-    sums = {key: None if None in values else sum(values) for key, values in columns.items()}
-    return {**sums, "skipped": dict(skipped)}
+def sum_statistics(sources: list[dict[str, Any]]) -> dict[str, Any]:
+    """The totals of several sources' statistics; None where any source does not know its own."""
+    totals = {
+        key: sum_if_known(source[key] for source in sources) for key in ("documents", "bytes", "tokens")
+    }
+    skipped: Counter[str] = Counter()
+    for source in sources:
+        skipped.update(source["skipped"])
+    return {**totals, "skipped": dict(skipped)}
 
 
-def stores_of(shards: list[Shard]) -> tuple[Store, Store, Store]:
-    """All the ids, the documents that their hash keeps for training, and the others."""
-    kept, held = [shard.kept for shard in shards], [shard.held for shard in shards]
-    return Store(held + kept), Store(kept), Store(held)
+def join_shards(shards: list[Shard]) -> TokenStore:
+    """All their tokens: the validation sections, and then the training sections."""
+    return TokenStore([shard.val for shard in shards] + [shard.train for shard in shards])
+
+
+def split_shards_by_hash(shards: list[Shard]) -> Split:
+    train = TokenStore(shard.train for shard in shards)
+    val = TokenStore(shard.val for shard in shards)
+    return Split(train, val, by_hash=True)

@@ -1,1 +1,1 @@
-"""Records to token shards: encoding, the cache and streaming."""
+"""Records to token shards: chunking, encoding, the cache, streaming and BPE training."""

@@ -1,4 +1,14 @@
-"""The cache folder: an entry for each token store and each trained tokenizer, named by what made it."""
+"""The cache folder. Each entry is a folder, named by a hash of all that its content depends on.
+
+    tokens-HASH/      the shards of one source (see partitions.py)
+    tokenizer-HASH/   a trained BPE tokenizer
+    given-HASH/       data that was given as Python objects
+
+Two kinds of lock keep `kilnlm cache clear` from removing what a job uses. Each user of an entry holds a
+`user-*.lock` file of its own inside it. One lock for the whole cache is held briefly while such a file is
+taken, and while entries are checked and removed, so that the two cannot cross. The system drops the locks of
+a process that dies, so a killed run leaves nothing in use.
+"""
 
 import hashlib
 import json
@@ -9,6 +19,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import platformdirs
 from filelock import FileLock, Timeout
@@ -17,14 +28,17 @@ from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.files import UNFINISHED, read_json, remove_folder, write_json
 
-# Part of every name, so that a release never reads an entry in another release's format.
+# Hashed into every name, so that a release never reads an entry in another release's format.
 FORMAT_VERSION = 1
-_MARKER = "entry.json"
-_NAME = re.compile(r"(tokens|tokenizer|given)-[0-9a-f]{20}")
+_ENTRY_FILE = "entry.json"
+_NAME_HASH_DIGITS = 20
+_ENTRY_NAME = re.compile(rf"(tokens|tokenizer|given)-[0-9a-f]{{{_NAME_HASH_DIGITS}}}")
+
+EntryKind = Literal["tokens", "tokenizer", "given"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     name: str
     description: str
     bytes: int
@@ -34,94 +48,97 @@ class Entry:
 
 
 def cache_folder(cache_dir: str | None) -> Path:
-    return Path(
-        cache_dir or os.environ.get("KILNLM_CACHE") or platformdirs.user_cache_dir("kilnlm")
-    ).expanduser()
+    folder = cache_dir or os.environ.get("KILNLM_CACHE") or platformdirs.user_cache_dir("kilnlm")
+    return Path(folder).expanduser()
 
 
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def explain_write_errors(cache: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise UserError(
-            f"Cannot write to the cache at {folder}: {error.strerror}. Make room with `kilnlm cache`, or "
+            f"Cannot write to the cache at {cache}: {error.strerror}. Make room with `kilnlm cache`, or "
             "name another folder with --data.cache_dir or KILNLM_CACHE."
         ) from None
 
 
 @contextmanager
-def use_entry(folder: Path, kind: str, recipe: object, description: str) -> Iterator[Path]:
-    """The folder of the entry that `recipe` makes, safe from `clear` for as long as the block runs."""
-    key = hashlib.sha256(json.dumps([FORMAT_VERSION, recipe], sort_keys=True).encode()).hexdigest()
-    entry = folder / f"{kind}-{key[:20]}"
-    # The system drops a lock when its process dies, so a killed run leaves nothing "in use".
-    claim = entry / f"user-{uuid.uuid4().hex}.lock"
-    lock = FileLock(claim, thread_local=False)
-    with writing_to(folder), _door(folder):
+def use_entry(cache: Path, kind: EntryKind, key: object, description: str) -> Iterator[Path]:
+    """The entry's folder, made if need be and safe from `clear` meanwhile. `key` is any JSON value."""
+    key_hash = hashlib.sha256(json.dumps([FORMAT_VERSION, key], sort_keys=True).encode()).hexdigest()
+    entry = cache / f"{kind}-{key_hash[:_NAME_HASH_DIGITS]}"
+    user_lock_path = entry / f"user-{uuid.uuid4().hex}.lock"
+    user_lock = FileLock(user_lock_path, thread_local=False)
+    with _lock_cache(cache):
         entry.mkdir(exist_ok=True)
-        if not (entry / _MARKER).exists():
-            write_json(entry / _MARKER, {"format_version": FORMAT_VERSION, "description": description})
-        lock.acquire()
+        if not (entry / _ENTRY_FILE).exists():
+            write_json(entry / _ENTRY_FILE, {"format_version": FORMAT_VERSION, "description": description})
+        user_lock.acquire()
     try:
         yield entry
     finally:
-        lock.release()
-        claim.unlink(missing_ok=True)
+        user_lock.release()
+        user_lock_path.unlink(missing_ok=True)
 
 
-def list_entries(folder: Path) -> list[Entry]:
+def list_entries(cache: Path) -> list[CacheEntry]:
     """The most recently used first."""
-    if not folder.is_dir():
+    if not cache.is_dir():
         return []
-    with writing_to(folder), _door(folder):
-        return _entries(folder)
+    with _lock_cache(cache):
+        return _read_entries(cache)
 
 
-def clear(folder: Path, names: Iterable[str] | None = None) -> list[Entry]:
+def clear(cache: Path, names: Iterable[str] | None = None) -> list[CacheEntry]:
     """Remove these entries, or all, except those in use. Returns what was removed."""
-    with writing_to(folder), _door(folder):
-        entries = {entry.name: entry for entry in _entries(folder)}
-        chosen = list(entries if names is None else dict.fromkeys(names))
-        for name in chosen:
+    with _lock_cache(cache):
+        entries = {entry.name: entry for entry in _read_entries(cache)}
+        chosen_names = list(entries if names is None else dict.fromkeys(names))
+        for name in chosen_names:
             if name not in entries:
                 raise UserError(
-                    f"The cache at {folder} has no entry {name}.{did_you_mean(name, entries)} "
+                    f"The cache at {cache} has no entry {name}.{did_you_mean(name, entries)} "
                     "`kilnlm cache` lists them."
                 )
-        for name in chosen:
+        removed = []
+        for name in chosen_names:
             if entries[name].in_use:
                 console.say(f"Kept {name} ({entries[name].description}): a running job uses it.")
             else:
-                remove_folder(folder / name)
-        for left in folder.glob(f".*{UNFINISHED}"):  # by a `clear` that was killed
-            if _NAME.match(left.name, 1):
-                remove_folder(left)
-    return [entries[name] for name in chosen if not entries[name].in_use]
+                remove_folder(cache / name)
+                removed.append(entries[name])
+        for leftover in cache.glob(f".*{UNFINISHED}"):  # from a `clear` that was killed
+            if _ENTRY_NAME.match(leftover.name.removeprefix(".")):
+                remove_folder(leftover)
+    return removed
 
 
-def _door(folder: Path) -> FileLock:
-    """Held while an entry is claimed or removed, so that the two cannot cross."""
-    folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / ".kilnlm.lock")
+@contextmanager
+def _lock_cache(cache: Path) -> Iterator[None]:
+    with explain_write_errors(cache):
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / ".kilnlm.lock"):
+            yield
 
 
-def _entries(folder: Path) -> list[Entry]:
-    ours = [path for path in folder.iterdir() if _NAME.fullmatch(path.name) and (path / _MARKER).is_file()]
+def _read_entries(cache: Path) -> list[CacheEntry]:
+    """The folder may be shared with other things, so an entry needs both our name and our file."""
     entries = [
-        Entry(
+        CacheEntry(
             name=path.name,
-            description=str(read_json(path / _MARKER).get("description")),
-            bytes=sum(map(_size, path.rglob("*"))),
+            description=str(read_json(path / _ENTRY_FILE).get("description")),
+            bytes=sum(_file_size(file) for file in path.rglob("*")),
             last_used=path.stat().st_mtime,  # each use adds and removes a lock file
-            in_use=any(map(_is_locked, path.glob("user-*.lock"))),
+            in_use=any(_is_locked(lock) for lock in path.glob("user-*.lock")),
         )
-        for path in ours
+        for path in cache.iterdir()
+        if _ENTRY_NAME.fullmatch(path.name) and (path / _ENTRY_FILE).is_file()
     ]
-    return sorted(entries, key=lambda entry: -entry.last_used)
+    return sorted(entries, key=lambda entry: entry.last_used, reverse=True)
 
 
-def _size(path: Path) -> int:
+def _file_size(path: Path) -> int:
     try:
         return 0 if path.is_dir() else path.stat().st_size
     except FileNotFoundError:  # a writer has just renamed it

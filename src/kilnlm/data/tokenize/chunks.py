@@ -1,163 +1,213 @@
-"""A source's records, filtered, hashed and gathered into bundles of about a megabyte."""
+"""A source's records, hashed, deduplicated and grouped into chunks: the unit of work for the tokenizer."""
 
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, islice
 from tempfile import TemporaryFile
-from typing import Any, NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from kilnlm.data.readers import PIECE_CHARS, Input, LongText, Skipped, TokenRow
-from kilnlm.data.tokenize.duplicates import Seen
+from kilnlm.data.store.shards import ReadPosition
+from kilnlm.data.store.skip_counts import SkipCounts
+from kilnlm.data.tokenize.duplicates import SeenHashes
 
-BUNDLE_BYTES = 1 << 20
-_BUNDLE_RECORDS = 1 << 14
-_EXAMPLES = 3
+# A chunk ends at either limit. Shards end only where chunks do, so processes that share a cache must agree on
+# both.
+CHUNK_BYTES = 1 << 20
+_CHUNK_DOCUMENTS = 1 << 14
+_BYTES_PER_TOKEN_ID = 4  # the size of a pre-tokenised document is that of its ids as uint32
 
-Recut = Callable[[Iterator[str]], Iterator[tuple[str, str]]]
-
-
-class Cursor(NamedTuple):
-    """A place between two records."""
-
-    input: int
-    records: int = 0
-    documents: int = 0
-    """Those kept so far, for `max_rows`."""
+LongTextSplitter = Callable[[Iterator[str]], Iterator[tuple[str, str]]]
+"""From the pieces of a long document to (context, fragment) pairs: see `split_long_text`."""
 
 
 @dataclass
-class Skips:
-    counts: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, list[str]] = field(default_factory=dict)
+class Chunk:
+    """Whole documents that are all text or all pre-tokenised, or else one fragment of a long text."""
 
-    def add(self, reason: str, places: Sequence[str], count: int = 1) -> None:
-        self.counts[reason] += count
-        self.examples[reason] = [*self.examples.get(reason, []), *places][:_EXAMPLES]
-
-    def update(self, other: "Skips") -> None:
-        for reason, count in other.counts.items():
-            self.add(reason, other.examples[reason], count)
-
-
-@dataclass
-class Bundle:
-    """Whole documents, or one piece of a long one."""
-
-    items: list[Any] = field(default_factory=list)
-    """All text or all TokenRows."""
+    texts: list[str] = field(default_factory=list)
+    token_rows: list[TokenRow] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    """The bytes of each text; for a row of ids, four an id."""
+    """The bytes of each text or token row."""
     hashes: list[int] = field(default_factory=list)
-    """One for each document that ends here."""
+    """One for each document that ends in this chunk."""
     context: str | None = None
-    """For a piece of a long document, the text before it: empty for the first piece."""
-    skips: Skips = field(default_factory=Skips)
-    cursor: Cursor | None = None
-    """Where reading goes on; None inside a document."""
-    fraction: float = 0.0
-    """The share of the source read up to here."""
-    last: bool = False
+    """For a fragment, the text just before it: empty for the first fragment. None for whole documents."""
+    skipped: SkipCounts = field(default_factory=SkipCounts)
+    resume_position: ReadPosition | None = None
+    """Where the next chunk starts. None if that is inside a document."""
+    source_fraction: float = 0.0
+    """The fraction of the source that was read by the end of this chunk."""
+    is_last: bool = False
+
+    @property
+    def is_fragment(self) -> bool:
+        return self.context is not None
 
 
-class Reader:
-    def __init__(self, inputs: Sequence[Input], max_rows: int | None) -> None:
-        self.inputs, self.max_rows = inputs, max_rows
-        known = all(one.size is not None for one in inputs)
-        self._before = [0, *accumulate(max(1, one.size or 0) if known else 1 for one in inputs)]
+class SourceReader:
+    """The inputs (files) of one source, read in order."""
 
-    def share_before(self, index: int, within: float = 0.0) -> float:
-        start = self._before[index]
-        return (start + (within and within * (self._before[index + 1] - start))) / self._before[-1]
+    def __init__(self, inputs: Sequence[Input], max_documents: int | None) -> None:
+        self.inputs = inputs
+        self.max_documents = max_documents
+        # Progress is measured in stored bytes, or in inputs where a size is unknown.
+        if all(file.size is not None for file in inputs):
+            weights = [file.size or 1 for file in inputs]
+        else:
+            weights = [1] * len(inputs)
+        self._input_offsets = [0, *accumulate(weights)]
 
-    def bundles(self, start: Cursor, stop: int, seen: Seen | None, recut: Recut) -> Generator[Bundle]:
-        """From `start` up to input `stop`. Starting at any bundle's cursor gives the bundles after it."""
-        bundle, size, documents = Bundle(), 0, start.documents
+    def source_fraction(self, input_index: int, input_fraction: float = 0.0) -> float:
+        """The fraction of the source that lies before a point in one of its inputs."""
+        done: float = self._input_offsets[input_index]
+        if input_fraction:
+            done += input_fraction * (self._input_offsets[input_index + 1] - done)
+        return done / self._input_offsets[-1]
 
-        def sealed(records: int | None) -> Bundle:
-            nonlocal bundle, size
-            done, bundle, size = bundle, Bundle(), 0
-            done.cursor = None if records is None else Cursor(index, records, documents)
-            done.fraction = self.share_before(index, source.fraction_read())
-            if self.max_rows:
-                done.fraction = max(done.fraction, documents / self.max_rows)
-            return done
+    def read_chunks(
+        self, start: ReadPosition, stop_input: int, seen: SeenHashes | None, split_long_text: LongTextSplitter
+    ) -> Generator[Chunk]:
+        """The chunks from `start` up to input `stop_input`. With `seen`, duplicates are dropped.
 
-        for index in range(start.input, stop):
-            if documents == self.max_rows:
-                break
-            source, passed = self.inputs[index], start.records if index == start.input else 0
-            with ExitStack() as stack:
-                records = source.records()
-                if isinstance(records, Generator):
-                    stack.enter_context(closing(records))
-                for number, record in enumerate(islice(records, passed, None), passed + 1):
-                    if isinstance(record, Skipped):
-                        bundle.skips.add(record.reason, [record.where])
-                        continue
-                    if bundle.items and type(record) is not type(bundle.items[0]):
-                        yield sealed(number - 1)
-
-                    if isinstance(record, LongText):
-                        digest = xxh3_64()
-                        pieces = _hashed(record.pieces, digest)
-                        if seen is not None:
-                            pieces = _spooled(pieces)
-                            if not seen.add(digest.intdigest()):
-                                bundle.skips.add("duplicate", [f"{source.name}, record {number}"])
-                                continue
-                        for context, text in recut(pieces):
-                            if bundle.items:
-                                yield sealed(None)
-                            bundle.items, bundle.sizes, bundle.context = [text], [len(text.encode())], context
-                        bundle.hashes.append(digest.intdigest())
-                        size = BUNDLE_BYTES
-                    else:
-                        content = record.encode() if isinstance(record, str) else _row_bytes(record)
-                        value = xxh3_64_intdigest(content)
-                        if seen is not None and not seen.add(value):
-                            bundle.skips.add("duplicate", [f"{source.name}, record {number}"])
-                            continue
-                        bundle.items.append(record)
-                        bundle.hashes.append(value)
-                        bundle.sizes.append(len(content) if isinstance(record, str) else 4 * len(record.ids))
-                        size += len(content)
-
-                    documents += 1
-                    if size >= BUNDLE_BYTES or len(bundle.items) >= _BUNDLE_RECORDS:
-                        yield sealed(number)
-                    if documents == self.max_rows:
-                        break
-        bundle.cursor, bundle.last = Cursor(stop, 0, documents), True
-        bundle.fraction = self.share_before(stop)
-        yield bundle
+        Starting at any chunk's `resume_position` gives the very chunks that followed it.
+        """
+        return _Chunker(self, start, seen, split_long_text).read_until(stop_input)
 
 
-def _row_bytes(row: TokenRow) -> bytes:
-    return row.ids.astype("<u4").tobytes() + (b"" if row.counted is None else row.counted.tobytes())
+class _Chunker:
+    """The state of one pass over a source."""
+
+    def __init__(
+        self,
+        reader: SourceReader,
+        start: ReadPosition,
+        seen: SeenHashes | None,
+        split_long_text: LongTextSplitter,
+    ) -> None:
+        self._reader = reader
+        self._start = start
+        self._seen = seen
+        self._split_long_text = split_long_text
+        self._input_index = start.input_index
+        self._documents_kept = start.documents_kept
+        self._chunk = Chunk()
+        self._chunk_bytes = 0
+        self._record_type: type | None = None
+
+    def read_until(self, stop_input: int) -> Generator[Chunk]:
+        records_read = self._start.records_read
+        while self._input_index < stop_input and self._documents_kept != self._reader.max_documents:
+            yield from self._read_input(self._reader.inputs[self._input_index], records_read)
+            self._input_index += 1
+            records_read = 0
+        # There is always a last chunk, though it may be empty.
+        self._chunk.resume_position = ReadPosition(stop_input, 0, self._documents_kept)
+        self._chunk.source_fraction = self._reader.source_fraction(stop_input)
+        self._chunk.is_last = True
+        yield self._chunk
+
+    def _read_input(self, file: Input, records_read: int) -> Generator[Chunk]:
+        max_documents = self._reader.max_documents
+        with ExitStack() as stack:
+            records = file.records()
+            if isinstance(records, Generator):
+                stack.enter_context(closing(records))
+            for number, record in enumerate(islice(records, records_read, None), start=records_read + 1):
+                if isinstance(record, Skipped):
+                    self._chunk.skipped.add(record.reason, [record.where])
+                    continue
+                if type(record) is not self._record_type:  # a chunk holds one kind of record
+                    self._record_type = type(record)
+                    if self._chunk.sizes:
+                        yield self._finish_chunk(records_read=number - 1)
+
+                if isinstance(record, str):
+                    is_new = self._add_text(record)
+                elif isinstance(record, TokenRow):
+                    is_new = self._add_token_row(record)
+                else:
+                    is_new = yield from self._add_long_text(record)
+                if not is_new:
+                    self._chunk.skipped.add("duplicate", [f"{file.name}, record {number}"])
+                    continue
+
+                self._documents_kept += 1
+                if self._chunk_bytes >= CHUNK_BYTES or len(self._chunk.sizes) >= _CHUNK_DOCUMENTS:
+                    yield self._finish_chunk(records_read=number)
+                if self._documents_kept == max_documents:
+                    return
+
+    def _add_text(self, text: str) -> bool:
+        """Returns False for a duplicate, as the other `_add` methods do."""
+        content = text.encode()
+        content_hash = xxh3_64_intdigest(content)
+        if self._seen is not None and not self._seen.add(content_hash):
+            return False
+        chunk = self._chunk
+        chunk.texts.append(text)
+        chunk.hashes.append(content_hash)
+        chunk.sizes.append(len(content))
+        self._chunk_bytes += len(content)
+        return True
+
+    def _add_token_row(self, row: TokenRow) -> bool:
+        content = row.ids.astype("<u4").tobytes()
+        if row.counted is not None:
+            content += row.counted.tobytes()
+        content_hash = xxh3_64_intdigest(content)
+        if self._seen is not None and not self._seen.add(content_hash):
+            return False
+        chunk = self._chunk
+        chunk.token_rows.append(row)
+        chunk.hashes.append(content_hash)
+        chunk.sizes.append(_BYTES_PER_TOKEN_ID * len(row.ids))
+        self._chunk_bytes += len(content)
+        return True
+
+    def _add_long_text(self, document: LongText) -> Generator[Chunk, None, bool]:
+        """Yields a chunk for each fragment but the last, which is left as the current chunk."""
+        digest = xxh3_64()
+        pieces = _hash_on_the_way(document.pieces, digest)
+        with ExitStack() as stack:
+            if self._seen is not None:
+                # Whether it is a duplicate is known only at its end, so it waits in a temporary file.
+                spool = stack.enter_context(TemporaryFile("w+", encoding="utf-8", newline=""))
+                spool.writelines(pieces)
+                if not self._seen.add(digest.intdigest()):
+                    return False
+                spool.seek(0)
+                pieces = iter(partial(spool.read, PIECE_CHARS), "")
+            for context, fragment in self._split_long_text(pieces):
+                if self._chunk.texts:
+                    yield self._finish_chunk(records_read=None)
+                self._chunk.texts.append(fragment)
+                self._chunk.sizes.append(len(fragment.encode()))
+                self._chunk.context = context
+        self._chunk.hashes.append(digest.intdigest())
+        self._chunk_bytes = CHUNK_BYTES  # nothing joins a fragment
+        return True
+
+    def _finish_chunk(self, records_read: int | None) -> Chunk:
+        """Start a new chunk and return the old one. `records_read` is None inside a document."""
+        chunk = self._chunk
+        self._chunk = Chunk()
+        self._chunk_bytes = 0
+        if records_read is not None:
+            chunk.resume_position = ReadPosition(self._input_index, records_read, self._documents_kept)
+        input_fraction = self._reader.inputs[self._input_index].fraction_read()
+        chunk.source_fraction = self._reader.source_fraction(self._input_index, input_fraction)
+        if self._reader.max_documents:
+            chunk.source_fraction = max(
+                chunk.source_fraction, self._documents_kept / self._reader.max_documents
+            )
+        return chunk
 
 
-def _hashed(pieces: Iterator[str], digest: xxh3_64) -> Iterator[str]:
+def _hash_on_the_way(pieces: Iterator[str], digest: xxh3_64) -> Iterator[str]:
     for piece in pieces:
         digest.update(piece.encode())
         yield piece
-
-
-def _spooled(pieces: Iterator[str]) -> Iterator[str]:
-    """Read the pieces to their end now, and give them again later."""
-
-    def replay() -> Iterator[str]:
-        with TemporaryFile("w+", encoding="utf-8", newline="") as file:
-            for piece in pieces:
-                file.write(piece)
-            file.seek(0)
-            yield ""
-            while piece := file.read(PIECE_CHARS):
-                yield piece
-
-    again = replay()
-    next(again)
-    return again

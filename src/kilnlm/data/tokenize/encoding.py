@@ -1,108 +1,141 @@
-"""From bundles of documents to ids with their marks, on several threads."""
+"""Chunks of documents to token ids with BOS and EOS, on several threads."""
 
 import os
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kilnlm.config.data import DataConfig
-from kilnlm.data.store.shards import Tokens
-from kilnlm.data.tokenize.chunks import Bundle
-from kilnlm.data.tokenize.long_text import safe_pieces
+from kilnlm.data.readers import TokenRow
+from kilnlm.data.tokenize.chunks import Chunk
+from kilnlm.data.tokenize.long_text import split_long_text
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.base import BulkEncoder
 
-# The encoders spread each bundle over all cores themselves; this only keeps them fed.
-_MOST_IN_FLIGHT = 4
+# The tokenizer libraries spread each chunk over all cores themselves; these threads only keep them fed.
+_MAX_CHUNKS_IN_FLIGHT = 4
 
 
-class Encoder:
+@dataclass(frozen=True)
+class ChunkTokens:
+    token_ids: NDArray[np.integer]
+    """Of the chunk's documents end to end, BOS and EOS included."""
+    lengths: NDArray[np.int64]
+    """The tokens of each document, or of the one fragment."""
+    loss_mask: NDArray[np.bool_] | None = None
+    """Where the data has labels: whether each token counts as a target."""
+
+
+class ChunkEncoder:
     def __init__(self, tokenizer: Tokenizer | None, data: DataConfig) -> None:
-        self.tokenizer, self._parse_special = tokenizer, data.parse_special_tokens
-        self._bos = self._eos = None
-        if tokenizer is not None and data.marks != "none":
-            self._eos = tokenizer.eos_id
-            if data.marks == "bos_eos" and tokenizer.bos_id != tokenizer.eos_id:
-                self._bos = tokenizer.bos_id
-                if self._bos is None:
-                    console.warn("data.marks is bos_eos, but the tokenizer has no BOS. Only EOS is added.")
+        self._tokenizer = tokenizer
+        self._parse_special_tokens = data.parse_special_tokens
         self._workers = data.workers
+        self._bos_id: int | None = None
+        self._eos_id: int | None = None
+        if tokenizer is not None and data.marks != "none":
+            self._eos_id = tokenizer.eos_id
+            # Where BOS and EOS are one id, as in GPT-2, one between two documents is enough.
+            if data.marks == "bos_eos" and tokenizer.bos_id != tokenizer.eos_id:
+                self._bos_id = tokenizer.bos_id
+                if self._bos_id is None:
+                    console.warn("data.marks is bos_eos, but the tokenizer has no BOS. Only EOS is added.")
 
     @property
-    def recipe(self) -> list[object]:
-        """All that the ids depend on, besides the text."""
-        return [self.tokenizer and self.tokenizer.fingerprint, self._bos, self._eos, self._parse_special]
+    def cache_key(self) -> list[object]:
+        """All that the token ids depend on, besides the text."""
+        fingerprint = None if self._tokenizer is None else self._tokenizer.fingerprint
+        return [fingerprint, self._bos_id, self._eos_id, self._parse_special_tokens]
 
-    def recut(self, pieces: Iterator[str]) -> Iterator[tuple[str, str]]:
-        return safe_pieces(pieces, self._required())
+    def split_long_text(self, pieces: Iterator[str]) -> Iterator[tuple[str, str]]:
+        return split_long_text(pieces, self._require_tokenizer())
 
-    def encode_all(self, bundles: Iterator[Bundle], name: str) -> Generator[tuple[Bundle, Tokens]]:
-        """In order, while the next bundles are being read."""
-        threads = min(self._workers or os.cpu_count() or 1, _MOST_IN_FLIGHT)
-        pending: deque[tuple[Bundle, Future[Tokens]]] = deque()
-        with ThreadPoolExecutor(threads, "kilnlm-encode") as pool:
-            for bundle in bundles:
-                if bundle.items and isinstance(bundle.items[0], str):
-                    pending.append((bundle, pool.submit(self._encode_text, bundle, self._bulk)))
+    def encode_chunks(
+        self, chunks: Iterator[Chunk], source_name: str
+    ) -> Generator[tuple[Chunk, ChunkTokens]]:
+        """In order. Chunks are encoded in the background while the next ones are read."""
+        num_threads = min(self._workers or os.cpu_count() or 1, _MAX_CHUNKS_IN_FLIGHT)
+        in_flight: deque[tuple[Chunk, Future[ChunkTokens]]] = deque()
+        with ThreadPoolExecutor(num_threads, "kilnlm-encode") as pool:
+            for chunk in chunks:
+                if chunk.texts:
+                    tokens = pool.submit(self._encode_texts, chunk, self._bulk_encoder)
                 else:
-                    pending.append((bundle, pool.submit(_join_rows, bundle, name)))
-                while len(pending) > (0 if bundle.last else threads):
-                    done, future = pending.popleft()
-                    yield done, future.result()
+                    tokens = pool.submit(_join_token_rows, chunk.token_rows, source_name)
+                in_flight.append((chunk, tokens))
+                allowed_in_flight = 0 if chunk.is_last else num_threads
+                while len(in_flight) > allowed_in_flight:
+                    oldest, tokens = in_flight.popleft()
+                    yield oldest, tokens.result()
 
-    def _required(self) -> Tokenizer:
-        if self.tokenizer is None:
+    def _require_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
             raise UserError("The data holds text, which needs a tokenizer. Name one with --tokenizer.")
-        return self.tokenizer
+        return self._tokenizer
 
     @cached_property
-    def _bulk(self) -> BulkEncoder:
-        limit_threads(self._workers)
-        return self._required().bulk_encoder(parse_special=self._parse_special)
+    def _bulk_encoder(self) -> BulkEncoder:
+        limit_tokenizer_threads(self._workers)
+        return self._require_tokenizer().bulk_encoder(parse_special=self._parse_special_tokens)
 
-    def _encode_text(self, bundle: Bundle, encode: BulkEncoder) -> Tokens:
+    def _encode_texts(self, chunk: Chunk, encode: BulkEncoder) -> ChunkTokens:
         try:
-            if bundle.context:
-                ids, offsets = encode([bundle.context, bundle.context + bundle.items[0]])
-                ids = ids[2 * offsets[1] :]
-                offsets = np.array([0, len(ids)])
+            if chunk.context:
+                token_ids = _encode_after_context(chunk.context, chunk.texts[0], encode)
+                lengths = np.array([len(token_ids)])
             else:
-                ids, offsets = encode(bundle.items)
+                token_ids, offsets = encode(chunk.texts)
+                lengths = np.diff(offsets)
         except Exception as error:  # `tokenizers` raises nothing narrower
             if type(error) is not Exception:
                 raise
             raise UserError(
                 f"The tokenizer cannot encode this text: {error}. Choose another --tokenizer."
             ) from None
-        lengths = np.diff(offsets)
-        for mark, wanted, side in ((self._eos, bundle.hashes, 1), (self._bos, not bundle.context, 0)):
-            if mark is not None and wanted:
-                ends = np.cumsum(lengths)
-                ids, lengths = np.insert(ids, ends if side else ends - lengths, mark), lengths + 1
-        return Tokens(ids, lengths)
+
+        # Of a long document, only the first fragment takes BOS, and only the last one EOS.
+        starts_documents = not chunk.context
+        ends_documents = len(chunk.hashes) > 0
+        if self._eos_id is not None and ends_documents:
+            token_ids = np.insert(token_ids, np.cumsum(lengths), self._eos_id)
+            lengths = lengths + 1
+        if self._bos_id is not None and starts_documents:
+            token_ids = np.insert(token_ids, np.cumsum(lengths) - lengths, self._bos_id)
+            lengths = lengths + 1
+        return ChunkTokens(token_ids, lengths)
 
 
-def limit_threads(workers: int) -> None:
-    """The encoders size their thread pools from the environment, once a process."""
+def limit_tokenizer_threads(workers: int) -> None:
+    """`tokenizers` and `fastokens` size their thread pools from the environment, once per process."""
     if workers:
         os.environ.update(RAYON_NUM_THREADS=str(workers), FASTOKENS_BPE_THREADS=str(workers))
 
 
-def _join_rows(bundle: Bundle, name: str) -> Tokens:
-    rows = bundle.items
-    ids = np.concatenate([np.empty(0, np.int64), *(row.ids for row in rows)])
-    for wrong in ids[(ids < 0) | (ids >= 2**32)][:1]:
+def _encode_after_context(context: str, fragment: str, encode: BulkEncoder) -> NDArray[np.uint32]:
+    token_ids, offsets = encode([context, context + fragment])
+    context_length = offsets[1]
+    with_context = token_ids[context_length:]
+    return with_context[context_length:]
+
+
+def _join_token_rows(rows: list[TokenRow], source_name: str) -> ChunkTokens:
+    """Pre-tokenised documents are taken as they are, with no BOS or EOS added."""
+    token_ids = np.concatenate([np.empty(0, np.int64), *(row.ids for row in rows)])
+    not_uint32 = token_ids[(token_ids < 0) | (token_ids >= 2**32)]
+    if len(not_uint32):
         raise UserError(
-            f"{name} holds {wrong} as a token id. Mend the data: -100 belongs in the labels only."
+            f"{source_name} holds {not_uint32[0]} as a token id. Fix the data: -100 belongs in the labels only."
         )
-    counted = None
+    loss_mask = None
     if any(row.counted is not None for row in rows):
-        counted = np.concatenate(
-            [np.ones(len(row.ids), bool) if row.counted is None else row.counted for row in rows]
-        )
-    return Tokens(ids, np.array([len(row.ids) for row in rows], np.int64), counted)
+        masks = [np.ones(len(row.ids), bool) if row.counted is None else row.counted for row in rows]
+        loss_mask = np.concatenate(masks)
+    lengths = np.array([len(row.ids) for row in rows], np.int64)
+    return ChunkTokens(token_ids, lengths, loss_mask)

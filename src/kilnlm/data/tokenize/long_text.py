@@ -1,4 +1,8 @@
-"""Cutting a long document where its pieces get the ids that the whole would."""
+"""Splitting a document that is too long to tokenise at once, without changing its token ids.
+
+Tokens can merge across any position, even a space, and some tokenizers treat the start of a text specially.
+So no rule for cutting holds for all of them, and each cut is tested with the tokenizer itself.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,45 +12,60 @@ from kilnlm.data.readers import PIECE_CHARS
 from kilnlm.runtime import console
 from kilnlm.tokenizers import Tokenizer
 
-# They have no common factor, so that a rule which counts from either end of a run (digits in threes, a
-# repeated letter) cannot break at the same place under both, and the cut is rejected.
-_CONTEXT, _WIDER_CONTEXT = 256, 513
+# The characters seen on each side of a cut. The two have no common factor, so that a rule which counts from
+# either end of a run (digits in threes, a repeated letter) cannot break at the same place under both.
+_CONTEXT_CHARS = 256
+_WIDE_CONTEXT_CHARS = 513
+_SEARCHED_CHARS = 4096  # a cut is looked for this near the end of the text at most
+_CANDIDATES_PER_KIND = 24
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)\W")
-_TRIES = 24
+_WARNING_CHARS = 8 * PIECE_CHARS
 
 
-def safe_pieces(pieces: Iterator[str], tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    """(context, text) pairs: the ids of the text are those of context + text, less those of the context.
+def split_long_text(pieces: Iterator[str], tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    """(context, fragment) pairs: a fragment's ids are those of context + fragment, less those of the context.
 
-    The context takes whatever a tokenizer does at the start of a text, such as putting a space there.
+    The context is the text just before the fragment. It absorbs whatever a tokenizer does at the start of a
+    text, such as the space that SentencePiece puts there.
     """
-    context, waiting, warned = "", "", False
+    context = ""
+    pending = ""
+    has_warned = False
     for piece in pieces:
-        waiting += piece
-        cut = next((at for at in _candidates(waiting) if _is_safe(waiting, at, tokenizer)), None)
+        pending += piece
+        cut = _find_safe_cut(pending, tokenizer)
         if cut is not None:
-            yield context, waiting[:cut]
-            context, waiting = waiting[cut - _CONTEXT : cut], waiting[cut:]
-        elif len(waiting) > 8 * PIECE_CHARS and not warned:
-            warned = True
+            yield context, pending[:cut]
+            context = pending[cut - _CONTEXT_CHARS : cut]
+            pending = pending[cut:]
+        elif len(pending) > _WARNING_CHARS and not has_warned:
+            has_warned = True
             console.warn("A long document has no place where it can be cut safely, so it is held in memory.")
-    yield context, waiting
+    yield context, pending
 
 
-def _candidates(text: str) -> Iterator[int]:
-    last = len(text) - _WIDER_CONTEXT
-    first = max(_WIDER_CONTEXT, last - 4096)
-    yield from (match.start() for match in islice(_WORD_END.finditer(text, first, max(0, last)), _TRIES))
-    yield from range(first, last)[:_TRIES]
+def _find_safe_cut(text: str, tokenizer: Tokenizer) -> int | None:
+    """Tries the ends of words first, and then any position, for scripts without spaces."""
+    stop = max(0, len(text) - _WIDE_CONTEXT_CHARS)
+    start = max(_WIDE_CONTEXT_CHARS, stop - _SEARCHED_CHARS)
+    word_ends = [
+        match.start() for match in islice(_WORD_END.finditer(text, start, stop), _CANDIDATES_PER_KIND)
+    ]
+    for cut in (*word_ends, *range(start, stop)[:_CANDIDATES_PER_KIND]):
+        if _is_safe_cut(text, cut, tokenizer):
+            return cut
+    return None
 
 
-def _is_safe(text: str, at: int, tokenizer: Tokenizer) -> bool:
-    """Whether the ids break at `at`, and neither side's ids depend on how much of the other is seen."""
-    after = []
-    for left, right in ((_CONTEXT, _CONTEXT), (_WIDER_CONTEXT, _CONTEXT), (_CONTEXT, _WIDER_CONTEXT)):
-        before = tokenizer.encode(text[at - left : at])
-        across = tokenizer.encode(text[at - left : at + right])
-        if across[: len(before)] != before:
-            return False
-        after.append(across[len(before) :])
-    return after[0] == after[1] and bool(after[0])
+def _is_safe_cut(text: str, cut: int, tokenizer: Tokenizer) -> bool:
+    """Whether a token ends at `cut`, and neither side's ids depend on how much of the other is seen."""
+
+    def ids_after_cut(chars_before: int, chars_after: int) -> list[int] | None:
+        before = tokenizer.encode(text[cut - chars_before : cut])
+        across = tokenizer.encode(text[cut - chars_before : cut + chars_after])
+        return across[len(before) :] if across[: len(before)] == before else None
+
+    ids = ids_after_cut(_CONTEXT_CHARS, _CONTEXT_CHARS)
+    if not ids or ids_after_cut(_WIDE_CONTEXT_CHARS, _CONTEXT_CHARS) != ids:
+        return False
+    return ids_after_cut(_CONTEXT_CHARS, _WIDE_CONTEXT_CHARS) is not None

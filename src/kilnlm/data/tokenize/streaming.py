@@ -1,145 +1,213 @@
-"""A source that is tokenised behind the run, a bounded way ahead of what the run has asked for."""
+"""A source that a background thread tokenises during training, a bounded way ahead of the sampler."""
 
 import threading
 from bisect import bisect_right
 from collections.abc import Callable
+from typing import NamedTuple
 
 from kilnlm.data.store.shards import Shard
-from kilnlm.data.store.token_store import Store
-from kilnlm.data.store.tokenized_source import Tokenised, describe_skip, stores_of
-from kilnlm.data.tokenize.shard_jobs import POLL_SECONDS, Job, Part
+from kilnlm.data.store.token_store import TokenStore
+from kilnlm.data.store.tokenized_source import TokenizedSource, join_shards, split_shards_by_hash
+from kilnlm.data.store.validation_split import Split
+from kilnlm.data.tokenize.partitions import POLL_SECONDS, Partition, TokenizeJob
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError
 
-Splitter = Callable[[Store, Store], tuple[Store, Store, bool]]
-_CLOSE_SECONDS = 5.0
+_IDLE_POLL_SECONDS = 4 * POLL_SECONDS  # how often an idle stream looks for another process's `.wanted` file
+_CLOSE_TIMEOUT_SECONDS = 5.0  # the thread may be stuck in a download
+_JUST_BELOW_ONE = 1 - 1e-9
+_TINY_FRACTION = 1e-12
 
 
-class Stream:
-    """Its head, the first shards that cover `head_bytes`, is split as a whole source would be.
+class _Progress(NamedTuple):
+    train_tokens: int
+    source_fraction: float
+    """The fraction of the source that gave those tokens."""
 
-    Later shards only add to the training store, so nothing that a run has seen ever changes.
+
+class TokenStream:
+    """A training store that grows at its end, so nothing that a run has seen ever changes.
+
+    The head, the first shards that cover `head_bytes`, is split into training and validation data as a whole
+    source would be. Later shards add to the training data only.
     """
 
-    def __init__(self, job: Job, split: Splitter, head_bytes: int, window: int, needed: int | None) -> None:
-        self.name = job.name
-        self._job, self._parts, self._split = job, job.parts(), split
-        self._head_bytes, self._window, self._needed = head_bytes, window, needed
-        self._shards: list[Shard] = []
-        self.head = self._train = self._held = Store([])
-        self._by_hash = True
-        self._marks = [(0, 0.0)]  # training tokens, and the share of the source that gave them
-        self._reasons: set[str] = set()
+    def __init__(
+        self,
+        job: TokenizeJob,
+        choose_split: Callable[[Split], Split],
+        *,
+        head_bytes: int,
+        read_ahead_tokens: int,
+        needed_tokens: int | None,
+    ) -> None:
+        self.name = job.source_name
+        self._job = job
+        self._choose_split = choose_split
+        self._head_bytes = head_bytes
+        self._read_ahead_tokens = read_ahead_tokens
+        self._needed_tokens = needed_tokens
+
+        # The state that both threads use. It is changed under this condition.
         self._changed = threading.Condition()
-        self._starved, self._ahead = False, 0
-        self.ended = False
+        self._shards: list[Shard] = []
+        self._split = Split(TokenStore([]), TokenStore([]), by_hash=True)
+        self.head = TokenStore([])
+        """The training data of the head."""
+        self._progress = [_Progress(0, 0.0)]
+        """At the start, after the head, and after each later shard."""
+        self._reported_skip_reasons: set[str] = set()
+        self._consumer_is_waiting = False
+        self._target_tokens = 0
+        self.has_ended = False
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="kilnlm-stream", daemon=True)
+
+        self._thread = threading.Thread(target=self._produce, name="kilnlm-stream", daemon=True)
         self._thread.start()
 
-    def wait(self, enough: Callable[[Store], bool]) -> Store:
+    # The consumer's side
+
+    def wait_until(self, is_enough: Callable[[TokenStore], bool]) -> TokenStore:
         """The training store, once it is enough or the source has ended."""
         with self._changed:
-            while not self.ended and not (self._has_head and enough(self._train)):
+            while not self.has_ended:
+                if self._has_head and is_enough(self._split.train):
+                    break
                 if self._error is not None:
                     raise self._error
-                self._starved = True
+                self._consumer_is_waiting = True
                 self._changed.notify_all()
                 self._changed.wait()
-            return self._train
+            return self._split.train
 
-    def read_to(self, tokens: int | None) -> None:
-        """Wait, with a progress bar, for so many training tokens or for the end."""
-        with console.progress(f"Tokenising {self.name}") as show:
+    def wait_with_progress_bar(self, train_tokens: int | None) -> None:
+        """For so many training tokens, or with None for the end of the source."""
+        with console.progress(f"Tokenising {self.name}") as show_progress:
 
-            def enough(store: Store) -> bool:
-                share = max(self._marks[-1][1], store.tokens / tokens if tokens else 0)
-                show(min(1.0, share), f"{console.count(store.tokens)} tokens")
-                return tokens is not None and store.tokens >= tokens
+            def show(store: TokenStore) -> None:
+                fraction = self._progress[-1].source_fraction
+                if train_tokens:
+                    fraction = max(fraction, store.num_tokens / train_tokens)
+                show_progress(min(1.0, fraction), f"{console.count(store.num_tokens)} tokens")
 
-            enough(self.wait(enough))
+            def is_enough(store: TokenStore) -> bool:
+                show(store)
+                return train_tokens is not None and store.num_tokens >= train_tokens
 
-    def read_ahead_of(self, tokens: int) -> None:
+            show(self.wait_until(is_enough))
+
+    def read_ahead_of(self, train_tokens: int) -> None:
+        """Have the thread tokenise one window beyond this position, but not beyond what the run needs."""
+        target = train_tokens + self._read_ahead_tokens
+        if self._needed_tokens is not None:
+            target = min(target, self._needed_tokens)
         with self._changed:
-            ahead = tokens + self._window
-            self._ahead = max(self._ahead, ahead if self._needed is None else min(ahead, self._needed))
+            self._target_tokens = max(self._target_tokens, target)
             self._changed.notify_all()
 
-    def fraction_at(self, token: int) -> float:
-        """The share of the source behind a training token that has been waited for. Below 1."""
-        after = bisect_right(self._marks, token, key=lambda mark: mark[0], hi=len(self._marks) - 1)
-        (low, start), (high, stop) = self._marks[max(1, after) - 1], self._marks[max(1, after)]
-        return min(start + (stop - start) * (token - low) / max(1, high - low), 1 - 1e-9)
+    def source_fraction_at(self, token: int) -> float:
+        """The fraction of the source before a training token that has been waited for. Always below 1.
 
-    def expected_tokens(self) -> float:
-        """For the whole source, judged by its head alone."""
-        self.wait(lambda _: True)
-        tokens, share = self._marks[1]
-        return max(tokens, 1) / max(share, 1e-12)
+        It is interpolated within the token's shard, so it does not depend on how far the thread has read.
+        """
+        last = len(self._progress) - 1
+        index = max(1, bisect_right(self._progress, token, key=lambda point: point.train_tokens, hi=last))
+        before, after = self._progress[index - 1], self._progress[index]
+        shard_fraction = after.source_fraction - before.source_fraction
+        shard_tokens = max(1, after.train_tokens - before.train_tokens)
+        fraction = before.source_fraction + shard_fraction * (token - before.train_tokens) / shard_tokens
+        return min(fraction, _JUST_BELOW_ONE)
 
-    def so_far(self) -> Tokenised:
-        self.wait(lambda _: True)
+    def estimate_train_tokens(self) -> float:
+        """For the whole source. It is extrapolated from the head alone, so a resume gets the same figure."""
+        self._wait_for_head()
+        head = self._progress[1]
+        return max(head.train_tokens, 1) / max(head.source_fraction, _TINY_FRACTION)
+
+    def snapshot(self) -> TokenizedSource:
+        """What has been tokenised so far, which includes the head."""
+        self._wait_for_head()
         with self._changed:
             shards = list(self._shards)
-            return Tokenised(self.name, stores_of(shards)[0], self._train, self._held, self._by_hash, shards)
+            return TokenizedSource(self.name, join_shards(shards), self._split, shards)
 
     def close(self) -> None:
         with self._changed:
             self._job.cancelled.set()
             self._error = KilnError(f"The stream {self.name} is closed.")
             self._changed.notify_all()
-        self._thread.join(_CLOSE_SECONDS)  # it may be stuck in a download
+        self._thread.join(_CLOSE_TIMEOUT_SECONDS)
 
     @property
     def _has_head(self) -> bool:
-        return len(self._marks) > 1
+        return len(self._progress) > 1
 
-    def _run(self) -> None:
+    def _wait_for_head(self) -> None:
+        self.wait_until(lambda store: True)
+
+    # The background thread's side
+
+    def _produce(self) -> None:
         try:
-            for part in self._parts:
+            partitions = self._job.partitions()
+            for partition in partitions:
                 try:
-                    while not part.done:
-                        if not self._await_demand(part):
-                            return
-                        if part.advance():
-                            self._add(part.shards[-1], part.done and part is self._parts[-1])
-                        else:
-                            self._job.cancelled.wait(POLL_SECONDS)
+                    self._produce_partition(partition, is_last=partition is partitions[-1])
                 finally:
-                    part.release()
-        except BaseException as error:  # raised in the run, if it comes to need more
+                    partition.release_lock()
+        except BaseException as error:  # raised in the consumer, if it comes to need more
             with self._changed:
                 self._error = error
                 self._changed.notify_all()
 
-    def _await_demand(self, part: Part) -> bool:
+    def _produce_partition(self, partition: Partition, *, is_last: bool) -> None:
+        while not partition.is_complete and self._wait_for_demand(partition):
+            if partition.load_or_write_next_shard():
+                self._add_shard(partition.shards[-1], ends_source=is_last and partition.is_complete)
+            else:
+                self._job.cancelled.wait(POLL_SECONDS)
+
+    def _wait_for_demand(self, partition: Partition) -> bool:
+        """Until someone needs another shard. False if the stream is closed first."""
         with self._changed:
             while not self._job.cancelled.is_set():
                 if (
-                    self._starved
+                    self._consumer_is_waiting
                     or not self._has_head
-                    or self._train.tokens < self._ahead
-                    or part.wanted_elsewhere
+                    or self._split.train.num_tokens < self._target_tokens
+                    or partition.is_wanted_elsewhere
                 ):
                     return True
-                self._changed.wait(4 * POLL_SECONDS)
+                self._changed.wait(_IDLE_POLL_SECONDS)
         return False
 
-    def _add(self, shard: Shard, last: bool) -> None:
+    def _add_shard(self, shard: Shard, *, ends_source: bool) -> None:
         with self._changed:
             self._shards.append(shard)
             if self._has_head:
-                # Documents that the hash holds out may repeat those of the head, so they stay out.
-                more = [shard.kept] if self._by_hash else [shard.held, shard.kept]
-                self._train = Store(self._train.spans + more)
-                for reason in shard.skips.counts.keys() - self._reasons:
-                    console.say(f"{self.name}: skipped {describe_skip(shard.skips, reason)}")
-            elif last or sum(one.size for one in self._shards) > self._head_bytes:
-                self._train, self._held, self._by_hash = self._split(*stores_of(self._shards)[1:])
-                self.head = self._train
+                self._extend_training_data(shard)
+            elif ends_source or sum(each.info.input_bytes for each in self._shards) > self._head_bytes:
+                self._split_head()
             else:
                 return
-            self._reasons |= {reason for one in self._shards for reason in one.skips.counts}
-            self._marks.append((self._train.tokens, max(shard.fraction, self._marks[-1][1])))
-            self._starved, self.ended = False, last
+            source_fraction = max(shard.info.source_fraction, self._progress[-1].source_fraction)
+            self._progress.append(_Progress(self._split.train.num_tokens, source_fraction))
+            self._consumer_is_waiting = False
+            self.has_ended = ends_source
             self._changed.notify_all()
+
+    def _split_head(self) -> None:
+        self._split = self._choose_split(split_shards_by_hash(self._shards))
+        self.head = self._split.train
+        for shard in self._shards:  # the summary that is printed on opening covers these
+            self._reported_skip_reasons.update(shard.info.skipped.counts)
+
+    def _extend_training_data(self, shard: Shard) -> None:
+        # Documents that the hash selects may repeat the head's validation documents, so they are not trained
+        # on.
+        added = [shard.train] if self._split.by_hash else [shard.val, shard.train]
+        self._split = self._split._replace(train=TokenStore(self._split.train.segments + added))
+        for reason in shard.info.skipped.counts:
+            if reason not in self._reported_skip_reasons:
+                self._reported_skip_reasons.add(reason)
+                console.say(f"{self.name}: skipped {shard.info.skipped.describe(reason)}")

@@ -1,0 +1,99 @@
+"""The files of each source, and what is known of the data before it is read."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from kilnlm.config.data import DataConfig, ReadOptions, Source
+from kilnlm.data.readers import IDS, CopyPaste, FileInput, Input, find_inputs, is_copy_paste
+from kilnlm.data.store.token_files import find_token_files
+from kilnlm.data.store.token_formats import TokenFormat
+from kilnlm.data.store.token_store import sum_if_known
+
+# Typical of English text. They are for estimates only.
+BYTES_PER_TOKEN = 4
+_COMPRESSION_RATIOS = {".gz": 3.0, ".zst": 3.2, ".zstd": 3.2, ".bz2": 3.8, ".xz": 4.0, ".parquet": 1.8}
+
+
+@dataclass(frozen=True)
+class SourceFiles:
+    """A source has either token files, which are read in place, or inputs, which go through the cache."""
+
+    name: str
+    """Unique among the training sources, or among the validation sources."""
+    options: Source
+    token_files: dict[Path, TokenFormat]
+    inputs: list[Input]
+
+    @property
+    def is_text(self) -> bool:
+        """Judged by the first input."""
+        if not self.inputs or isinstance(self.inputs[0], CopyPaste):
+            return False
+        first = self.inputs[0]
+        field = first.layout().field if isinstance(first, FileInput) else None
+        return field is None or field.name != IDS
+
+    def estimate_text_bytes(self) -> int | None:
+        """Uncompressed; for token files, the text that they stand for. None where a size is unknown."""
+        if self.token_files:
+            itemsize = 4 if self.options.token_dtype == "uint32" else 2
+            return sum(path.stat().st_size for path in self.token_files) * BYTES_PER_TOKEN // itemsize
+        sizes = []
+        for file in self.inputs:
+            if file.size is None:
+                return None
+            sizes.append(file.size * _COMPRESSION_RATIOS.get(PurePath(file.name).suffix, 1))
+        return int(sum(sizes))
+
+    def changed_read_options(self) -> dict[str, object]:
+        """Those not at their defaults, so that adding an option changes no cache key and no digest."""
+        return self.options.model_dump(include=set(ReadOptions.model_fields), exclude_defaults=True)
+
+
+def find_source_files(data: DataConfig, *, validation: bool) -> list[SourceFiles]:
+    """Of the training sources, or of the validation sources."""
+    sources = [data.filled(source) for source in (data.val if validation else data.train)]
+    found = []
+    for source, name in zip(sources, _unique_names(sources), strict=True):
+        token_files: dict[Path, TokenFormat] = {}
+        inputs: list[Input] = []
+        if is_copy_paste(source.path):
+            inputs = [CopyPaste(source.path, validation=validation)]
+        else:
+            token_files = find_token_files(source, validation=validation)
+            if not token_files:
+                inputs = find_inputs(source, validation=validation)
+        found.append(SourceFiles(name, source, token_files, inputs))
+    return found
+
+
+def _unique_names(sources: list[Source]) -> list[str]:
+    names = [source.name or PurePath(source.path).name or source.path for source in sources]
+    return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What planning needs to know before anything is tokenised."""
+
+    text_bytes: int | None
+    """A rough estimate of the training text."""
+    needs_tokenizer: bool
+    """False when all training sources are pre-tokenised."""
+    in_place: bool
+    """All training sources are token files, which cost nothing to open."""
+    rows: int | None
+    """The number of training documents, where all training sources are synthetic."""
+
+
+def survey(data: DataConfig) -> Survey:
+    """A quick look at the sources, which also finds those that are missing or unreadable."""
+    train = find_source_files(data, validation=False)
+    val = find_source_files(data, validation=True)
+    synthetic_rows = [file.rows for source in train for file in source.inputs if isinstance(file, CopyPaste)]
+    return Survey(
+        text_bytes=sum_if_known(source.estimate_text_bytes() for source in train),
+        needs_tokenizer=any(source.is_text for source in train or val),
+        in_place=all(source.token_files for source in train),
+        rows=sum(synthetic_rows) if len(synthetic_rows) == len(train) else None,
+    )

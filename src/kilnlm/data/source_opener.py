@@ -1,0 +1,156 @@
+"""From a source's files to its token ids: in place, through the cache, or as a stream."""
+
+import hashlib
+import json
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from kilnlm.config.data import DataConfig
+from kilnlm.data.source_files import BYTES_PER_TOKEN, SourceFiles
+from kilnlm.data.store.file_arrays import FilePool
+from kilnlm.data.store.token_files import open_token_files, take_evenly
+from kilnlm.data.store.token_store import TokenStore, evenly_spaced
+from kilnlm.data.store.tokenized_source import TokenizedSource, join_shards, split_shards_by_hash
+from kilnlm.data.store.validation_split import Split, choose_split, effective_val_fraction, stream_head_bytes
+from kilnlm.data.tokenize.cache import cache_folder, use_entry
+from kilnlm.data.tokenize.chunks import SourceReader
+from kilnlm.data.tokenize.encoding import ChunkEncoder
+from kilnlm.data.tokenize.partitions import SHARD_BYTES, TokenizeJob, tokenize_all
+from kilnlm.data.tokenize.streaming import TokenStream
+from kilnlm.runtime import console
+from kilnlm.runtime.errors import UserError
+from kilnlm.tokenizers import Tokenizer
+from kilnlm.tokenizers.byte_level import BYTE_VOCAB_LIMIT
+
+# The sample of a stream's files that its digest covers. Stored runs depend on these.
+_DIGEST_FILES = 256
+_DIGEST_BLOCKS = 256
+_DIGEST_MIN_BLOCKS_PER_FILE = 4
+_DIGEST_BLOCK_BYTES = 4096
+
+
+class SourceOpener:
+    """What it opens stays open, and safe from `kilnlm cache clear`, until `stack` closes."""
+
+    def __init__(self, data: DataConfig, tokenizer: Tokenizer | None, stack: ExitStack) -> None:
+        self._data = data
+        self._tokenizer = tokenizer
+        self._stack = stack
+        self._val_fraction = effective_val_fraction(data)
+        self._encoder = ChunkEncoder(tokenizer, data)
+        self._file_pool = FilePool()
+        stack.callback(self._file_pool.close)
+
+    def open_whole(self, source: SourceFiles) -> TokenizedSource:
+        """Tokenises whatever the cache lacks."""
+        if source.token_files:
+            return self._open_in_place(source)
+        shards = tokenize_all(self._make_job(source))
+        split = self._choose_split(split_shards_by_hash(shards))
+        return TokenizedSource(source.name, join_shards(shards), split, shards)
+
+    def open_stream(self, source: SourceFiles, needed_tokens: int | None) -> TokenStream:
+        job = self._make_job(source)
+        self._print_disk_estimate(source, needed_tokens, job.folder)
+        stream = TokenStream(
+            job,
+            self._choose_split,
+            head_bytes=stream_head_bytes(self._data) if self._val_fraction else 0,
+            read_ahead_tokens=self._data.shuffle_window,
+            needed_tokens=needed_tokens,
+        )
+        self._stack.callback(stream.close)
+        return stream
+
+    def stream_digest(self, source: SourceFiles) -> str:
+        """Stands in for the digest of tokens that do not exist yet: the options, and samples of the files."""
+        options = source.changed_read_options()
+        options.pop("max_bad_fraction", None)  # a resume may raise it, to get past bad records
+        sizes = [file.size for file in source.inputs]
+        digest = hashlib.sha256(
+            json.dumps([self._encoder.cache_key, options, sizes], sort_keys=True).encode()
+        )
+        sampled_files = take_evenly(source.inputs, _DIGEST_FILES)
+        blocks_per_file = max(_DIGEST_MIN_BLOCKS_PER_FILE, _DIGEST_BLOCKS // len(sampled_files))
+        for file in sampled_files:
+            if not Path(file.name).is_file():
+                digest.update(file.stamp.encode())  # on the Hub, where the stamp names the commit
+                continue
+            size = file.size or 0
+            block_bytes = min(size, _DIGEST_BLOCK_BYTES)
+            for offset in evenly_spaced(size - block_bytes, blocks_per_file):
+                digest.update(self._file_pool.read(file.name, offset, block_bytes))
+        return digest.hexdigest()
+
+    def _open_in_place(self, source: SourceFiles) -> TokenizedSource:
+        filters = {"max_rows": source.options.max_rows, "drop_duplicates": self._data.drop_duplicates}
+        for key, value in filters.items():
+            if value:
+                console.warn(f"data.{key} does not apply to {source.name}: token files are read as they are.")
+        store = open_token_files(source.token_files, source.options, self._tokenizer, self._file_pool)
+        # Token files have no document hashes, so the hash selects nothing, and the tail is taken.
+        split = self._choose_split(Split(store, TokenStore([]), by_hash=True))
+        return TokenizedSource(source.name, store, split, shards=[])
+
+    def _choose_split(self, hash_split: Split) -> Split:
+        if self._data.layout is None:
+            whole_documents = hash_split.train.has_labels or hash_split.val.has_labels
+        else:
+            whole_documents = self._data.layout == "rows"
+        return choose_split(hash_split, self._val_fraction, self._tokenizer, whole_documents=whole_documents)
+
+    def _make_job(self, source: SourceFiles) -> TokenizeJob:
+        if source.is_text and self._tokenizer is None:
+            raise UserError(
+                f"{source.options.path} holds text, which needs a tokenizer. Name one with --tokenizer."
+            )
+        cache_key = [
+            self._encoder.cache_key,
+            source.changed_read_options(),
+            self._val_fraction,
+            self._data.drop_duplicates,
+            [[file.name, file.stamp] for file in source.inputs],
+        ]
+        cache = cache_folder(self._data.cache_dir)
+        entry = use_entry(cache, "tokens", cache_key, f"tokens of {source.options.path}")
+        return TokenizeJob(
+            source_name=source.name,
+            folder=self._stack.enter_context(entry),
+            reader=SourceReader(source.inputs, source.options.max_rows),
+            encoder=self._encoder,
+            file_pool=self._file_pool,
+            val_fraction=self._val_fraction,
+            drop_duplicates=self._data.drop_duplicates,
+        )
+
+    def _print_disk_estimate(self, source: SourceFiles, needed_tokens: int | None, entry: Path) -> None:
+        vocab_size = 2**32 if self._tokenizer is None else self._tokenizer.vocab_size
+        text_bytes_per_token = 1 if vocab_size < BYTE_VOCAB_LIMIT else BYTES_PER_TOKEN
+        disk_bytes_per_token = 2 if vocab_size <= 2**16 else 4
+
+        # The stream stops at the end of the source, or a window and a shard beyond what the run needs.
+        token_limits = []
+        text_bytes = source.estimate_text_bytes()
+        if text_bytes is not None:
+            token_limits.append(text_bytes / text_bytes_per_token)
+        if needed_tokens is not None:
+            token_limits.append(
+                needed_tokens + self._data.shuffle_window + SHARD_BYTES / text_bytes_per_token
+            )
+        disk_bytes = min(token_limits, default=0) * disk_bytes_per_token
+
+        estimate = (
+            f"up to about {console.size(disk_bytes)}"
+            if token_limits
+            else f"{disk_bytes_per_token} bytes each"
+        )
+        console.say(
+            f"Streaming {source.name}, shuffled in windows of {console.count(self._data.shuffle_window)} "
+            f"tokens. Its tokens will take {estimate} in {entry.parent}."
+        )
+        free_bytes = shutil.disk_usage(entry).free
+        if disk_bytes > free_bytes:
+            console.warn(
+                f"Only {console.size(free_bytes)} is free there. Name a larger disk with --data.cache_dir."
+            )
