@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import signal
 import subprocess
 import sys
 from functools import cache
@@ -13,11 +14,13 @@ import tokenizers
 from kilnlm.config.data import DataConfig
 from kilnlm.data.corpus import open_corpus
 from kilnlm.data.sampling.batch import IGNORE_INDEX
-from kilnlm.data.tokenize import chunks, shard_jobs
+from kilnlm.data.tokenize import chunks, partitions
 from kilnlm.tokenizers import load_tokenizer
+from kilnlm.tokenizers.byte_level import train_bpe
 
 BYTES = load_tokenizer("bytes")
 EOS = 256
+GPT2, SMOL, T5 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"
 _LETTERS = random.Random(0)
 _WORDS = ["".join(_LETTERS.choices("etaoinshrdlu", k=_LETTERS.randint(1, 8))) for _ in range(500)]
 _WORDS += ["é中", "1234567", "it's", "\n", "\n\n ", ",", "."]
@@ -30,6 +33,9 @@ def prose(words, seed=0):
 def documents(count, words=20, tag="d"):
     """All different, and of different lengths."""
     return [f"{tag}{n} {prose(1 + n * 7 % (2 * words), n)}" for n in range(count)]
+
+
+TEXTS = documents(1200)
 
 
 def write_jsonl(path, rows):
@@ -49,7 +55,13 @@ def opened(train=(), tokenizer=BYTES, vocab_size=None, needed_tokens=None, **opt
     return open_corpus(data, tokenizer, vocab_size=size, needed_tokens=needed_tokens)
 
 
-def marked(texts, tokenizer=BYTES):
+def checked(path, *args, **options):
+    """What `kilnlm prepare --json` prints."""
+    with opened(path, *args, **options) as corpus:
+        return corpus.check(32)
+
+
+def with_eos(texts, tokenizer=BYTES):
     return [index for text in texts for index in (*tokenizer.encode(text), tokenizer.eos_id)]
 
 
@@ -57,8 +69,8 @@ def digest_of(ids):
     return hashlib.sha256(np.asarray(ids, "<u4").tobytes()).hexdigest()
 
 
-def rows_of(batch):
-    """Each row's ids: its inputs and its last target."""
+def sequences_of(batch):
+    """Each sequence's ids: its inputs and its last target."""
     rows = zip(batch.inputs.tolist(), batch.targets.tolist(), batch.lengths.tolist(), strict=True)
     return [(*inputs[:length], targets[length - 1]) for inputs, targets, length in rows]
 
@@ -69,28 +81,66 @@ def packed(ids, seq_len):
 
 def epoch(corpus, seq_len, seed=0):
     sampler = corpus.sampler(seq_len, seed)
-    return rows_of(sampler.batch(range(sampler.sequences_per_epoch)))
+    return sequences_of(sampler.batch(range(sampler.sequences_per_epoch)))
 
 
-def held_ids(corpus, seq_len=64):
-    (held,) = corpus.validation_sets(seq_len, None).values()
-    batch = held.batch(range(len(held)))
+def validation_ids(corpus, seq_len=64):
+    (val,) = corpus.validation_sets(seq_len, None).values()
+    batch = val.batch(range(len(val)))
     return [int(batch.inputs[0, 0]), *batch.targets[batch.targets != IGNORE_INDEX].tolist()]
 
 
-def shrink(set_value=setattr):
-    """Make a few kilobytes take many bundles, shards and parts."""
-    set_value(chunks, "BUNDLE_BYTES", 1000)
-    set_value(shard_jobs, "FIRST_SHARD_BYTES", 2000)
-    set_value(shard_jobs, "SHARD_BYTES", 8000)
-    set_value(shard_jobs, "PART_BYTES", 20_000)
+def shrink_shards(set_value=setattr):
+    """Make a few kilobytes take many chunks, shards and partitions."""
+    set_value(chunks, "CHUNK_BYTES", 1000)
+    set_value(partitions, "FIRST_SHARD_BYTES", 2000)
+    set_value(partitions, "SHARD_BYTES", 8000)
+    set_value(partitions, "PARTITION_BYTES", 20_000)
 
 
 def start_python(code, *args):
     """A process with this kit imported, and shards shrunk."""
-    head = f"import sys; sys.path[:0] = {sys.path!r}; from data.kit import *; shrink()\n"
+    head = f"import sys; sys.path[:0] = {sys.path!r}; from data.kit import *; shrink_shards()\n"
     command = [sys.executable, "-c", head + code, *map(str, args)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+# Prepares its first argument, and stops for a line of input before it writes its n-th shard.
+_PAUSING = """
+from kilnlm.data.tokenize.shard_writer import ShardWriter
+write, written = ShardWriter.write, []
+def pausing(self, path):
+    written.append(path)
+    if len(written) == int(sys.argv[2]):
+        print("paused", flush=True)
+        input()
+    write(self, path)
+ShardWriter.write = pausing
+with opened(sys.argv[1], **json.loads(sys.argv[3])) as corpus:
+    print(corpus.check(32)["digest"], len(written))
+"""
+
+
+def start_paused(path, shard, options="{}"):
+    """A process that holds a partition's lock, and is about to write its n-th shard."""
+    process = start_python(_PAUSING, path, shard, options)
+    assert process.stdout.readline() == "paused\n"
+    return process
+
+
+def kill(process):
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+
+
+def in_bulk(encode, texts):
+    ids, offsets = encode(texts)
+    return [part.tolist() for part in np.split(ids, offsets[1:-1])]
+
+
+@cache
+def trained_bpe():
+    return train_bpe([prose(3000)], 400)
 
 
 @cache

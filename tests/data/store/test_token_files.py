@@ -6,14 +6,12 @@ import numpy as np
 import psutil
 import pytest
 from data.kit import (
-    BYTES,
     digest_of,
     documents,
     epoch,
-    held_ids,
     opened,
     packed,
-    start_python,
+    validation_ids,
     write_ids,
     write_jsonl,
 )
@@ -65,6 +63,11 @@ def olmo(folder, ids):
     return folder
 
 
+def cut(path, size):
+    os.truncate(path, path.stat().st_size - size)
+    return path
+
+
 @pytest.mark.parametrize(
     ("ids", "write"),
     [
@@ -104,19 +107,14 @@ def test_an_index_gives_the_documents(write, tmp_path):
     with opened(path, None, mask_documents=True, val_fraction=0.1) as corpus:
         targets = corpus.sampler(2000, 0).batch(range(1)).targets[0]
         assert (np.flatnonzero(targets == IGNORE_INDEX) + 1).tolist() == ENDS[:3]
-        assert held_ids(corpus) == IDS[-300:].tolist()
+        assert validation_ids(corpus) == IDS[-300:].tolist()
 
 
-def test_a_loss_mask_is_honoured_and_the_rows_stay_packed(tmp_path):
+def test_a_loss_mask_is_honoured_and_the_sequences_stay_packed(tmp_path):
     write_ids(datatrove(tmp_path, IDS, 2) / "00.ds.loss", IDS % 2, "u1")
     with opened(tmp_path, None) as corpus:
         targets = corpus.sampler(2999, 0).batch(range(1)).targets[0]
     assert (targets == np.where(IDS % 2, IDS, IGNORE_INDEX)[1:]).all()
-
-
-def cut(path, size):
-    os.truncate(path, path.stat().st_size - size)
-    return path
 
 
 @pytest.mark.parametrize(
@@ -194,34 +192,17 @@ def test_a_shard_that_was_never_fetched_is_an_error(tmp_path):
         pass
 
 
-def test_the_check_finds_documents_and_bytes_from_the_ids(tmp_path):
-    with opened(write_ids(tmp_path / "a.bin", [*b"first text\n", 256] * 9 + [*b"last"]), BYTES) as corpus:
-        check = corpus.check(8)
-    assert (check["documents"], check["bytes"], check["samples"][0]["text"]) == (10, 103, "first tex")
-
-
 def test_ids_past_32_bit_offsets_are_read_and_memory_stays_level(tmp_path):
     path = tmp_path / "sparse.bin"
     with path.open("wb") as file:
         file.seek(9 * 2**30)
         file.write(IDS.astype("<u2").tobytes())
     with opened(val=[path], tokenizer=None, token_dtype="uint16") as corpus:
-        (held,) = corpus.validation_sets(4096, None).values()
-        assert held.batch(range(len(held) - 1, len(held))).inputs[0, :2999].tolist() == IDS[:-1].tolist()
+        (val,) = corpus.validation_sets(4096, None).values()
+        assert val.batch(range(len(val) - 1, len(val))).inputs[0, :2999].tolist() == IDS[:-1].tolist()
     with opened(path, None, token_dtype="uint16") as corpus:
         sampler, memory = corpus.sampler(2**15, 0), []
         for start in range(0, 2048, 4):  # 128 MiB of the file
             sampler.batch(range(start, start + 4))
             memory.append(psutil.Process().memory_info().rss)
     assert memory[-1] - memory[10] < 30e6
-
-
-def test_thousands_of_files_need_few_descriptors(tmp_path):
-    for number in range(2000):
-        write_ids(tmp_path / f"{number:04}.bin", np.arange(20) + 20 * number)
-    code = (
-        "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))\n"
-        "with opened(sys.argv[1], None) as corpus:\n"
-        "    print(sorted(epoch(corpus, 30)) == packed(range(40_000), 30))"
-    )
-    assert start_python(code, tmp_path).communicate()[0] == "True\n"

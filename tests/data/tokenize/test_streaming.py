@@ -3,24 +3,30 @@ import time
 
 import numpy as np
 import pytest
-from data.kit import documents, held_ids, marked, opened, packed, rows_of, shrink, write_ids, write_jsonl
+from data.kit import (
+    TEXTS,
+    documents,
+    opened,
+    packed,
+    sequences_of,
+    validation_ids,
+    with_eos,
+    write_ids,
+    write_jsonl,
+)
 
-from kilnlm.data import opening
+from kilnlm.data import source_opener
 from kilnlm.runtime.errors import UserError
 
-TEXTS = documents(1200)
-IDS = marked(TEXTS)
-ROWS = packed(IDS, 32)
+IDS = with_eos(TEXTS)
+SEQUENCES = packed(IDS, 32)
 
 
 @pytest.fixture
-def stream(tmp_path, monkeypatch):
-    shrink(monkeypatch.setattr)
-    monkeypatch.setattr(opening, "stream_head_bytes", lambda data: 20_000)
-    for number in range(4):
-        write_jsonl(tmp_path / f"data/{number}.jsonl", TEXTS[number * 300 :][:300])
+def stream(small_shards, four_files, tmp_path, monkeypatch):
+    monkeypatch.setattr(source_opener, "stream_head_bytes", lambda data: 20_000)
 
-    def open_stream(cache="cache", train=tmp_path / "data", **options):
+    def open_stream(cache="cache", train=four_files, **options):
         return opened(
             train, **{"stream": True, "shuffle_window": 3200, **options}, cache_dir=str(tmp_path / cache)
         )
@@ -31,12 +37,17 @@ def stream(tmp_path, monkeypatch):
 def test_a_stream_shuffles_within_windows_and_then_by_epoch(stream):
     with stream() as corpus:
         sampler = corpus.sampler(32, 0)
-        rows = rows_of(sampler.batch(range(2 * len(ROWS))))
+        rows = sequences_of(sampler.batch(range(2 * len(SEQUENCES))))
         assert sampler.sequences_per_epoch is None and corpus.train_tokens is None
-    for start in range(0, len(ROWS), 100):
-        window = rows[: len(ROWS)][start : start + 100]
-        assert window != ROWS[start : start + 100] and sorted(window) == sorted(ROWS[start : start + 100])
-    assert sorted(rows[len(ROWS) :]) == sorted(ROWS) and rows[len(ROWS) :] != rows[: len(ROWS)]
+    for start in range(0, len(SEQUENCES), 100):
+        window = rows[: len(SEQUENCES)][start : start + 100]
+        assert window != SEQUENCES[start : start + 100] and sorted(window) == sorted(
+            SEQUENCES[start : start + 100]
+        )
+    assert (
+        sorted(rows[len(SEQUENCES) :]) == sorted(SEQUENCES)
+        and rows[len(SEQUENCES) :] != rows[: len(SEQUENCES)]
+    )
 
 
 def test_reading_stops_near_what_is_asked_for_and_the_disk_is_stated_first(stream, capsys):
@@ -63,9 +74,9 @@ def test_a_resume_is_exact_with_the_cache_half_full_or_gone(stream):
     def run(cache, start, stop):
         with stream(cache, val_fraction=0.1) as corpus:
             sampler = corpus.sampler(32, 3)
-            before = held_ids(corpus)
-            rows = rows_of(sampler.batch(range(start, stop)))
-            assert held_ids(corpus) == before
+            before = validation_ids(corpus)
+            rows = sequences_of(sampler.batch(range(start, stop)))
+            assert validation_ids(corpus) == before
             return rows, before, sampler.epochs_at(777), corpus.identity()
 
     unbroken = run("whole", 0, 5000)
@@ -77,20 +88,20 @@ def test_a_resume_is_exact_with_the_cache_half_full_or_gone(stream):
 def test_progress_rises_steadily_and_is_whole_at_the_end(stream):
     with stream() as corpus:
         sampler = corpus.sampler(32, 0)
-        epochs = np.array([sampler.epochs_at(position) for position in range(len(ROWS) + 1)])
-        assert sampler.epochs_at(3 * len(ROWS)) == 3
+        epochs = np.array([sampler.epochs_at(position) for position in range(len(SEQUENCES) + 1)])
+        assert sampler.epochs_at(3 * len(SEQUENCES)) == 3
     assert epochs[0] == 0 and epochs[-1] == 1 and (np.diff(epochs) > 0).all()
     assert np.abs(epochs - np.linspace(0, 1, len(epochs))).max() < 0.02
     with stream(max_rows=500) as corpus:
-        rows = len(packed(marked(TEXTS[:500]), 32))
+        rows = len(packed(with_eos(TEXTS[:500]), 32))
         sampler = corpus.sampler(32, 0)
         assert sampler.epochs_at(rows // 2) == pytest.approx(0.5, abs=0.03) and sampler.epochs_at(rows) == 1
 
 
 def test_a_stream_of_rows_gives_each_document_once(stream):
     with stream(layout="rows") as corpus:
-        rows = rows_of(corpus.sampler(400, 0).batch(range(1200)))
-    assert sorted(rows) == sorted(tuple(marked([text])) for text in TEXTS)
+        rows = sequences_of(corpus.sampler(400, 0).batch(range(1200)))
+    assert sorted(rows) == sorted(tuple(with_eos([text])) for text in TEXTS)
 
 
 def test_streams_mix_with_token_files(stream, tmp_path):
@@ -99,7 +110,7 @@ def test_streams_mix_with_token_files(stream, tmp_path):
         sampler = corpus.sampler(32, 0)
         assert (sampler.batch(range(400)).inputs.max(axis=1) == 2).sum() == 300
         assert sampler.source_epochs_at(400) == pytest.approx(
-            {"data": 100 / len(ROWS), "a.bin": 300 / 999}, 0.1
+            {"data": 100 / len(SEQUENCES), "a.bin": 300 / 999}, 0.1
         )
     with stream(train=sources) as corpus:
         share = (corpus.sampler(32, 0).batch(range(400)).inputs.max(axis=1) == 2).mean()
@@ -108,8 +119,11 @@ def test_streams_mix_with_token_files(stream, tmp_path):
 
 def test_a_stream_that_idles_still_serves_another_that_needs_more(stream):
     with stream() as idle, stream() as eager:
-        rows = rows_of(eager.sampler(32, 0).batch(range(len(ROWS))))
-        assert sorted(rows) == sorted(ROWS) and rows_of(idle.sampler(32, 0).batch(range(50))) == rows[:50]
+        rows = sequences_of(eager.sampler(32, 0).batch(range(len(SEQUENCES))))
+        assert (
+            sorted(rows) == sorted(SEQUENCES)
+            and sequences_of(idle.sampler(32, 0).batch(range(50))) == rows[:50]
+        )
     with stream("second") as idle, stream("second", stream=False) as whole:
         assert whole.train_tokens == len(IDS)
 

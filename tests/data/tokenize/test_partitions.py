@@ -1,0 +1,53 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from data.kit import TEXTS, checked, digest_of, kill, prose, start_paused, with_eos, write_jsonl
+
+from kilnlm.data.readers import PIECE_CHARS, FileInput
+
+pytestmark = pytest.mark.usefixtures("small_shards", "cache_dir")
+
+
+def test_after_a_kill_only_the_current_file_is_read_again(four_files, cache_dir, monkeypatch):
+    write_jsonl(four_files / "4.jsonl", [*TEXTS[:7], "last"])
+    kill(start_paused(four_files, 14, '{"drop_duplicates": true}'))
+    written = {path: path.stat().st_ino for path in cache_dir.rglob("*.shard")}
+    read, records = [], FileInput.records
+    monkeypatch.setattr(FileInput, "records", lambda self: read.append(self.name[-7:]) or records(self))
+    check = checked(four_files, drop_duplicates=True)
+    assert check["digest"] == digest_of(with_eos([*TEXTS, "last"])) and check["skipped"] == {"duplicate": 7}
+    assert len(written) == 13 and all(path.stat().st_ino == inode for path, inode in written.items())
+    assert read == ["2.jsonl", "3.jsonl", "4.jsonl"]
+
+
+def test_a_kill_inside_a_long_document_loses_nothing(tmp_path):
+    texts = ["before", (prose(2000) * 400)[: 3 * PIECE_CHARS], "after"]
+    path = write_jsonl(tmp_path / "a.jsonl", texts)
+    kill(start_paused(path, 3))
+    check = checked(path)
+    assert check == checked(path, cache_dir=str(tmp_path / "unbroken"))
+    assert check["documents"] == 3 and check["lengths"]["max"] == len(texts[1].encode()) + 1
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_processes_split_the_files_and_take_over_from_a_dead_one(dies, four_files, cache_dir):
+    other, expected = start_paused(four_files, 2), digest_of(with_eos(TEXTS))
+    with ThreadPoolExecutor(1) as pool:
+        ours = pool.submit(checked, four_files)
+        while not (list(cache_dir.glob("*/part-000003/000003.shard")) or ours.done()):
+            pass
+        assert not ours.done() and len(list(cache_dir.glob("*/part-000000/*.shard"))) == 1
+        if dies:
+            kill(other)
+        else:
+            digest, written = other.communicate("\n")[0].split()
+            assert digest == expected and int(written) < len(list(cache_dir.rglob("*.shard"))) / 2
+        assert ours.result()["digest"] == expected
+
+
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 3000), lambda path: path.write_bytes(b"")])
+def test_a_damaged_shard_is_made_again(damage, four_files, cache_dir, capsys):
+    first = checked(four_files)
+    damage(next(cache_dir.glob("*/part-000001/000001.shard")))
+    assert checked(four_files) == first and capsys.readouterr().err.count("is damaged") == 1

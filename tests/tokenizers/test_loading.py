@@ -1,0 +1,51 @@
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from kilnlm.runtime.errors import UserError
+from kilnlm.tokenizers import load_tokenizer
+
+
+@pytest.mark.parametrize("name", ["byt5", "bits"])
+def test_a_saved_built_in_tokenizer_loads_as_itself(name, tmp_path):
+    (tokenizer := load_tokenizer(name)).save(tmp_path)
+    again = load_tokenizer(str(tmp_path))
+    assert (type(again), again.fingerprint, again.eos_id) == (
+        type(tokenizer),
+        tokenizer.fingerprint,
+        tokenizer.eos_id,
+    )
+    assert again.bulk_encoder()(["né", "</s>"])[0].tolist() == tokenizer.encode("né</s>")
+
+
+@pytest.mark.parametrize("content", [None, "", "{}", "version https://git-lfs.github.com/spec/v1\n"])
+def test_a_missing_or_broken_file_is_explained(content, tmp_path):
+    if content is not None:
+        (tmp_path / "tokenizer.json").write_text(content)
+    for spec in (tmp_path, tmp_path / "tokenizer.json", ""):
+        with pytest.raises(UserError, match="--tokenizer"):
+            load_tokenizer(str(spec))
+
+
+def test_an_unreachable_hub_is_reported_promptly(tmp_path):
+    code = (
+        "import sys; from kilnlm.tokenizers import load_tokenizer; from kilnlm.runtime.errors import UserError\n"
+        "try: load_tokenizer('some/tokenizer')\n"
+        "except UserError as error: print(error, {'torch', 'transformers'} & set(sys.modules))"
+    )
+    with socket.socket() as deaf:  # bound, and never listening
+        deaf.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        began = time.monotonic()
+        done = subprocess.run(
+            [sys.executable, "-c", code],
+            env={**os.environ, **hub, "no_proxy": "127.0.0.1"},
+            capture_output=True,
+            text=True,
+        )
+    assert "--tokenizer" in done.stdout and done.stdout.endswith("set()\n") and not done.stderr
+    assert time.monotonic() - began < 15
