@@ -7,6 +7,8 @@ from typing import Any
 
 from common import OUT, engine_for, in_child, main, measure, options, real_data, stepper, train
 
+BIT_1B_LAYERS = 24
+
 
 def steps(folder: Path) -> None:
     """Real optimiser steps on the CPU, with a short sequence and batch."""
@@ -20,8 +22,9 @@ def steps(folder: Path) -> None:
         "data": "copy-paste:min_len=256,max_len=256,rows=64",
         "data.val_fraction": 0,
         "train.seq_len": 512,
+        "checkpoint.export": "last",
+        "log.trackers": [],
     }
-    copying |= {"checkpoint.export": "last", "log.trackers": []}
     changes = {
         "apex-350m": llama | {"model.vocab_size": 50304},
         "arc-100m": llama,
@@ -40,9 +43,13 @@ def steps(folder: Path) -> None:
     print(f"\n{'':<22}{'parameters':>14}{'tokens':>8}{'tokens/s':>10}{'peak':>9}{'planned':>9}  losses")
     for name, changed in changes.items():
         keys = changed | short | {"out": folder / name}
-        while not (plan := measure("-m", "kilnlm", "plan", name, "--json", *options(keys)))["fits"]:
-            print(f"{name} with {keys.get('model.num_layers', 24)} layers: {plan['warnings'][0]}")
-            keys["model.num_layers"] = keys.get("model.num_layers", 24) - 1
+        while True:  # only bit-1b may be too large, and then loses layers until it fits
+            plan = measure("-m", "kilnlm", "plan", name, "--json", *options(keys))
+            if plan["fits"]:
+                break
+            layers = keys.get("model.num_layers", BIT_1B_LAYERS)
+            print(f"{name} with {layers} layers: {plan['warnings'][0]}")
+            keys["model.num_layers"] = layers - 1
         run = train(keys, name)
         print(
             f"{name:<22}{run['parameters']:>14,}{keys['train.seq_len']:>8}{run['log'][-1]['tokens_per_second']:>10.0f}"
@@ -52,35 +59,37 @@ def steps(folder: Path) -> None:
         shutil.rmtree(folder / name)
 
 
-def activations(depth: int, coupled: bool) -> dict[str, Any]:
+def activations(depth: int, is_reversible: bool) -> dict[str, Any]:
     import torch
 
     sizes = {"arch": "bit", "d_model": 64, "dim_feedforward": 256, "chunk_size": 128, "num_layers": depth}
     step = stepper(
-        engine_for({"model": sizes | {"reversible": coupled}, "train.batch_size": 8, "optim.name": "adamw"})
+        engine_for(
+            {"model": sizes | {"reversible": is_reversible}, "train.batch_size": 8, "optim.name": "adamw"}
+        )
     )
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
-    held = most = 0
+    allocated = peak = 0
     changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     for event in sorted(changes, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        most = max(most, held)
-    return {"bytes": most}
+        allocated += event.nbytes()
+        peak = max(peak, allocated)
+    return {"bytes": peak}
 
 
 def reversible(folder: Path) -> None:
-    print("\nThe most that a step of 8 x 512 bits allocates, gradients included, at width 64")
-    for coupled in (True, False):
+    print("\nPeak memory of a step of 8 x 512 bits, gradients included, at width 64")
+    for is_reversible in (True, False):
         sizes = (
-            f"{depth} layers {in_child(activations, depth, coupled)['bytes'] / 1e6:.0f} MB"
+            f"{depth} layers {in_child(activations, depth, is_reversible)['bytes'] / 1e6:.0f} MB"
             for depth in (2, 8, 32)
         )
-        print(f"  {'reversible' if coupled else 'plain':<12}{', '.join(sizes)}")
+        print(f"  {'reversible' if is_reversible else 'plain':<12}{', '.join(sizes)}")
 
 
 def recall(folder: Path) -> None:
-    """A tree of two levels against its ablation. Attention reaches 6 back, and the scored rows are newly drawn."""
+    """A tree of two levels against its ablation. Attention reaches 6 back, and the scored sequences are newly drawn."""
     from matplotlib.figure import Figure
 
     task = "copy-paste:symbols=16,min_len=2,max_len=10,rows="
@@ -90,9 +99,10 @@ def recall(folder: Path) -> None:
         "sliding_window": 4,
         "hidden_size": 32,
         "head_dim": 16,
-    }
-    sizes |= {"intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "memory_size": 32}
-    sizes |= {
+        "intermediate_size": 64,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "memory_size": 32,
         "num_memory_read_heads": 2,
         "rope_theta": 10000,
         "attention_dropout": 0,
@@ -104,8 +114,6 @@ def recall(folder: Path) -> None:
         "model": sizes,
         "train.steps": 3000,
         "train.batch_size": 32,
-    }
-    keys |= {
         "train.seq_len": 20,
         "optim.lr": 3e-3,
         "eval.every": 3000,
@@ -133,41 +141,42 @@ def transformers_loss(name: str, path: str, length: int) -> dict[str, float]:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(name),
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     ids = torch.tensor([[*tokenizer.encode(Path(path).read_text("utf-8")), tokenizer.eos_token_id]])
     windows = [ids[:, start : start + length + 1] for start in range(0, ids.numel() - 1, length)]
     with torch.no_grad():
-        return {
-            "loss": sum(model(one, labels=one).loss.item() * (one.numel() - 1) for one in windows)
-            / (ids.numel() - 1)
-        }
+        nats = sum(model(window, labels=window).loss.item() * (window.numel() - 1) for window in windows)
+    return {"loss": nats / (ids.numel() - 1)}
 
 
 def pretrained(folder: Path) -> None:
-    name, text = "HuggingFaceTB/SmolLM2-135M", real_data("wikitext-2-valid.txt").read_text("utf-8")
-    (held_out := folder / "start.txt").write_text(text[:20_000], "utf-8")
-    (rest := folder / "rest.txt").write_text(text[-500_000:], "utf-8")
-    ours = measure("-m", "kilnlm", "eval", name, "--data", held_out, "--seq-len", 512, "--json")
-    theirs = in_child(transformers_loss, name, held_out, 512)
+    name = "HuggingFaceTB/SmolLM2-135M"
+    text = real_data("wikitext-2-valid.txt").read_text("utf-8")
+    validation = folder / "start.txt"
+    validation.write_text(text[:20_000], "utf-8")
+    rest = folder / "rest.txt"
+    rest.write_text(text[-500_000:], "utf-8")
+    ours = measure("-m", "kilnlm", "eval", name, "--data", validation, "--seq-len", 512, "--json")
+    theirs = in_child(transformers_loss, name, validation, 512)
     print(
         f"\n{name} on {ours['tokens']:,} tokens: loss {ours['loss']:.5f}; in transformers {theirs['loss']:.5f}"
     )
     keys = {
         "model.init_from": name,
         "data": rest,
-        "val": held_out,
+        "val": validation,
         "train.seq_len": 512,
         "train.batch_size": 1,
+        "train.steps": 6,
+        "log.every": 1,
+        "log.prompts": [],
+        "out": folder / "continued",
     }
-    log = train(keys | {"train.steps": 6, "log.every": 1, "log.prompts": [], "out": folder / "continued"})[
-        "log"
-    ]
+    log = train(keys)["log"]
     losses = ", ".join(f"{row['loss']:.2f}" for row in log)
     print(
-        f"  going on for 6 steps on other articles: losses {losses}; then {log[-1]['val_loss']:.5f} on those tokens"
+        f"  continued for 6 steps on other articles: losses {losses}; then {log[-1]['val_loss']:.5f} on those tokens"
     )
 
 

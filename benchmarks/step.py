@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import (
     SMALL,
@@ -25,149 +25,172 @@ from common import (
     train,
 )
 
-# The model, the sequence length, the batch, and the steps to time in each round.
-SHAPES = {
-    "small": (SMALL, 256, 16, 12),
-    "wide vocabulary": (shape(50304, 256, 704, 4, 4, 4), 512, 8, 2),
-    "125M": (shape(32000, 768, 2048, 12, 12, 4, tied=False), 1024, 2, 2),
+
+class Case(NamedTuple):
+    sizes: dict[str, Any]
+    seq_len: int
+    batch_size: int
+    steps_per_round: int
+
+
+CASES = {
+    "small": Case(SMALL, 256, 16, 12),
+    "wide vocabulary": Case(shape(50304, 256, 704, 4, 4, 4), 512, 8, 2),
+    "125M": Case(shape(32000, 768, 2048, 12, 12, 4, tied=False), 1024, 2, 2),
 }
 ROUNDS = 3
+LARGE_MATRIX = 2048
+GENERATED_TOKENS = 200
 
 
 def plain_loop(model: Any, logits_of: Callable[[Any], Any], name: str) -> dict[str, Any]:
     import torch
 
-    sizes, length, batch, steps = SHAPES[name]
-    optimiser, ids = (
-        torch.optim.AdamW(model.parameters(), 1e-4),
-        torch.randint(sizes["vocab_size"], (batch, length + 1)),
-    )
+    case = CASES[name]
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    ids = torch.randint(case.sizes["vocab_size"], (case.batch_size, case.seq_len + 1))
 
     def step() -> None:
         torch.nn.functional.cross_entropy(
             logits_of(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()
         ).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
 
-    return {"times": timed(step, steps)}
+    return {"times": timed(step, case.steps_per_round)}
 
 
 def transformers(name: str) -> dict[str, Any]:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    model = LlamaForCausalLM(LlamaConfig(**SHAPES[name][0]))
+    model = LlamaForCausalLM(LlamaConfig(**CASES[name].sizes))
     return plain_loop(model, lambda ids: model(ids, use_cache=False).logits, name)
 
 
 def litgpt(name: str) -> dict[str, Any]:
     from litgpt import GPT, Config
 
-    (vocabulary, width, inner, depth, heads, groups, tied), length = SHAPES[name][0].values(), SHAPES[name][1]
-    sizes = {
-        "n_embd": width,
-        "intermediate_size": inner,
-        "n_layer": depth,
-        "n_head": heads,
-        "n_query_groups": groups,
-    }
-    llama = {"rotary_percentage": 1.0, "parallel_residual": False, "bias": False}
-    classes = {"norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP"}
-    model = GPT(Config(block_size=length, padded_vocab_size=vocabulary, **sizes, **llama, **classes))
+    sizes = CASES[name].sizes
+    config = Config(
+        block_size=CASES[name].seq_len,
+        padded_vocab_size=sizes["vocab_size"],
+        n_embd=sizes["hidden_size"],
+        intermediate_size=sizes["intermediate_size"],
+        n_layer=sizes["num_hidden_layers"],
+        n_head=sizes["num_attention_heads"],
+        n_query_groups=sizes["num_key_value_heads"],
+        rotary_percentage=1.0,
+        parallel_residual=False,
+        bias=False,
+        norm_class_name="RMSNorm",
+        mlp_class_name="LLaMAMLP",
+    )
+    model = GPT(config)
     model.apply(model._init_weights)
-    if tied:
+    if sizes["tie_word_embeddings"]:
         model.lm_head.weight = model.transformer.wte.weight
     return plain_loop(model, model, name)
 
 
 def keys_of(name: str) -> dict[str, Any]:
-    sizes, length, batch, _ = SHAPES[name]
+    case = CASES[name]
     keys = {
-        "train.seq_len": length,
-        "train.batch_size": batch,
+        "train.seq_len": case.seq_len,
+        "train.batch_size": case.batch_size,
         "train.precision": "fp32",
         "optim.name": "adamw",
+        "model.initializer_range": 0.02,
     }
-    return keys | {f"model.{key}": value for key, value in sizes.items()} | {"model.initializer_range": 0.02}
+    return keys | {f"model.{key}": value for key, value in case.sizes.items()}
 
 
 def kilnlm(name: str) -> dict[str, Any]:
-    return {"times": timed(stepper(engine_for(keys_of(name))), SHAPES[name][3])}
+    return {"times": timed(stepper(engine_for(keys_of(name))), CASES[name].steps_per_round)}
 
 
 def peers(folder: Path) -> None:
-    contenders = [transformers, *([litgpt] if importlib.util.find_spec("litgpt") else []), kilnlm]
+    contenders = [transformers, litgpt, kilnlm]
+    if not importlib.util.find_spec("litgpt"):
+        contenders.remove(litgpt)
     print("\nAdamW, float32, the same shape and batch; each in its own process, in turn")
-    for name, (_, length, batch, _) in SHAPES.items():
-        rounds = [[in_child(contender, name) for contender in contenders] for _ in range(ROUNDS)]
-        figures = [
-            (
-                length * batch / median(took for run in runs for took in run["times"]),
-                max(run["peak"] for run in runs),
-            )
-            for runs in zip(*rounds, strict=True)
-        ]
-        for contender, (speed, peak) in zip(contenders, figures, strict=True):
+    for name, case in CASES.items():
+        rounds = [{contender: in_child(contender, name) for contender in contenders} for _ in range(ROUNDS)]
+        speeds, peaks = {}, {}
+        for contender in contenders:
+            runs = [results[contender] for results in rounds]
+            step_seconds = median(seconds for run in runs for seconds in run["times"])
+            speed = speeds[contender] = case.seq_len * case.batch_size / step_seconds
+            peak = peaks[contender] = max(run["peak"] for run in runs)
             print(
-                f"  {name:<16}{contender.__name__:<13}{speed:8,.0f} tokens/s {speed / figures[0][0]:5.2f}x"
-                f"{peak / 1e9:7.2f} GB {peak / figures[0][1]:5.2f}x"
+                f"  {name:<16}{contender.__name__:<13}{speed:8,.0f} tokens/s {speed / speeds[transformers]:5.2f}x"
+                f"{peak / 1e9:7.2f} GB {peak / peaks[transformers]:5.2f}x"
             )
 
 
 def operators(name: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """The fraction of a step that each kind of kernel takes, and the FLOP/s of its matmuls."""
     import torch
 
-    from kilnlm.kernels.cpu import functions
-    from kilnlm.kernels.cpu.products import product
-    from kilnlm.models import loss
+    from kilnlm.kernels import fused_loss
+    from kilnlm.kernels.cpu import autograd_functions
+    from kilnlm.kernels.cpu.matmul import matmul
 
-    spent, flops = Counter[str](), []
+    spent = Counter[str]()
+    flops = []
 
     def time_calls(owner: Any, attribute: str, label: Callable[..., str]) -> None:
-        plain = getattr(owner, attribute)
+        function = getattr(owner, attribute)
 
         def wrapper(*arguments: Any, **options: Any) -> Any:
-            began, result = time.perf_counter(), plain(*arguments, **options)
+            began = time.perf_counter()
+            result = function(*arguments, **options)
             spent[label(*arguments)] += time.perf_counter() - began
             return result
 
         setattr(owner, attribute, wrapper)
 
-    def counted(a: Any, b: Any, *_: Any) -> str:
+    def count_matmul(a: Any, b: Any, *_: Any) -> str:
         flops.append(2 * a.numel() * b.shape[-1])
-        return "products"
+        return "matmul"
 
-    time_calls(functions, "product", counted)
-    time_calls(loss, "product", counted)
-    time_calls(functions, "call", lambda kernel, *_: kernel.partition("_")[0])
-    time_calls(loss, "loss_and_gradient", lambda *_: "loss")
+    def kernel_family(kernel: str, *_: Any) -> str:
+        return kernel.removeprefix("rms_").partition("_")[0]
+
+    time_calls(autograd_functions, "matmul", count_matmul)
+    time_calls(fused_loss, "matmul", count_matmul)
+    time_calls(autograd_functions, "call_kernel", kernel_family)
+    time_calls(fused_loss, "call_kernel", lambda *_: "loss")
     engine = engine_for(keys_of(name) | keys)
-    time_calls(engine, "update", lambda *_: "optimiser")
-    step, matrix = stepper(engine), torch.randn(2048, 2048)
+    time_calls(engine, "optimizer_step", lambda *_: "optimiser")
+    step = stepper(engine)
     step()
     spent.clear()
     flops.clear()
-    total, large = 0.0, {product: [], torch.mm: []}
-    for _ in range(max(4, SHAPES[name][3])):
+
+    matrix = torch.randn(LARGE_MATRIX, LARGE_MATRIX)
+    large_times = {matmul: [], torch.mm: []}
+    total = 0.0
+    for _ in range(max(4, CASES[name].steps_per_round)):
         total += timed(step, 1, warm_up=0)[0]
-        for multiply, times in large.items():
+        for multiply, times in large_times.items():
             times += timed(partial(multiply, matrix, matrix), 1, warm_up=0)
+    large_rates = [2 * LARGE_MATRIX**3 / median(times) for times in large_times.values()]
     return {
-        "shares": [(part, seconds / total) for part, seconds in spent.most_common()],
-        "rates": [sum(flops) / spent["products"], *(2 * 2048**3 / median(times) for times in large.values())],
+        "fractions": {part: seconds / total for part, seconds in spent.most_common()},
+        "rates": [sum(flops) / spent["matmul"], *large_rates],
     }
 
 
 def profile(folder: Path) -> None:
     defaults = {"optim.name": "muon", "train.batch_size": 6, "model.initializer_range": None}
-    for name, keys in (("small", defaults), *((name, {}) for name in SHAPES)):
+    for name, keys in (("small", defaults), *((name, {}) for name in CASES)):
         found = in_child(operators, name, keys)
-        shares = [*found["shares"], ("the rest", 1 - sum(share for _, share in found["shares"]))]
+        fractions = found["fractions"] | {"the rest": 1 - sum(found["fractions"].values())}
         print(f"\n{name}{', Muon at batch 6' if keys else ''}")
-        print(f"  {', '.join(f'{part} {share:.0%}' for part, share in shares)}")
+        print(f"  {', '.join(f'{part} {fraction:.0%}' for part, fraction in fractions.items())}")
         rates = (rate / 1e9 for rate in found["rates"])
-        print("  GFLOP/s: the step's products {:.0f}; a large one {:.0f}, or by torch {:.0f}".format(*rates))
+        print("  GFLOP/s: the step's matmuls {:.0f}; a large one {:.0f}, or by torch {:.0f}".format(*rates))
 
 
 def beside_bare_steps(keys: dict[str, Any]) -> dict[str, float]:
@@ -175,32 +198,35 @@ def beside_bare_steps(keys: dict[str, Any]) -> dict[str, float]:
     from kilnlm import train as train_here
     from kilnlm.training.trainer import Trainer
 
-    bare_step, real_step = stepper(engine_for(keys_of("small"))), Trainer.step
+    bare_step = stepper(engine_for(keys_of("small")))
+    real_step = Trainer.train_step
     bare, real, began = [], [], []
     bare_step()
 
     def step(trainer: Trainer) -> Any:
         if trainer.state.step % 5 == 2:
-            real.extend(time.perf_counter() - since for since in began[-1:])
+            if began:
+                real.append(time.perf_counter() - began[-1])
             bare.append(sum(timed(bare_step, 5, warm_up=0)))
             began.append(time.perf_counter())
         return real_step(trainer)
 
-    Trainer.step = step
+    Trainer.train_step = step
     train_here(keys)
-    return {"share": fmean(bare) / fmean(real)}
+    return {"fraction": fmean(bare) / fmean(real)}
 
 
 def command(folder: Path) -> None:
     keys = keys_of("small") | random_ids(folder / "ids.bin", 4096, 10**6) | {"log.every": 1}
-    share = in_child(
-        beside_bare_steps, keys | {"train.steps": 123, "checkpoint.every": 10, "out": folder / "run"}
-    )["share"]
-    print(f"\nLogging each step and saving every 10th, a run keeps {share:.1%} of the bare step's speed")
+    saving = {"train.steps": 123, "checkpoint.every": 10, "out": folder / "run"}
+    fraction = in_child(beside_bare_steps, keys | saving)["fraction"]
+    print(f"\nLogging each step and saving every 10th, a run keeps {fraction:.1%} of the bare step's speed")
     delays = []
     for attempt in range(3):
-        importing, out = measure("-c", "import torch, os; os._exit(0)")["wall"], folder / f"start-{attempt}"
-        words, began = options(keys | {"train.steps": 100, "out": out}), time.perf_counter()
+        importing = measure("-c", "import torch, os; os._exit(0)")["wall"]
+        out = folder / f"start-{attempt}"
+        words = options(keys | {"train.steps": 100, "out": out})
+        began = time.perf_counter()
         with subprocess.Popen(
             [sys.executable, "-m", "kilnlm", "train", *words], stderr=subprocess.DEVNULL
         ) as run:
@@ -217,17 +243,24 @@ def generating(folder: str) -> dict[str, float]:
 
     from kilnlm import load
     from kilnlm.inference.generation import Sampling, continue_ids
+    from kilnlm.kernels.interface import apply_kernels
 
-    ours, theirs, prompt = load(folder), AutoModelForCausalLM.from_pretrained(folder), list(range(16))
-    ways = {
-        "transformers": lambda: theirs.generate(torch.tensor([prompt]), max_new_tokens=200, do_sample=False)[
-            0, 16:
-        ].tolist(),
-        "kilnlm": lambda: list(continue_ids(ours, prompt, 200, Sampling(0), vocab_size=4096, context=256)),
-    }
+    ours = load(folder)
+    apply_kernels(ours)  # as `kilnlm generate` does
+    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    prompt = list(range(16))
+
+    def by_transformers() -> list[int]:
+        ids = theirs.generate(torch.tensor([prompt]), max_new_tokens=GENERATED_TOKENS, do_sample=False)
+        return ids[0, len(prompt) :].tolist()
+
+    def by_kilnlm() -> list[int]:
+        return list(continue_ids(ours, prompt, GENERATED_TOKENS, Sampling(0), vocab_size=4096, context=256))
+
+    ways = {"transformers": by_transformers, "kilnlm": by_kilnlm}
     assert ways["kilnlm"]() == ways["transformers"]()
     rounds = [{name: timed(way, 1, warm_up=0)[0] for name, way in ways.items()} for _ in range(5)]
-    return {name: 200 / median(times[name] for times in rounds) for name in ways}
+    return {name: GENERATED_TOKENS / median(times[name] for times in rounds) for name in ways}
 
 
 def generation(folder: Path) -> None:

@@ -11,15 +11,16 @@ from kilnlm import LanguageModel, Output
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, kernel: int) -> None:
+    def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.mix = nn.Conv1d(width, width, kernel, groups=width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(2 * width, width)
+        self.mix = nn.Conv1d(width, width, kernel_size, groups=width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(2 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        past = F.pad(self.norm(x).mT, (self.mix.kernel_size[0] - 1, 0))  # on the left only, so it is causal
-        return x + self.down(F.glu(self.up(self.mix(past).mT)))
+        padded = F.pad(self.norm(x).mT, (self.mix.kernel_size[0] - 1, 0))  # on the left only, so it is causal
+        return x + self.down(F.glu(self.up(self.mix(padded).mT)))
 
 
 class ConvLM(LanguageModel):
@@ -28,9 +29,10 @@ class ConvLM(LanguageModel):
     def __init__(self, vocab_size: int, width: int = 128, depth: int = 4, kernel: int = 4) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, width)
-        # The largest ModuleList is taken for the blocks, which are sharded, compiled and recomputed.
+        # The largest ModuleList is taken for the blocks, which are sharded, compiled and checkpointed.
         self.layers = nn.ModuleList(Block(width, kernel) for _ in range(depth))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab_size)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocab_size)
 
     def forward(self, input_ids: Tensor, *, targets: Tensor | None = None, **unused: object) -> Output:
         x = self.embedding(input_ids)

@@ -15,6 +15,12 @@ from kilnlm.cli.main import run
 ROOT = Path(__file__).parents[1]
 
 
+def data_files(package):
+    """All but Python code: the C kernels, the recipes, the report's template."""
+    files = (file for file in package.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+    return {file.relative_to(package) for file in files if file.suffix != ".py"}
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_runs_the_main_job_outside_the_checkout(route, tiny, tmp_path):
     def succeed(*words, **more):
@@ -46,8 +52,9 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(route, tiny, t
     assert succeed(sys.executable, "-c", "import kilnlm; print(kilnlm.__file__)", env=env).startswith(
         str(site)
     )
-    shipped = {file.name for file in (site / "kilnlm/kernels/cpu").glob("*.[ch]")}
-    assert shipped == {"attention.c", "decode.c", "products.c", "rows.c", "vectors.h"}
+    shipped = data_files(site / "kilnlm")
+    assert shipped == data_files(ROOT / "src/kilnlm")
+    assert {".c", ".h", ".yaml", ".typed"} <= {file.suffix for file in shipped}
     assert "nanomind" in succeed(site / "bin/kilnlm", "recipes", env=env)
     succeed(site / "bin/kilnlm", "train", *options(tiny), env=env)
     assert succeed(site / "bin/kilnlm", "generate", tiny["out"], "--prompt", "the", env=env).startswith("the")

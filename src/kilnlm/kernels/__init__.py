@@ -1,1 +1,1 @@
-"""Fast paths, applied to a plain model from outside."""
+"""Fast paths for CPU and GPU, applied to a plain model from outside."""

@@ -1,164 +1,116 @@
-"""Causal attention with rotary positions: over whole rows, within documents, or from a cache."""
+"""Causal scaled dot-product attention: full, within documents, or local.
 
-import math
-from typing import NamedTuple
+Queries, keys, values and results are all [batch, seq_len, heads, head_dim]. Keys and values may have fewer heads
+(grouped-query attention) and more positions (a KV cache). The queries stand at the last positions of the keys.
+"""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from kilnlm.config.shapes import RopeScaling
-from kilnlm.kernels.cpu import functions
-from kilnlm.kernels.cpu.library import serves
 from kilnlm.models.protocol import Documents
+from kilnlm.models.rope import Rotary as Rotary
+from kilnlm.runtime.arithmetic import round_up
 
 
-class Angles(NamedTuple):
-    """Each is [rows or 1, length, 1, head size / 2], in float32."""
-
-    cos: Tensor
-    sin: Tensor
-
-
-class Rotary:
-    """RoPE angles. Not a module, so that no cast, load or sharding can touch its float32 frequencies."""
-
-    def __init__(self, dim: int, theta: float, scaling: RopeScaling | None = None) -> None:
-        self.dim, self.theta, self.scaling = dim, theta, scaling
-        self._frequencies: dict[torch.device, Tensor] = {}
-
-    def frequencies(self) -> Tensor:
-        frequencies = 1 / self.theta ** (torch.arange(0, self.dim, 2, dtype=torch.float32) / self.dim)
-        if (scaling := self.scaling) is None:
-            return frequencies
-        # Llama 3: slow rotations are slowed further, fast ones kept, and those between blended.
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-        return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
-
-    def __call__(self, input_ids: Tensor, documents: Documents | None, seen: int) -> Angles:
-        device = input_ids.device
-        if device not in self._frequencies:
-            self._frequencies[device] = self.frequencies().to(device)
-        if documents is None:
-            positions = torch.arange(seen, seen + input_ids.shape[1], device=device)[None]
-        else:
-            positions = documents.positions
-        angles = positions[:, :, None, None] * self._frequencies[device]
-        return Angles(angles.cos(), angles.sin())
-
-
-def rotate(x: Tensor, angles: Angles) -> Tensor:
-    """Turn `x` [rows, length, heads, size], pairing component i with i + size / 2 as transformers does."""
-    a, b = x.chunk(2, -1)
-    return torch.cat([a * angles.cos - b * angles.sin, b * angles.cos + a * angles.sin], -1).to(x.dtype)
-
-
-class KVCache:
-    """One layer's past keys and values, in a buffer that is renewed at twice the size when it is full."""
-
-    def __init__(self, window: int | None = None) -> None:
-        self.seen = self._held = 0
-        self._window = window
-        self._buffer: Tensor | None = None
-
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Add [rows, new, heads, size] of each, and return all so far, or at least a window of them."""
-        keys, values = self.make_room(k, *k.shape)
-        keys[:, -k.shape[1] :], values[:, -k.shape[1] :] = k, v
-        return keys, values
-
-    def make_room(self, like: Tensor, rows: int, new: int, *head_shape: int) -> tuple[Tensor, Tensor]:
-        """The keys and the values, ending in `new` positions for the caller to fill."""
-        start = self._held
-        if self._buffer is None or start + new > self._buffer.shape[2]:
-            start = min(start, self._window or start)
-            renewed = like.new_empty(2, rows, 2 * (start + new), *head_shape)
-            if self._buffer is not None:
-                renewed[:, :, :start] = self._buffer[:, :, self._held - start : self._held]
-            self._buffer = renewed
-        self.seen, self._held = self.seen + new, start + new
-        return self._buffer[0, :, : self._held], self._buffer[1, :, : self._held]
-
-
-def _within_documents_on_gpu(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    # torch 2.11 has no grouped heads here. The row length bounds every document's, and costs no host sync.
-    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    flat = [x.flatten(0, 1) for x in (q, k, v)]
-    out = varlen_attn(
-        flat[0], flat[1], flat[2], offsets, offsets, q.shape[1], q.shape[1], window_size=(-1, 0)
+def supports_flash_attention(q: Tensor) -> bool:
+    """What torch's FlashAttention kernel asks for: half precision, an aligned head_dim, and Ampere or newer."""
+    head_dim = q.shape[-1]
+    return (
+        q.is_cuda
+        and q.dtype in (torch.bfloat16, torch.float16)
+        and head_dim % 8 == 0
+        and head_dim <= 256
+        and torch.cuda.get_device_properties(q.device).major >= 8
     )
-    assert isinstance(out, Tensor)
-    return out.view(q.shape)
 
 
-def _has_flash(q: Tensor) -> bool:
-    half = q.dtype in (torch.bfloat16, torch.float16) and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
-    return q.is_cuda and half and torch.cuda.get_device_properties(q.device).major >= 8
+def repeat_kv(x: Tensor, heads: int) -> Tensor:
+    """Give each of the query heads its own copy of its key or value head."""
+    return x.repeat_interleave(heads // x.shape[2], 2)
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, documents: Documents | None = None, dropout: float = 0.0
-) -> Tensor:
-    """All are [rows, length, heads, size]. The queries stand at the last positions of the keys."""
-    queries, keys = q.shape[1], k.shape[1]
-    if documents is not None and _has_flash(q) and not dropout:
-        return _within_documents_on_gpu(q, k, v, documents.offsets)
-    mask = None
-    if documents is not None or 1 < queries < keys:
-        positions = torch.arange(keys, device=q.device)
-        mask = positions <= positions[keys - queries :, None]
+class CausalAttention(nn.Module):
+    """Each query sees itself and every earlier position of its document."""
+
+    def __init__(self, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+        _, q_len, heads, _ = q.shape
+        kv_len = k.shape[1]
+        mask = None
+        # `is_causal` aligns the queries with the first keys, which is wrong after a KV cache.
+        if documents is not None or 1 < q_len < kv_len:
+            positions = torch.arange(kv_len, device=q.device)
+            mask = positions <= positions[kv_len - q_len :, None]
+            if documents is not None:
+                mask = mask & (positions >= documents.first[:, None, :, None])
+        if q.is_cuda and (mask is not None or not supports_flash_attention(q)):
+            # Outside FlashAttention, grouped heads would take the slow kernel.
+            k = repeat_kv(k, heads)
+            v = repeat_kv(v, heads)
+        attended = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=mask,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=mask is None and q_len > 1,
+            enable_gqa=k.shape[2] != heads,
+        )
+        return attended.transpose(1, 2)
+
+
+class SlidingWindowAttention(nn.Module):
+    """Each query sees the last `window` positions of its document, itself included."""
+
+    def __init__(self, window: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.window = window
+        self.dropout = dropout
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+        look_back = self.window - 1
+        first_key = torch.arange(q.shape[1], device=q.device)[None] - look_back
         if documents is not None:
-            mask = mask & (positions >= documents.first[:, None, :, None])
-    if q.is_cuda and (mask is not None or not _has_flash(q)):  # else grouped heads take the slow kernel
-        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    causal, grouped = mask is None and queries > 1, q.shape[1] != k.shape[1]
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=grouped)
-    return mixed.transpose(1, 2)
+            first_key = first_key.maximum(documents.first)
+        dropout = self.dropout if self.training else 0.0
+        return local_attention(q, k, v, first_key, self.window, look_back, dropout)
 
 
-def attend_nearby(
-    q: Tensor, k: Tensor, v: Tensor, first: Tensor, block: int, back: int, dropout: float
+def local_attention(
+    q: Tensor, k: Tensor, v: Tensor, first_key: Tensor, block_size: int, look_back: int, dropout: float
 ) -> Tensor:
-    """Causal attention at a cost that is linear in the length. Shapes are those of `attend`.
+    """Blockwise causal attention, whose cost is linear in the sequence length.
 
-    Each run of `block` queries meets only its own keys and the `back` before them. `first` [rows or 1, queries]
-    is the first key that a query sees, counted from the first query; cached keys have negative places.
+    Each block of `block_size` queries meets only its own keys and the `look_back` before them.
+    `first_key` [batch or 1, q_len] is the position of the first key that each query sees. Positions count from the
+    first query, so those in a KV cache are negative.
     """
-    rows, length, heads, _ = q.shape
-    block, past = min(block, length), min(k.shape[1] - length, back)
-    if length == block:
-        back = past
-    filler, span = -length % block, back + block
+    batch, q_len, heads, head_dim = q.shape
+    block_size = min(block_size, q_len)
+    cached = min(k.shape[1] - q_len, look_back)
+    if q_len == block_size:  # a single block needs no padding before its keys
+        look_back = cached
+    padded_len = round_up(q_len, block_size)
+    padding = padded_len - q_len
 
-    def around(x: Tensor) -> Tensor:
-        x = x[:, x.shape[1] - length - past :].repeat_interleave(heads // x.shape[2], 2)
-        return F.pad(x, (0, 0, 0, 0, back - past, filler)).unfold(1, span, block).flatten(0, 1).mT
+    def split_into_blocks(x: Tensor) -> Tensor:
+        """Keys or values as [batch x blocks, heads, look_back + block_size, head_dim]."""
+        x = repeat_kv(x[:, x.shape[1] - q_len - cached :], heads)
+        x = F.pad(x, (0, 0, 0, 0, look_back - cached, padding))
+        return x.unfold(1, look_back + block_size, block_size).flatten(0, 1).mT.contiguous()
 
-    places = torch.arange(length + filler, device=q.device).view(-1, block, 1)
-    key_places = places[:, :1] + torch.arange(-back, block, device=q.device)
-    first = F.pad(first.clamp(min=-past), (0, filler)).view(len(first), -1, block, 1)
-    mask = ((key_places >= first) & (key_places <= places)).expand(rows, -1, -1, -1).flatten(0, 1)
-    q = F.pad(q, (0, 0, 0, 0, 0, filler)).view(-1, block, *q.shape[2:]).transpose(1, 2)
-    mixed = F.scaled_dot_product_attention(
-        q, around(k).contiguous(), around(v).contiguous(), mask[:, None], dropout
+    query_positions = torch.arange(padded_len, device=q.device).view(-1, block_size, 1)
+    key_positions = query_positions[:, :1] + torch.arange(-look_back, block_size, device=q.device)
+    first_key = F.pad(first_key.clamp(min=-cached), (0, padding)).view(len(first_key), -1, block_size, 1)
+    mask = (key_positions >= first_key) & (key_positions <= query_positions)
+    mask = mask.expand(batch, -1, -1, -1).flatten(0, 1)
+
+    q = F.pad(q, (0, 0, 0, 0, 0, padding)).view(-1, block_size, heads, head_dim).transpose(1, 2)
+    attended = F.scaled_dot_product_attention(
+        q, split_into_blocks(k), split_into_blocks(v), mask[:, None], dropout
     )
-    return mixed.transpose(1, 2).reshape(rows, length + filler, heads, -1)[:, :length]
-
-
-def rotary_attention(
-    qkv: Tensor, heads: int, angles: Angles, documents: Documents | None, past: KVCache | None
-) -> Tensor:
-    """From `qkv` [rows, length, query heads + 2 x key heads, size] to [rows, length, query heads, size]."""
-    if past is None and serves(qkv):
-        first = None if documents is None else documents.first
-        return functions.RotaryAttention.apply(qkv, *angles, first, heads)
-    kv_heads = (qkv.shape[2] - heads) // 2
-    qk, v = qkv.split([heads + kv_heads, kv_heads], 2)
-    q, k = rotate(qk, angles).split([heads, kv_heads], 2)
-    if past is not None:
-        k, v = past.extend(k, v)
-    return attend(q, k, v, documents)
+    return attended.transpose(1, 2).reshape(batch, padded_len, heads, -1)[:, :q_len]

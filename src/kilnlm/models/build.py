@@ -12,46 +12,50 @@ from torch import Tensor, nn
 
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.protocol import count_parameters as count_parameters
+from kilnlm.models.registry import architecture
 
 Placer = Callable[[nn.Module], object]
-
-# Each of these modules has `build(config)` and `from_saved(...)`, and is imported only when it is used.
-_MODULES = {"llama": "llama", "qwen3": "llama", "pmnet": "pmnet", "bit": "bit", "hf": "hf", "own": "custom"}
+"""Moves a block, or at last the whole model, to its device, and may shard it."""
 
 
-def _module(arch: str) -> ModuleType:
-    return importlib.import_module(f"kilnlm.models.{_MODULES.get(arch, 'custom')}")
+def _import_architecture(arch: str) -> ModuleType:
+    return importlib.import_module(f"kilnlm.models.{architecture(arch).module}")
 
 
 def build_on_meta(config: ModelConfig) -> LanguageModel:
-    """The model of a resolved config, with no storage."""
-    module = _module(config.arch)
+    """The model of a resolved config, on the meta device: shapes with no storage."""
+    module = _import_architecture(config.arch)
     try:
         with torch.device("meta"):
             return module.build(config)
-    except (NotImplementedError, RuntimeError):  # another's constructor may compute with its tensors
+    except (NotImplementedError, RuntimeError):  # a third party's constructor may compute with its tensors
         return module.build(config)
 
 
 def build_model(config: ModelConfig, seed: int | None, place: Placer = lambda unit: None) -> LanguageModel:
-    """With storage. With no seed, the values are left for a load to fill."""
+    """The model with storage. With no seed, the weights are left for a load to fill."""
     model = build_on_meta(config)
+    has_initialise = type(model).initialise is not LanguageModel.initialise
+    has_buffers = next(model.buffers(), None) is not None
     with torch.random.fork_rng(devices=[]):
-        if type(model).initialise is LanguageModel.initialise or next(model.buffers(), None) is not None:
-            torch.default_generator.manual_seed(seed or 0)
-            model = _module(config.arch).build(config)
+        if has_buffers or not has_initialise:  # only its constructor knows those values
+            torch.default_generator.manual_seed(0 if seed is None else seed)
+            model = _import_architecture(config.arch).build(config)
         _materialise(model, seed, place)
     return model.train()
 
 
 def config_from_saved(saved: dict[str, Any], folder: Path, trusted: bool) -> ModelConfig:
-    """Our own model where it computes just what `saved` describes, and transformers' where it does not."""
-    kind = str(saved.get("model_type")).lower().removeprefix("kilnlm_")
-    if kind == "own":
-        return _module(kind).from_saved(saved, folder, trusted)
-    if kind in _MODULES and kind != "hf" and (config := _module(kind).from_saved(saved)):
-        return config
-    return _module("hf").from_saved(saved, folder, trusted)
+    """A built-in model where it computes exactly what `saved` describes, and transformers' where it does not."""
+    arch = str(saved.get("model_type")).lower().removeprefix("kilnlm_")
+    if arch == "own":
+        return _import_architecture(arch).from_saved(saved, folder, trusted)
+    if architecture(arch).built_in:
+        config = _import_architecture(arch).from_saved(saved)
+        if config is not None:
+            return config
+    return _import_architecture("hf").from_saved(saved, folder, trusted)
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -62,10 +66,6 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(unique.values())
 
 
-def count_parameters(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
-
-
 def _materialise(model: LanguageModel, seed: int | None, place: Placer) -> None:
     """Give the parameters storage, a block at a time, handing each to `place` before the next is made.
 
@@ -74,15 +74,24 @@ def _materialise(model: LanguageModel, seed: int | None, place: Placer) -> None:
     """
     names = {module: name for name, module in model.named_modules()}
     for unit in (*model.blocks(), model):
-        filling = []
-        for module in unit.modules():
-            empty = [parameter for parameter in module.parameters(recurse=False) if parameter.is_meta]
-            for parameter in empty:
-                stored = nn.Parameter(torch.empty(parameter.shape), parameter.requires_grad)
-                torch.utils.swap_tensors(parameter, stored)  # in place, so that tied weights stay tied
-            filling += [module] if empty and seed is not None else []
-        for module in filling:
-            torch.default_generator.manual_seed(zlib.crc32(f"{seed} {names[module]}".encode()))
-            with torch.no_grad():
-                model.initialise(names[module], module)
+        allocated = _allocate_parameters(unit)
+        if seed is not None:
+            for module in allocated:
+                torch.default_generator.manual_seed(zlib.crc32(f"{seed} {names[module]}".encode()))
+                with torch.no_grad():
+                    model.initialise(names[module], module)
         place(unit)
+
+
+def _allocate_parameters(unit: nn.Module) -> list[nn.Module]:
+    """Give storage to the parameters on the meta device, and return the modules that hold them."""
+    allocated = []
+    for module in unit.modules():
+        on_meta = [parameter for parameter in module.parameters(recurse=False) if parameter.is_meta]
+        for parameter in on_meta:
+            # Swapped in place, so that tied weights stay tied. `to_empty` would untie them.
+            stored = nn.Parameter(torch.empty(parameter.shape), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, stored)
+        if on_meta:
+            allocated.append(module)
+    return allocated

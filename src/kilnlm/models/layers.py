@@ -1,60 +1,88 @@
-"""Layers that architectures share. Each takes the CPU kernel where one serves, and plain torch elsewhere."""
-
-from collections.abc import Sequence
+"""The layers that Llama, Qwen3 and PMNet share, under the names that transformers gives them."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kilnlm.kernels.cpu import functions
-from kilnlm.kernels.cpu.library import serves
-from kilnlm.kernels.cpu.products import suits
+from kilnlm.config.shapes import DecoderShape
+from kilnlm.models.kv_cache import KVCache
+from kilnlm.models.protocol import Documents
+from kilnlm.models.rope import RopeAngles, apply_rope
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if suits(x.numel() // x.shape[-1], x.numel() * len(weight), x, weight, bias):
-        return functions.Linear.apply(x, weight, bias)
-    return F.linear(x, weight, bias)
+class DecoderSizes(DecoderShape):
+    """A `DecoderShape` in which every size is known."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
 
 
-class Linear(nn.Linear):
-    def reset_parameters(self) -> None:
-        """Left to the model's `initialise`."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
-class Embedding(nn.Embedding):
-    def reset_parameters(self) -> None:
-        """Left to the model's `initialise`."""
+def empty_embedding(vocab_size: int, hidden_size: int, padding_idx: int | None = None) -> nn.Embedding:
+    """Skips `nn.Embedding`'s own initialisation, which on the meta device imports torch's compiler (over 1 s)."""
+    weight = torch.empty(vocab_size, hidden_size)
+    return nn.Embedding.from_pretrained(weight, freeze=False, padding_idx=padding_idx)
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    """Zhang and Sennrich, arXiv 1910.07467. Computed in float32, whatever the input's precision."""
+
+    def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
+        self.weight = nn.Parameter(torch.ones(size))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if serves(x, self.weight):
-            return functions.Norm.apply(x.flatten(0, -2).contiguous(), self.weight, self.eps).view(x.shape)
         return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
 
 
-def normed_linear(x: Tensor, norm: RMSNorm, weights: Sequence[Tensor]) -> Tensor:
-    """Normalise `x` [tokens, width], then apply several projections as one product."""
-    if len(x) < 32:  # when decoding, joining the weights would cost more than using them
-        normed = norm(x)
-        return torch.cat([F.linear(normed, weight) for weight in weights], 1)
-    if serves(x, norm.weight):
-        return functions.NormedLinear.apply(x.contiguous(), norm.weight, norm.eps, *weights)
-    return F.linear(norm(x), torch.cat(list(weights)))
+class Attention(nn.Module):
+    """Grouped-query self-attention with RoPE. `inner_attention` decides which keys each query sees."""
+
+    def __init__(
+        self, sizes: DecoderSizes, inner_attention: nn.Module, *, qk_norm: bool, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.num_heads = sizes.num_attention_heads
+        self.num_kv_heads = sizes.num_key_value_heads
+        self.head_dim = sizes.head_dim
+        self.q_proj = nn.Linear(sizes.hidden_size, self.num_heads * self.head_dim, bias)
+        self.k_proj = nn.Linear(sizes.hidden_size, self.num_kv_heads * self.head_dim, bias)
+        self.v_proj = nn.Linear(sizes.hidden_size, self.num_kv_heads * self.head_dim, bias)
+        self.o_proj = nn.Linear(self.num_heads * self.head_dim, sizes.hidden_size, bias)
+        self.q_norm = RMSNorm(self.head_dim, sizes.rms_norm_eps) if qk_norm else None
+        self.k_norm = RMSNorm(self.head_dim, sizes.rms_norm_eps) if qk_norm else None
+        self.inner_attention = inner_attention
+
+    def forward(
+        self, x: Tensor, angles: RopeAngles, documents: Documents | None, cache: KVCache | None
+    ) -> Tensor:
+        q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))  # [batch, seq_len, heads, head_dim]
+        k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))
+        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        if self.q_norm is not None and self.k_norm is not None:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        q = apply_rope(q, angles)
+        k = apply_rope(k, angles)
+        if cache is not None:
+            k, v = cache.append(k, v)
+        attended = self.inner_attention(q, k, v, documents)
+        return self.o_proj(attended.flatten(2))
 
 
-def add_gated_linear(residual: Tensor, both: Tensor, weight: Tensor) -> Tensor:
-    """`residual` plus the projection of SwiGLU, where a row of `both` is the gate and then the value."""
-    if serves(residual, both, weight):
-        return functions.GatedLinear.apply(residual, both, weight)
-    gate, value = both.chunk(2, -1)
-    return residual + F.linear(F.silu(gate) * value, weight)
+class MLP(nn.Module):
+    """The SwiGLU feed-forward network (Shazeer, arXiv 2002.05202)."""
+
+    def __init__(self, sizes: DecoderSizes) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(sizes.hidden_size, sizes.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(sizes.hidden_size, sizes.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(sizes.intermediate_size, sizes.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -13,44 +13,53 @@ from torch import Tensor, nn
 from kilnlm.data.sampling.batch import Batch
 
 Role = Literal["matrix", "embedding", "head", "other"]
-"""`matrix`: a hidden matrix, for Muon. `other`: gains, biases and the like, which are never decayed."""
+"""`matrix`: a hidden matrix, for Muon. `other`: norm weights, biases and the like, which get no weight decay."""
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 """The keys of a `config.json` that name a token."""
 
+# The usual count for a forward and a backward pass (PaLM: Chowdhery et al., arXiv 2204.02311, appendix B).
+FLOPS_PER_PARAMETER = 6.0
+ATTENTION_FLOPS = 12.0
+"""For each component of a query, and each key that it is scored against."""
+
+_DEFAULT_WIDTH = 128  # of a model with no `nn.Embedding`
+_ACTIVATIONS_PER_WIDTH = 34.0  # a rough figure for a transformer layer (Korthikanti et al., arXiv 2205.05198)
+
 
 class Documents(NamedTuple):
-    """Where documents begin within the rows of a batch."""
+    """Where documents begin within the packed sequences of a batch."""
 
     first: Tensor
-    """[rows, length], int32: the index at which each token's document begins."""
+    """[batch, seq_len], int32: the index at which each token's document begins."""
     offsets: Tensor
-    """[documents + 1], int32: the same boundaries in the flattened batch."""
+    """[documents + 1], int32: the same boundaries in the flattened batch (FlashAttention's `cu_seqlens`)."""
 
     @property
     def positions(self) -> Tensor:
+        """[batch, seq_len]: position ids that start again at 0 in each document."""
         return torch.arange(self.first.shape[1], device=self.first.device) - self.first
 
 
 class Output(NamedTuple):
     logits: Tensor | None = None
-    """[rows, length, vocabulary], when no targets were given."""
+    """[batch, seq_len, vocab_size], when no targets were given."""
     loss: Tensor | None = None
     """The sum over the counted targets, when targets were given."""
     metrics: Mapping[str, Tensor] = MappingProxyType({})
-    """Scalars to log: means over the rows that are not empty."""
+    """Scalars to log: means over the sequences that are not empty."""
 
 
 class LanguageModel(nn.Module):
-    """A causal language model. Sharding, compilation and recomputation are applied to it from outside."""
+    """A causal language model. Sharding, compilation and activation checkpointing are applied from outside."""
 
     vocab_size: int
     max_length: int | None = None
     """The longest input that the architecture can take, if it has such a limit."""
     reach: int | None = None
-    """How far back attention alone can carry anything, if that is limited."""
+    """The receptive field: how far back attention alone can carry anything, if that is limited."""
     recomputes: bool = False
-    """It computes its activations again by itself, so `train.recompute` has nothing to add."""
+    """It recomputes its own activations, so activation checkpointing (`train.recompute`) has nothing to add."""
 
     _built_from: dict[str, Any]
     _code_files: list[Path] = []  # noqa: RUF012  # replaced, never changed
@@ -66,7 +75,7 @@ class LanguageModel(nn.Module):
     ) -> Output:
         """Logits, or with `targets` (shifted already; -100 is not counted) the summed loss.
 
-        Rows are padded on the right of `lengths`. With a `cache`, the ids continue those it has seen.
+        Sequences are right-padded from `lengths` on. With a `cache`, the ids continue those it has seen.
         """
         raise NotImplementedError
 
@@ -80,35 +89,40 @@ class LanguageModel(nn.Module):
 
     @property
     def width(self) -> int:
-        """What the default learning rates, context and precision follow."""
-        tables = (module for module in self.modules() if isinstance(module, nn.Embedding))
-        return next((table.embedding_dim for table in tables), 128)
+        """The hidden size, which the default learning rates, sequence length and precision follow."""
+        for module in self.modules():
+            if isinstance(module, nn.Embedding):
+                return module.embedding_dim
+        return _DEFAULT_WIDTH
 
     def blocks(self) -> list[nn.Module]:
-        """The repeated units, each of which is sharded, compiled and recomputed as a whole."""
-        lists = (module for module in self.modules() if isinstance(module, nn.ModuleList))
-        return list(max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=[]))
+        """The repeated units, each of which is sharded, compiled and checkpointed as a whole."""
+        module_lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
+        if not module_lists:
+            return []
+        largest = max(module_lists, key=count_parameters)
+        return list(largest)
 
     def compiled_methods(self) -> list[tuple[nn.Module, str]]:
         """What `train.compile` compiles."""
         return [(block, "forward") for block in self.blocks()]
 
     def may_idle(self, parameter: str) -> bool:
-        """Whether a batch may leave this parameter without a gradient, as with an expert."""
+        """Whether a batch may leave this parameter without a gradient, as with an expert of an MoE."""
         return False
 
     def roles(self) -> dict[str, Role]:
         """The role of each parameter. A tied head is listed once, as the embedding."""
-        hidden = {id(parameter) for block in self.blocks() for parameter in block.parameters()}
-        tables = {id(module.weight) for module in self.modules() if isinstance(module, nn.Embedding)}
+        in_blocks = {id(parameter) for block in self.blocks() for parameter in block.parameters()}
+        embeddings = {id(module.weight) for module in self.modules() if isinstance(module, nn.Embedding)}
 
         def role(parameter: Tensor) -> Role:
-            if id(parameter) in tables:
+            if id(parameter) in embeddings:
                 return "embedding"
             if parameter.ndim < 2:
                 return "other"
-            if id(parameter) in hidden:
-                return "matrix" if parameter.ndim == 2 else "head"
+            if id(parameter) in in_blocks and parameter.ndim == 2:
+                return "matrix"
             return "head"
 
         return {name: role(parameter) for name, parameter in self.named_parameters()}
@@ -116,30 +130,34 @@ class LanguageModel(nn.Module):
     def initialise(self, name: str, module: nn.Module) -> None:
         """Fill the parameters that `module` holds itself.
 
-        A model that has this is built without storage and filled a block at a time. Any other is built whole.
+        A model that has this is built on the meta device and filled a block at a time. Any other is built whole.
         """
         raise NotImplementedError
 
     def new_cache(self) -> Any:
-        """A cache for generation. With None, each new token runs the whole text again."""
+        """A KV cache, or its like, for generation. With None, each new token runs the whole text again."""
         return None
 
     def flops_per_token(self, length: int) -> float:
         """Of a forward and a backward pass."""
-        return 6.0 * sum(parameter.numel() for parameter in self.parameters())
+        return FLOPS_PER_PARAMETER * count_parameters(self)
 
     def activations_per_token(self, length: int, lean: bool) -> tuple[float, float]:
-        """About how many numbers a token leaves for the backward pass: in each block, and in the head.
+        """About how many activations per token are stored for the backward pass: in each block, and in the head.
 
-        `lean` is true under the CPU kernels or compilation, which keep less.
+        `lean` is true under the CPU kernels or compilation, which store fewer.
         """
-        return 34.0 * self.width, 3.0 * self.vocab_size
+        return _ACTIVATIONS_PER_WIDTH * self.width, 3.0 * self.vocab_size
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def model_arguments(batch: Batch, device: torch.device) -> dict[str, Any]:
     """A batch as the arguments of `forward`. Nothing here waits for the device."""
 
-    def move(array: NDArray[Any]) -> Tensor:
+    def to_device(array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         if device.type == "cuda":
             return tensor.pin_memory().to(device, non_blocking=True)
@@ -147,13 +165,14 @@ def model_arguments(batch: Batch, device: torch.device) -> dict[str, Any]:
 
     documents = None
     if batch.documents is not None:
-        begins = np.diff(batch.documents, axis=1, prepend=-1) != 0
-        first = np.maximum.accumulate(begins * np.arange(begins.shape[1]), axis=1)
-        offsets = np.append(np.flatnonzero(begins), begins.size)
-        documents = Documents(move(first.astype(np.int32)), move(offsets.astype(np.int32)))
+        is_start = np.diff(batch.documents, axis=1, prepend=-1) != 0
+        start_indices = np.where(is_start, np.arange(is_start.shape[1]), 0)
+        first = np.maximum.accumulate(start_indices, axis=1)
+        offsets = np.append(np.flatnonzero(is_start), is_start.size)
+        documents = Documents(to_device(first.astype(np.int32)), to_device(offsets.astype(np.int32)))
     return {
-        "input_ids": move(batch.inputs),
-        "targets": move(batch.targets),
-        "lengths": move(batch.lengths),
+        "input_ids": to_device(batch.inputs),
+        "targets": to_device(batch.targets),
+        "lengths": to_device(batch.lengths),
         "documents": documents,
     }

@@ -16,13 +16,13 @@ class Architecture:
 _ARCHITECTURES = {
     "llama": Architecture("llama", built_in=True, is_llama=True),
     "qwen3": Architecture("llama", built_in=True, is_llama=True),
-    "pmnet": Architecture("pmnet", built_in=True),
-    "bit": Architecture("bit", built_in=True),
+    "pmnet": Architecture("pmnet.pmnet_model", built_in=True),
+    "bit": Architecture("bit.bit_model", built_in=True),
     "hf": Architecture("hf"),
 }
 _CUSTOM = Architecture("custom")
 
 
 def architecture(arch: str) -> Architecture:
-    """For a value of `model.arch`."""
+    """The record for a value of `model.arch`. Any unknown value names a user's own class."""
     return _ARCHITECTURES.get(arch, _CUSTOM)

@@ -1,1 +1,1 @@
-"""Hand-written CPU kernels. Each has a plain twin in `layers.py` or `loss.py`, and is tested against it."""
+"""Float32 CPU kernels in C, and their bindings. Each is tested against the plain model."""

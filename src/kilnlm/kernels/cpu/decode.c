@@ -1,61 +1,76 @@
-/* One Llama block for one new token, where torch would spend its time on 45 small calls. */
-#include "vectors.h"
+/* One Llama decoder layer for one new token, with a KV cache. torch would spend its time on 45 small calls. */
+#include "simd.h"
 
-void swiglu_forward(const float *both, float *y, size rows, size width);
+/* Multiplications up to which starting threads is not worth it. */
+enum { MAX_SERIAL_MATVEC = 1 << 17, MAX_SERIAL_ATTENTION = 1 << 16 };
 
-/* y (+)= w x */
-static void project(float *y, const float *w, const float *x, size rows, size columns, int add) {
-#pragma omp parallel for if (rows * columns > 1 << 17)
-    for (size row = 0; row < rows; row++) y[row] = (add ? y[row] : 0) + dot(w + row * columns, x, columns);
+void swiglu_forward(const float *gate_up, float *y, size tokens, size width);
+
+/* y = weight x, or with `accumulate` y += weight x. */
+static void matvec(float *y, const float *weight, const float *x, size rows, size columns, int accumulate) {
+#pragma omp parallel for if (rows * columns > MAX_SERIAL_MATVEC)
+    for (size row = 0; row < rows; row++) y[row] = (accumulate ? y[row] : 0) + dot(weight + row * columns, x, columns);
 }
 
-INLINE void normalise(float *y, const float *x, const float *gain, size n, double eps) {
+INLINE void rms_norm(float *y, const float *x, const float *weight, size n, double eps) {
     float scale = 1 / sqrtf(dot(x, x, n) / n + (float)eps);
-    for (size i = 0; i < n; i++) y[i] = x[i] * scale * gain[i];
+    for (size i = 0; i < n; i++) y[i] = x[i] * scale * weight[i];
 }
 
-static void attend_to_cache(float *q, const float *keys, const float *values, float *scores, size seen, size stride,
-                            size dim) {
-    float top = -INFINITY, sum = 0;
-    for (size t = 0; t < seen; t++) top = fmaxf(top, scores[t] = dot(q, keys + t * stride, dim));
-    memset(q, 0, dim * sizeof(float));
-    for (size t = 0; t < seen; t++) {
-        float share = expf(scores[t] - top);
-        sum += share;
-        for (size i = 0; i < dim; i++) q[i] += share * values[t * stride + i];
+/* Overwrites one head's query, which is scaled already, with softmax(q K^T) V. */
+static void attend_to_cache(float *q, const float *keys, const float *values, float *scores, size kv_len,
+                            size kv_stride, size head_dim) {
+    float max = -INFINITY;
+    float sum = 0;
+    for (size t = 0; t < kv_len; t++) {
+        scores[t] = dot(q, keys + t * kv_stride, head_dim);
+        max = fmaxf(max, scores[t]);
     }
-    copy(q, q, dim, 1 / sum);
+    memset(q, 0, head_dim * sizeof(float));
+    for (size t = 0; t < kv_len; t++) {
+        float weight = expf(scores[t] - max);
+        sum += weight;
+        for (size i = 0; i < head_dim; i++) q[i] += weight * values[t * kv_stride + i];
+    }
+    copy_scaled(q, q, head_dim, 1 / sum);
 }
 
-/* Updates x, and fills the last of the `seen` keys and values. The norms of queries and keys may be null.
- * `scratch` holds width + 2 inner + heads (dim + seen) floats.
+/* Updates `hidden`, and fills the last of the `kv_len` positions in `keys` and `values`.
+ * q_norm and k_norm are null without QK-norm.
+ * `scratch` holds hidden_size + 2 intermediate_size + heads (head_dim + kv_len) floats.
  */
-void decode_block(float *x, const float *cos, const float *sin, float *keys, float *values, float *scratch,
-                  const float *first_norm, const float *wq, const float *wk, const float *wv, const float *wo,
-                  const float *q_norm, const float *k_norm, const float *second_norm, const float *gate,
-                  const float *up, const float *down, size width, size inner, size heads, size kv_heads, size dim,
-                  size seen, double eps) {
-    size stride = kv_heads * dim;
-    float *normed = scratch, *both = normed + width, *q = both + 2 * inner, *scores = q + heads * dim;
-    float *k = keys + (seen - 1) * stride;
-    normalise(normed, x, first_norm, width, eps);
-    project(q, wq, normed, heads * dim, width, 0);
-    project(k, wk, normed, stride, width, 0);
-    project(values + (seen - 1) * stride, wv, normed, stride, width, 0);
-    for (size head = 0; head < heads + kv_heads; head++) {
-        float *one = head < heads ? q + head * dim : k + (head - heads) * dim;
-        if (q_norm) normalise(one, one, head < heads ? q_norm : k_norm, dim, eps);
-        turn_pairs(one, one, cos, sin, dim / 2, 1, head < heads ? 1 / sqrtf(dim) : 1);
+void decode_layer(float *hidden, const float *cos, const float *sin, float *keys, float *values, float *scratch,
+                  const float *input_norm, const float *q_proj, const float *k_proj, const float *v_proj,
+                  const float *o_proj, const float *q_norm, const float *k_norm, const float *post_attention_norm,
+                  const float *gate_proj, const float *up_proj, const float *down_proj, size hidden_size,
+                  size intermediate_size, size heads, size kv_heads, size head_dim, size kv_len, double eps) {
+    size kv_stride = kv_heads * head_dim;
+    float *normed = scratch;
+    float *gate_up = normed + hidden_size;
+    float *q = gate_up + 2 * intermediate_size;
+    float *scores = q + heads * head_dim;
+    float *k = keys + (kv_len - 1) * kv_stride;
+
+    rms_norm(normed, hidden, input_norm, hidden_size, eps);
+    matvec(q, q_proj, normed, heads * head_dim, hidden_size, 0);
+    matvec(k, k_proj, normed, kv_stride, hidden_size, 0);
+    matvec(values + (kv_len - 1) * kv_stride, v_proj, normed, kv_stride, hidden_size, 0);
+    for (size head = 0; head < heads + kv_heads; head++) { /* the query heads, then the key heads */
+        float *x = head < heads ? q + head * head_dim : k + (head - heads) * head_dim;
+        if (q_norm) rms_norm(x, x, head < heads ? q_norm : k_norm, head_dim, eps);
+        apply_rope(x, x, cos, sin, head_dim / 2, 1, head < heads ? 1 / sqrtf(head_dim) : 1);
     }
-#pragma omp parallel for if (heads * dim * seen > 1 << 16)
+#pragma omp parallel for if (heads * head_dim * kv_len > MAX_SERIAL_ATTENTION)
     for (size head = 0; head < heads; head++) {
-        size at = head / (heads / kv_heads) * dim;
-        attend_to_cache(q + head * dim, keys + at, values + at, scores + head * seen, seen, stride, dim);
+        size kv_offset = head / (heads / kv_heads) * head_dim;
+        attend_to_cache(q + head * head_dim, keys + kv_offset, values + kv_offset, scores + head * kv_len, kv_len,
+                        kv_stride, head_dim);
     }
-    project(x, wo, q, width, heads * dim, 1);
-    normalise(normed, x, second_norm, width, eps);
-    project(both, gate, normed, inner, width, 0);
-    project(both + inner, up, normed, inner, width, 0);
-    swiglu_forward(both, both, 1, inner);
-    project(x, down, both, width, inner, 1);
+    matvec(hidden, o_proj, q, hidden_size, heads * head_dim, 1);
+
+    rms_norm(normed, hidden, post_attention_norm, hidden_size, eps);
+    matvec(gate_up, gate_proj, normed, intermediate_size, hidden_size, 0);
+    matvec(gate_up + intermediate_size, up_proj, normed, intermediate_size, hidden_size, 0);
+    swiglu_forward(gate_up, gate_up, 1, intermediate_size);
+    matvec(hidden, down_proj, gate_up, hidden_size, intermediate_size, 1);
 }

@@ -9,61 +9,71 @@ import shlex
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 import torch
+from torch import Tensor, nn
 
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import first_line
 from kilnlm.runtime.files import atomic_file
 
-_FILES = sorted(Path(__file__).parent.glob("*.[ch]"))
+_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 _FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fwrapv", "-shared", "-fPIC")
+_BUILD_TIMEOUT_SECONDS = 120
+
+KernelArgument = Tensor | int | float | ctypes.Structure | ctypes.Array[ctypes.c_char] | None
 
 
-def processor() -> str:
-    """Its maker and its instructions."""
-    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    return (
-        " ".join(line for line in lines if line.startswith(("vendor_id", "flags", "Features")))
-        or platform.node()
-    )
+def describe_processor() -> str:
+    """Its vendor and its instruction sets."""
+    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    lines = [line for line in first_core.splitlines() if line.startswith(("vendor_id", "flags", "Features"))]
+    return " ".join(lines) or platform.node()
 
 
 def _build_and_load() -> ctypes.CDLL:
     compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS]
     # Machines that share a home folder must not share code built for another CPU.
-    inputs = [file.read_bytes() for file in _FILES], compiler, processor()
+    inputs = [file.read_bytes() for file in _SOURCES], compiler, describe_processor()
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     # Code is kept in the user's own cache, never in a data cache that others may write to.
-    kept = platformdirs.user_cache_path("kilnlm-kernels") / f"{key}.so"
+    cached = platformdirs.user_cache_path("kilnlm-kernels") / f"{key}.so"
     try:
-        return ctypes.CDLL(str(kept))
-    except OSError:
+        return ctypes.CDLL(str(cached))
+    except OSError:  # not built yet, or damaged
         pass
     with tempfile.TemporaryDirectory() as scratch:
-        built = Path(scratch) / kept.name
-        command = [*compiler, *(str(file) for file in _FILES if file.suffix == ".c"), "-o", str(built), "-lm"]
-        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", timeout=120)
+        built = Path(scratch) / cached.name
+        c_files = [str(file) for file in _SOURCES if file.suffix == ".c"]
+        subprocess.run(
+            [*compiler, *c_files, "-o", str(built), "-lm"],
+            check=True,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_BUILD_TIMEOUT_SECONDS,
+        )
         try:
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_file(kept) as file:
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(cached) as file:
                 file.write(built.read_bytes())
         except OSError:  # a read-only home costs a build each time, no more
             return ctypes.CDLL(str(built))
-    return ctypes.CDLL(str(kept))
+    return ctypes.CDLL(str(cached))
 
 
 @functools.cache
-def library() -> ctypes.CDLL | None:
+def load_library() -> ctypes.CDLL | None:
+    """None where the kernels are turned off or cannot be built."""
     if os.environ.get("KILNLM_KERNELS") == "0" or platform.system() != "Linux":
         return None
     try:
         return _build_and_load()
     except (OSError, subprocess.SubprocessError) as error:
-        said = (getattr(error, "stderr", None) or "").splitlines()
-        reason = next((line for line in said if "error" in line), first_line(error))
+        compiler_output = getattr(error, "stderr", None) or ""
+        compiler_errors = [line for line in compiler_output.splitlines() if "error" in line]
+        reason = compiler_errors[0] if compiler_errors else first_line(error)
         console.warn(
             f"The CPU kernels could not be built ({reason}), so steps take the slower plain path. "
             "Install a C compiler with OpenMP, such as gcc, or set KILNLM_KERNELS=0 to silence this."
@@ -71,37 +81,47 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """A subclass, such as a sharded tensor, may have no memory of its own."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
-    )
+def has_cpu_kernels() -> bool:
+    return load_library() is not None
 
 
-def serves(*tensors: torch.Tensor | None) -> bool:
-    """Whether the kernels can take these tensors. Under compilation the plain path is fused anyway."""
+def is_supported(*tensors: Tensor | None) -> bool:
+    """Whether the C kernels can take these tensors here."""
+    if torch.compiler.is_compiling():  # the compiler cannot trace them, and fuses the torch code itself
+        return False
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        # A subclass, such as a sharded or a fake tensor, may have no memory of its own.
+        is_plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
+        if not (is_plain and tensor.is_cpu and tensor.dtype is torch.float32):
+            return False
     return (
-        not torch.compiler.is_compiling()
-        and all(tensor is None or _is_plain(tensor) for tensor in tensors)
-        and not torch._C._are_functorch_transforms_active()
+        # The kernels have no rules for `torch.func` transforms or forward-mode derivatives.
+        not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
         and not torch.is_autocast_enabled("cpu")
-        and library() is not None
+        and has_cpu_kernels()
     )
 
 
-def address(tensor: torch.Tensor | None) -> ctypes.c_void_p:
-    assert tensor is None or (tensor.is_cpu and tensor.is_contiguous())
-    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+def data_pointer(tensor: Tensor | None) -> ctypes.c_void_p:
+    if tensor is None:
+        return ctypes.c_void_p()
+    assert tensor.is_cpu and tensor.is_contiguous()
+    return ctypes.c_void_p(tensor.data_ptr())
 
 
-def _argument(value: Any) -> Any:
-    if value is None or isinstance(value, torch.Tensor):
-        return address(value)
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    return ctypes.c_double(value) if isinstance(value, float) else ctypes.byref(value)
+def _to_c(argument: KernelArgument) -> object:
+    if isinstance(argument, int):
+        return ctypes.c_int64(argument)
+    if isinstance(argument, float):
+        return ctypes.c_double(argument)
+    if argument is None or isinstance(argument, Tensor):
+        return data_pointer(argument)
+    return ctypes.byref(argument)
 
 
-def call(kernel: str, *arguments: Any) -> int:
-    return getattr(library(), kernel)(*map(_argument, arguments))
+def call_kernel(name: str, *arguments: KernelArgument) -> int:
+    """Integers are passed as int64, floats as double, and tensors and structs by pointer."""
+    return getattr(load_library(), name)(*map(_to_c, arguments))

@@ -8,7 +8,9 @@ from running import random_model
 from kilnlm import UserError
 from kilnlm.config.model import ModelConfig
 from kilnlm.config.shapes import BitShape
-from kilnlm.models import bit
+from kilnlm.models.bit import bit_model
+from kilnlm.models.bit.reversible import Tape
+from kilnlm.models.bit.telemetry import compute_telemetry
 from kilnlm.models.build import build_on_meta, count_parameters
 
 SHAPE = {"d_model": 16, "nhead": 2, "num_layers": 2, "dim_feedforward": 24}
@@ -65,8 +67,8 @@ def test_a_chunk_as_long_as_the_input_is_full_attention():
 
 
 def test_the_reversible_backward_pass_is_exact_with_dropout(monkeypatch):
-    model, tapes, found = random_model("bit", **SHAPE, **CHUNKS[2], dropout=0.2).double(), [bit.Tape()], []
-    monkeypatch.setattr(bit, "Tape", lambda: tapes[0])
+    model, tapes, found = random_model("bit", **SHAPE, **CHUNKS[2], dropout=0.2).double(), [Tape()], []
+    monkeypatch.setattr(bit_model, "Tape", lambda: tapes[0])
     inputs = []
     model.layers[0].register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
     for model.recomputes in (True, False):
@@ -106,8 +108,8 @@ def test_parameter_counts():
         ([0.9, 0.2, 0.6, 0.7], [0.029049, 0.4, 0.504746]),
     ],
 )
-def test_telemetry_skips_padding_and_empty_rows(ones, figures):
-    found = bit.telemetry(torch.tensor([[*ones, 0.3], [0.1] * 5]), torch.tensor([4, 0]), BitShape())
+def test_telemetry_skips_padding_and_empty_sequences(ones, figures):
+    found = compute_telemetry(torch.tensor([[*ones, 0.3], [0.1] * 5]), torch.tensor([4, 0]), BitShape())
     assert list(found) == ["negentropy", "lz_complexity", "symbiosis"]
     assert [value.item() for value in found.values()] == pytest.approx(figures, abs=1e-5)
 

@@ -6,11 +6,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
-from kilnlm.kernels.cpu import products
-from kilnlm.models import layers, loss
+from kilnlm.kernels import fast_layers
+from kilnlm.kernels.cpu.matmul import custom_gemm
 from kilnlm.training.optim.muon import orthogonalise
 
-pytestmark = pytest.mark.skipif(not products.is_built(), reason="the kernel needs AVX2")
+pytestmark = pytest.mark.usefixtures("gemm_kernel")
 SIZES = st.integers(1, 40) | st.sampled_from([96, 97, 255, 256, 259, 520])
 
 
@@ -19,12 +19,12 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def matrices(stack, rows, columns, turned, generator):
+def matrices(batch, rows, columns, transposed, generator):
     """A window of something larger, between NaNs that show any reading past its edges."""
-    inner = (columns, rows) if turned else (rows, columns)
-    window = torch.full((*stack, inner[0] + 2, inner[1] + 3), torch.nan)[..., 1:-1, 1:-2]
+    inner = (columns, rows) if transposed else (rows, columns)
+    window = torch.full((*batch, inner[0] + 2, inner[1] + 3), torch.nan)[..., 1:-1, 1:-2]
     window.copy_(torch.randn(window.shape, generator=generator))
-    return window.mT if turned else window
+    return window.mT if transposed else window
 
 
 @given(
@@ -35,26 +35,26 @@ def matrices(stack, rows, columns, turned, generator):
 )
 @example((), (50, 2100, 300), (False, True), "itself")
 @example((), (50, 200, 2600), (True, False), "another")
-def test_the_kernel_equals_torch_and_writes_only_its_result(stack, sizes, turned, added):
+def test_the_kernel_equals_torch_and_writes_only_its_result(batch, sizes, transposed, added):
     (rows, columns, depth), generator = sizes, torch.Generator().manual_seed(0)
-    a = matrices(stack, rows, depth, turned[0], generator)
-    b = matrices(stack, depth, columns, turned[1], generator)
-    out, other = (matrices(stack, rows, columns, False, generator) for _ in range(2))
+    a = matrices(batch, rows, depth, transposed[0], generator)
+    b = matrices(batch, depth, columns, transposed[1], generator)
+    out, other = (matrices(batch, rows, columns, False, generator) for _ in range(2))
     plus = {"nothing": None, "another": other, "itself": out}[added]
     expected = 0.5 * a.double() @ b.double() + (0 if plus is None else 3 * plus.double())
-    products.by_kernel(a, b, plus, out, 0.5, 3)
+    custom_gemm(a, b, plus, out, 0.5, 3)
     assert (out - expected).abs().max() < 1e-5 * depth**0.5
     assert (~out._base.isnan()).sum() == out.numel()
 
 
-@pytest.mark.parametrize("stack", [(), (3,), (8,)])
-def test_the_number_of_threads_changes_no_bit(stack):
-    a, b, found = torch.randn(*stack, 301, 700), torch.randn(*stack, 700, 530), []
+@pytest.mark.parametrize("batch", [(), (3,), (8,)])
+def test_the_number_of_threads_changes_no_bit(batch):
+    a, b, found = torch.randn(*batch, 301, 700), torch.randn(*batch, 700, 530), []
     usual = torch.get_num_threads()
     try:
         for threads in (1, 2, 3):
             torch.set_num_threads(threads)
-            found.append(products.by_kernel(a, b, None, None, 1, 1))
+            found.append(custom_gemm(a, b, None, None, 1, 1))
     finally:
         torch.set_num_threads(usual)
     assert all(torch.equal(found[0], other) for other in found)
@@ -63,16 +63,16 @@ def test_the_number_of_threads_changes_no_bit(stack):
 def test_a_nan_reaches_its_row_and_no_other():
     a = torch.randn(40, 30)
     a[7, 29] = torch.nan
-    spoilt = products.by_kernel(a, torch.randn(30, 21), None, None, 1, 1).isnan()
+    spoilt = custom_gemm(a, torch.randn(30, 21), None, None, 1, 1).isnan()
     assert spoilt[7].all() and spoilt.sum() == 21
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_linear_layer_and_its_gradients_equal_torch(biased, product_kernel):
+def test_a_linear_layer_and_its_gradients_equal_torch(biased, gemm_at_any_size, kernel_calls):
     x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((3, 20, 37), (45, 37), (45,)))
     inputs, found = (x, weight, bias if biased else None), []
-    for linear in (layers.linear, torch.nn.functional.linear):
+    for linear in (fast_layers.linear, torch.nn.functional.linear):
         y = linear(*inputs)
         first = torch.autograd.grad(y.sin().sum(), inputs[: 2 + biased], retain_graph=True)
         (dx,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
@@ -80,29 +80,19 @@ def test_a_linear_layer_and_its_gradients_equal_torch(biased, product_kernel):
         _, tangent = torch.func.jvp(partial(linear, weight=weight, bias=inputs[2]), (x,), (x,))
         found.append((y, *first, *second, tangent))
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert kernel_calls["batched_gemm"] >= 3
 
 
-def test_a_tensor_that_the_kernel_cannot_read_goes_to_torch(product_kernel):
+def test_a_tensor_that_the_kernel_cannot_read_goes_to_torch(gemm_at_any_size):
     with pytest.raises(RuntimeError, match="dtype"):
-        layers.linear(torch.ones(64, 8), torch.ones(8, 8), torch.ones(8).bfloat16())
+        fast_layers.linear(torch.ones(64, 8), torch.ones(8, 8), torch.ones(8).bfloat16())
     with FakeTensorMode():
-        assert layers.linear(torch.ones(64, 8), torch.ones(5, 8), None).shape == (64, 5)
+        assert fast_layers.linear(torch.ones(64, 8), torch.ones(5, 8), None).shape == (64, 5)
 
 
-def test_muon_orthogonalises_alike_with_the_kernel(request):
+def test_muon_orthogonalises_alike_with_the_kernel(request, kernel_calls):
     gradients = torch.randn(5, 90, 40)
     plain = orthogonalise(gradients, torch.float32, 5)
-    request.getfixturevalue("product_kernel")
+    request.getfixturevalue("gemm_at_any_size")
     torch.testing.assert_close(orthogonalise(gradients, torch.float32, 5), plain, rtol=0, atol=1e-4)
-
-
-def test_the_fused_loss_adds_up_its_chunks_with_the_kernel(product_kernel, monkeypatch):
-    monkeypatch.setattr(loss, "loss_chunk_size", lambda *_: 64)
-    hidden, weight = torch.randn(200, 24, requires_grad=True), torch.randn(301, 24, requires_grad=True)
-    targets = torch.randint(301, (200,))
-    plain = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
-    found = [
-        (total, *torch.autograd.grad(total, (hidden, weight)))
-        for total in (loss.HeadLoss()(hidden, weight, targets), plain)
-    ]
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert kernel_calls["batched_gemm"]

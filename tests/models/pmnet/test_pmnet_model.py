@@ -2,11 +2,9 @@ import pytest
 import torch
 from running import random_model
 from safetensors.torch import load_file
-from torch.utils.flop_counter import FlopCounterMode
 
 import kilnlm
 from kilnlm.config.model import ModelConfig
-from kilnlm.models.attention import attend_nearby
 from kilnlm.models.build import build_on_meta, count_parameters
 
 SHAPE = {
@@ -109,10 +107,10 @@ def test_any_chunking_gives_the_full_logits_with_every_option(chunk):
     with torch.no_grad():
         logits = torch.cat([model(piece, cache=cache).logits for piece in ids.split(chunk, 1)], 1)
         torch.testing.assert_close(logits, model(ids).logits, rtol=0, atol=2e-4)
-    assert cache[1].keys._buffer.shape[2] <= 2 * (4 + chunk)
+    assert cache[1].kv._buffer.shape[2] <= 2 * (4 + chunk)
 
 
-def test_padding_and_other_rows_change_no_gradient():
+def test_padding_and_other_sequences_change_no_gradient():
     model, ids = (
         random_model("pmnet", **SHAPE),
         torch.randint(20, (2, 16), generator=torch.Generator().manual_seed(0)),
@@ -123,16 +121,6 @@ def test_padding_and_other_rows_change_no_gradient():
     alone = model(ids[:1, :9], targets=targets[:1, :9]).loss
     found = [torch.autograd.grad(loss, list(model.parameters())) for loss in (padded, alone)]
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
-
-
-def test_sliding_attention_costs_in_proportion_to_the_length():
-    def flops(length):
-        x, first = torch.randn(1, length, 2, 8), torch.arange(length)[None] - 15
-        with FlopCounterMode(display=False) as counter:
-            attend_nearby(x, x, x, first, 16, 15, dropout=0.1)
-        return counter.get_total_flops()
-
-    assert flops(1024) == 8 * flops(128) > 0
 
 
 def test_the_published_parameter_count():
