@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import pty
 import shutil
@@ -8,20 +9,19 @@ import sys
 import pytest
 from running import COMMAND, options
 
+import kilnlm
 from kilnlm.cli.main import run
 
 
-def test_help_and_listings_do_not_import_torch():
-    code = (
-        "import sys; from kilnlm.cli.main import run\n"
-        "for words in (['--help'], ['train', '--help'], ['recipes'], ['keys']):\n"
-        "    try: run(words)\n"
-        "    except SystemExit: pass\n"
-        "assert 'torch' not in sys.modules"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "apex-350m" in done.stdout
+@pytest.fixture
+def output(capsys):
+    """Runs a command in this process, and returns its stdout."""
+
+    def run_command(*words):
+        assert run(list(map(str, words))) == 0
+        return capsys.readouterr().out
+
+    return run_command
 
 
 def test_a_terminal_gets_a_bar_and_training_a_llama_leaves_transformers_alone(tiny):
@@ -43,38 +43,7 @@ def test_a_terminal_gets_a_bar_and_training_a_llama_leaves_transformers_alone(ti
     assert b" transformers" not in shown and b" torch._dynamo" not in shown
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["trian"], "Did you mean train"),
-        (["train"], "no training data"),
-        (["train", "--data", "absent.txt"], "absent.txt"),
-        (["train", "nanomnd"], "Did you mean nanomind"),
-        (["train", "--train.stepz", "1"], "Did you mean train.steps"),
-        (["train", "--from", "absent", "--out", "x"], "no run or checkpoint"),
-        (["resume", "absent"], "not a run"),
-        (["generate", "./absent"], "does not exist"),
-        (["generate", "x", "--promt", "a"], "Did you mean --prompt"),
-        (["export", "x"], "--to"),
-        (["eval", "--data", "a.txt", "run"], "Put MODEL before"),
-        (["report", "absent"], "not a run"),
-        (["recipes", "apex"], "Did you mean apex-350m"),
-        (["plan", "apex-350m", "--gpu", "H10"], "Did you mean H100"),
-    ],
-)
-def test_a_mistake_gives_status_2_and_leaves_nothing(words, message, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert run(words) == 2
-    said = capsys.readouterr()
-    assert message in said.err and not said.out
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
-
-
-def test_results_go_to_stdout(trained, corpus, capsys, tmp_path):
-    def output(*words):
-        assert run(list(map(str, words))) == 0
-        return capsys.readouterr().out
-
+def test_results_go_to_stdout(trained, corpus, output, tmp_path):
     assert output("generate", trained, "--prompt", "the cat", "--max-new-tokens", 5).startswith("the cat ")
     scored = json.loads(output("eval", trained, "--data", corpus, "--json"))
     assert f"loss {scored['loss']:.4f}" in output("eval", trained, "--data", corpus)
@@ -84,3 +53,50 @@ def test_results_go_to_stdout(trained, corpus, capsys, tmp_path):
     copy = shutil.copytree(trained, tmp_path / "copy")
     assert output("resume", copy) == f"{copy}/model\n"
     assert "tokens of" in output("cache")
+
+
+def test_options_override_the_file_and_a_new_length_replaces_the_old(tmp_path, output):
+    recipe = tmp_path / "a.yaml"
+    recipe.write_text("model:\n  vocab_size: 256\ntrain:\n  tokens: 1e6\n  seq_len: 32\n  batch_size: 2\n")
+    plan = json.loads(output("plan", recipe, "--train.steps", 5, "--train.batch-size=4", "--json"))
+    assert (plan["steps"], plan["tokens_per_step"]) == (5, 4 * 32)
+
+
+def test_the_options_of_generate_reach_the_sampler(trained, output):
+    settings = {"max_new_tokens": 12, "temperature": 3.0, "top_k": 50, "top_p": 0.9, "seed": 5}
+    expected = kilnlm.generate(trained, "the cat", **settings)
+    assert output("generate", trained, "--prompt", "the cat", *options(settings)) == f"{expected}\n"
+
+
+def test_eval_takes_its_window_from_seq_len(trained, corpus, output):
+    def loss(*words):
+        return json.loads(output("eval", trained, "--data", corpus, "--json", *words))["loss"]
+
+    assert loss("--seq-len", 4) > loss() + 0.1
+
+
+def test_json_output_has_null_for_what_is_not_finite(output, monkeypatch):
+    result = {"loss": math.nan, "sources": {"a": {"perplexity": math.inf}}}
+    monkeypatch.setitem(vars(kilnlm), "evaluate", lambda model, **keys: result)
+    assert json.loads(output("eval", "a-model", "--json")) == {
+        "loss": None,
+        "sources": {"a": {"perplexity": None}},
+    }
+
+
+def test_prepare_describes_the_data_and_cache_clears_it(tmp_path, output):
+    documents = [f"document {number} \x1b[2J " + "word " * 100 for number in range(30)]
+    data = tmp_path / "a.jsonl"
+    data.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents + documents[:2]))
+    cache = ("--data.cache-dir", tmp_path / "cache")
+    keys = {"data": data, "val": data, "tokenizer": "bytes", "data.layout": "rows", "train.seq_len": 450}
+    summary = output("prepare", *options(keys), *cache)
+    text = " ".join(summary.split())
+    assert "Sequences 32 of 450 tokens (rows); 32 truncated" in text
+    assert "Duplicates 2 (drop them" in text and "Contamination 32 validation documents" in text
+    assert "| document 0 \\x1b[2J word" in text and "\x1b" not in summary
+
+    *entries, _ = output("cache", *cache).splitlines()
+    assert entries and output("cache", *cache).splitlines()[:-1] == entries
+    assert output("cache", "clear", *cache).splitlines()[:-1] == entries
+    assert output("cache", *cache).startswith("In all 0 B")

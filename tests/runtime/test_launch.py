@@ -1,0 +1,101 @@
+"""The launcher, over real processes that stand in for ranks. tests/training/ has it over ranks that train."""
+
+import os
+import sys
+import textwrap
+
+import pytest
+
+from kilnlm import KilnError, Stopped, UserError
+from kilnlm.runtime import clock
+from kilnlm.runtime.launch import Placement, launch, placement
+
+SLURM_STEP = {
+    "SLURM_JOB_ID": "12345",
+    "SLURM_PROCID": "9",
+    "SLURM_LOCALID": "1",
+    "SLURM_STEP_NUM_TASKS": "15",
+    "SLURM_STEP_NUM_NODES": "2",
+    "SLURM_STEP_NODELIST": "gpu[07-09,12],big1",
+}
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
+RANK_PRELUDE = """
+import os, signal, sys, time
+from kilnlm.runtime import clock, errors, launch
+rank = launch.placement().rank
+def fail(error):
+    launch.report_to_launcher(error)
+    sys.exit(error.exit_status)
+"""
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, None),
+        ({"SLURM_JOB_ID": "12345", "SLURM_PROCID": "0", "SLURM_NTASKS": "16"}, None),
+        (SLURM_STEP, Placement(9, 15, 1, 8, "tcp://gpu07:22345")),
+        (SLURM_STEP | {"MASTER_ADDR": "head", "MASTER_PORT": "99"}, Placement(9, 15, 1, 8, "tcp://head:99")),
+        (SLURM_STEP | TORCHRUN, Placement(5, 8, 1, 4, "env://")),
+    ],
+    ids=["alone", "batch script", "srun", "srun with an address", "torchrun under srun"],
+)
+def test_placement_is_read_from_the_environment(environment, expected, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", environment)
+        assert placement() == expected
+
+
+@pytest.fixture
+def launch_two(tmp_path, monkeypatch):
+    """Launches two ranks that run this code in place of kilnlm."""
+
+    def launch_ranks(code):
+        (tmp_path / "rank.py").write_text(RANK_PRELUDE + textwrap.dedent(code))
+        interpreter = tmp_path / "python"
+        interpreter.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{tmp_path}/rank.py" "$@"\n')
+        interpreter.chmod(0o755)
+        monkeypatch.setattr(sys, "executable", str(interpreter))
+        launch("train", 2, "seed: 7\n")
+
+    return launch_ranks
+
+
+def test_ranks_get_their_place_the_config_and_the_command_s_start(launch_two):
+    launch_two(f"""
+        place = launch.placement()
+        assert (place.size, place.local_size, place.local_rank) == (2, 2, rank)
+        assert sys.argv[-2] == "train" and open(sys.argv[-1]).read() == "seed: 7\\n"
+        clock.start()
+        assert clock.started() == {clock.started()}
+    """)
+
+
+def test_the_cause_is_shown_and_not_the_lost_contact_that_follows_it(launch_two, monkeypatch):
+    monkeypatch.setattr("kilnlm.runtime.launch._GRACE_SECONDS", 60)
+    with pytest.raises(UserError, match=r"^The cause\.$"):
+        launch_two("fail(errors.UserError('The cause.') if rank else errors.KilnError(launch.LOST_CONTACT))")
+
+
+def test_a_dead_rank_is_named_and_ends_the_others(launch_two, tmp_path, monkeypatch):
+    monkeypatch.setattr("kilnlm.runtime.launch._GRACE_SECONDS", 0)
+    with pytest.raises(KilnError, match="Rank 1 was killed by SIGKILL"):
+        launch_two(f"""
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(30)
+            open({str(tmp_path / "survived")!r}, "w")
+        """)
+    assert not (tmp_path / "survived").exists()
+
+
+def test_a_rank_that_has_saved_does_not_cut_another_s_save_short(launch_two, tmp_path, monkeypatch):
+    monkeypatch.setattr("kilnlm.runtime.launch._GRACE_SECONDS", 0)
+    with pytest.raises(Stopped, match="Saved"):
+        launch_two(f"""
+            if rank == 1:
+                time.sleep(0.5)
+                open({str(tmp_path / "saved")!r}, "w")
+            fail(errors.Stopped("Saved."))
+        """)
+    assert (tmp_path / "saved").exists()
