@@ -69,7 +69,6 @@ def hub(tmp_path, monkeypatch):
     from mock_hub import MockHub
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kilnlm.data.readers.remote.WAITS", (0.0,) * 4)
     with MockHub(tmp_path / "hf") as hub:
         yield hub
 

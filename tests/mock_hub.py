@@ -11,9 +11,11 @@ import hashlib
 import json
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
@@ -36,6 +38,9 @@ class MockHub:
         self.faults: dict[str, list[int | str]] = {}
         self.served: list[tuple[str, int]] = []
         """The name and the number of bytes of each file download."""
+        self.waits: list[float] = []
+        """The seconds that the clients would have slept before each retry."""
+        self.honours_ranges = True
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -77,6 +82,9 @@ class MockHub:
         patch.setattr(datasets.config, "HF_ENDPOINT", self.url)
         patch.setattr(datasets.config, "HUB_DATASETS_URL", self.url + "/datasets" + resolve + "{path}")
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", self.home / "datasets")
+        clock = SimpleNamespace(**vars(time) | {"sleep": self.waits.append})
+        patch.setattr("huggingface_hub.utils._http.time", clock)
+        patch.setattr("kilnlm.data.readers.hf_datasets.time", clock)
         HfFileSystem.clear_instance_cache()
         return self
 
@@ -138,7 +146,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _file(self, hub, path, data, commit):
         status, headers = 200, {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": commit}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if wanted and hub.honours_ranges:
             start, stop = int(wanted[1]), min(int(wanted[2] or len(data)) + 1, len(data))
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
             status, data = 206, data[start:stop]

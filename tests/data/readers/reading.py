@@ -1,14 +1,19 @@
 """Write files as users have them, and read them back as lists."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kilnlm.config.data import Source
 from kilnlm.data.readers import PIECE_CHARS, LongText, find_inputs
+from kilnlm.data.readers.formats.text_io import zstd
 
 TEXTS = [
     "The café opened, at last.",
@@ -85,3 +90,20 @@ FORMATS = TEXT_FORMATS | {
     "arrow stream": as_arrow,
     "arrow file": lambda records: as_arrow(records, pa.ipc.new_file),
 }
+
+
+def zstd_long(data):
+    """As `zstd --long=31` writes from a pipe: the size is unknown, so the frame asks for the whole window."""
+    options = {zstd.CompressionParameter.content_size_flag: 0}
+    frame = bytearray(zstd.compress(data, options=options))
+    frame[5] = (31 - 10) << 3
+    return bytes(frame)
+
+
+CODECS = {"gzip": gzip.compress, "zstd": zstd_long, "bzip2": bz2.compress, "xz": lzma.compress}
+
+
+def prose(documents, words=40):
+    choose = random.Random(0).choices
+    vocabulary = [f"wörd{number}" for number in range(500)]
+    return [" ".join(choose(vocabulary, k=words)) for _ in range(documents)]

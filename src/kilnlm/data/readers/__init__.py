@@ -1,12 +1,10 @@
-"""Readers that turn files and data sets into documents."""
+"""From a source's path to its documents: `find_inputs` lists the files, and `Input.records` reads one."""
 
-from kilnlm.data.readers.fields import IDS
-from kilnlm.data.readers.hub import is_hub_source
-from kilnlm.data.readers.inputs import FileInput, Input
-from kilnlm.data.readers.listing import list_files, local_path
-from kilnlm.data.readers.notices import say_files, say_once
-from kilnlm.data.readers.records import PIECE_CHARS, LongText, Skipped, TokenRow
-from kilnlm.data.readers.sources import find_inputs
+from kilnlm.data.readers.discovery import find_inputs, list_files, local_path
+from kilnlm.data.readers.file_input import FileInput
+from kilnlm.data.readers.hf_datasets import is_hub_source
+from kilnlm.data.readers.reader_messages import say_files, say_once
+from kilnlm.data.readers.records import IDS, PIECE_CHARS, Input, LongText, Skipped, TokenRow
 from kilnlm.data.readers.synthetic import CopyPaste, is_copy_paste
 
 __all__ = [

@@ -1,44 +1,63 @@
-"""What a reader yields."""
+"""What readers yield, and the interface through which they are read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 PIECE_CHARS = 1 << 20
+IDS = "input_ids"  # the field of pre-tokenised rows
 
 
-@dataclass(frozen=True, slots=True)
-class LongText:
-    """A document of over PIECE_CHARS characters, cut anywhere into pieces of at most that many.
-
-    The pieces can be read once, and only before the next record is asked for; what is left unread is
-    passed over.
-    """
+class LongText(NamedTuple):
+    """A document in pieces of at most PIECE_CHARS. They can be read once, before the next record."""
 
     pieces: Iterator[str]
 
 
-@dataclass(frozen=True, slots=True)
-class TokenRow:
-    """A document that is tokenised already, and takes no marks."""
+class TokenRow(NamedTuple):
+    """A pre-tokenised document, which gets no BOS or EOS. `counted` is its loss mask, if it has labels."""
 
     ids: NDArray[np.int64]
     counted: NDArray[np.bool_] | None
-    """Whether each id counts as a target, where the data has labels."""
 
 
-@dataclass(frozen=True, slots=True)
-class Skipped:
-    """A record that was passed over."""
-
-    reason: str
-    """A few fixed words, to count by."""
+class Skipped(NamedTuple):
+    reason: str  # a few fixed words, to count by
     where: str
-    """The file, and the line or row."""
-    bad: bool
-    """Unreadable, as opposed to filtered out (empty, too short)."""
+    bad: bool  # unreadable, as opposed to filtered out
 
 
 Record = str | LongText | TokenRow | Skipped
+
+
+class Input(Protocol):
+    """One file of a source. Cache keys hash its `name`, `size` and `stamp`."""
+
+    name: str
+    size: int  # stored bytes
+    stamp: str  # changes whenever the content may have
+
+    def records(self) -> Iterator[Record]:
+        """From the start, and the same each time: a half-written cache resumes by counting them."""
+
+    def fraction_read(self) -> float:
+        """The fraction behind the records, and pieces of a long one, yielded so far."""
+
+
+@dataclass(slots=True)
+class Location:
+    """Where a reader's latest record starts, for messages and progress."""
+
+    name: str
+    unit: str = "line"
+    number: int = 0
+    fraction: Callable[[], float] = lambda: 0.0
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.unit} {self.number}"
+
+    def skip(self, reason: str, *, bad: bool = True) -> Skipped:
+        return Skipped(reason, str(self), bad)

@@ -1,4 +1,4 @@
-"""The copy-paste task as a source: n random symbols, a delimiter, and the same symbols again, which count."""
+"""The copy-paste task as a source: n random symbols, a delimiter, and the copy, which alone has a loss."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -35,7 +35,7 @@ def is_copy_paste(path: str) -> bool:
 
 
 class CopyPaste:
-    """Named `copy-paste`, or `copy-paste:symbols=8,max_len=4`. Validation rows come from a stream of their own."""
+    """An Input named `copy-paste` or `copy-paste:symbols=8,max_len=4`. Validation has its own seed."""
 
     def __init__(self, path: str, *, validation: bool) -> None:
         pairs = [pair.partition("=") for pair in path.partition(":")[2].split(",") if pair.strip()]
@@ -45,21 +45,21 @@ class CopyPaste:
             self.task = Task.model_validate({key.strip().replace("-", "_"): value for key, _, value in pairs})
         except ValidationError as error:
             raise explain(error, [f"{NAME}.{key}" for key in Task.model_fields], within=NAME) from None
-        self.name, self._validation, self._done = path, validation, 0
+        self.name, self._validation = path, validation
+        self._rows_read = 0
         self.rows = self.task.rows or (1000 if validation else 100_000)
-        self.size = 4 * self.rows * (self.task.min_len + self.task.max_len + 1)
+        self.size = 4 * self.rows * (self.task.min_len + self.task.max_len + 1)  # 4 bytes per token
         self.stamp = f"{NAME} {self.task.model_dump_json()} {validation}"
 
     def records(self) -> Iterator[Record]:
         task = self.task
-        random = np.random.RandomState([task.seed % 2**32, self._validation])  # numpy keeps this stream fixed
+        random = np.random.RandomState([task.seed % 2**32, self._validation])  # stable across NumPy versions
         for row in range(self.rows):
             length = random.randint(task.min_len, task.max_len + 1)
             symbols = random.randint(task.symbols, size=length, dtype=np.int64) + _FIRST_SYMBOL
-            self._done = row + 1
-            yield TokenRow(
-                np.concatenate([symbols, [_DELIMITER], symbols]), np.arange(2 * length + 1) > length
-            )
+            self._rows_read = row + 1
+            ids = np.concatenate([symbols, [_DELIMITER], symbols])
+            yield TokenRow(ids, np.arange(len(ids)) > length)
 
     def fraction_read(self) -> float:
-        return self._done / self.rows
+        return self._rows_read / self.rows

@@ -1,11 +1,11 @@
-"""The Hub route, through the real clients and a mock hub."""
+"""The Hub, through the real clients and a mock server; and `save_to_disk` folders."""
 
 import gzip
 import random
-import time
 
 import pytest
 from data.readers.reading import as_json_lines, as_parquet, inputs, read, rows
+from datasets import Dataset, DatasetDict, load_from_disk
 
 from kilnlm.data.readers import is_hub_source
 from kilnlm.runtime.errors import KilnError, UserError
@@ -79,6 +79,8 @@ def test_inputs_stay_on_the_commit_that_they_were_listed_at(hub):
     commit = hub.add("org/set", {"train.parquet": shard("old")})
     hub.add("org/set", {"train.parquet": shard("tagged")}, revision="v1")
     (listed,) = inputs("org/set")
+    assert listed.name == "hf:org/set/train.parquet"  # stored cache keys hash these two
+    assert listed.stamp == f"hf://datasets/org/set@{commit}/train.parquet"
     hub.add("org/set", {"train.parquet": shard("new")})
     assert list(listed.records()) + read("org/set") == ["old", "new"]
     assert inputs("org/set", revision=commit)[0].stamp == listed.stamp != inputs("org/set")[0].stamp
@@ -97,10 +99,25 @@ def test_faults_in_the_middle_of_a_file_lose_and_repeat_nothing(hub, name, capsy
     hub.served.clear()
     first = next(records)
     assert name == "train.parquet" or sum(size for _, size in hub.served) < len(data) / 2
-    hub.fail(name, "drop", 429, 503, "drop")
+    hub.fail(name, "drop", 503, "drop", *[429] * 9)  # more than huggingface_hub itself sits out
     assert [first, *records] == texts
     assert not any(hub.faults.values())
     assert "HTTP 429" in capsys.readouterr().err
+
+
+def test_a_long_file_takes_few_requests_and_each_byte_is_downloaded_once(hub):
+    data = as_json_lines(rows(["word " * 1000] * 3000))
+    hub.add("org/set", {"train.jsonl": data})
+    assert len(read("org/set")) == 3000
+    assert len(hub.served) <= 6
+    assert sum(size for _, size in hub.served) == len(data)
+
+
+def test_a_mirror_may_ignore_ranges(hub):
+    texts = [f"{number} " * 200 for number in range(3000)]
+    hub.add("org/set", {"train.jsonl": as_json_lines(rows(texts))})
+    hub.honours_ranges = False
+    assert read("org/set") == texts
 
 
 def test_faults_while_listing_are_outlasted(hub):
@@ -114,10 +131,11 @@ def test_faults_while_listing_are_outlasted(hub):
 def test_a_lasting_fault_is_not_blamed_on_the_data(hub, name):
     hub.add("org/set", {name: as_json_lines(rows(["a"])) if "json" in name else shard("a")})
     (file,) = inputs("org/set")
-    hub.fail(name, *["drop"] * 9)
+    hub.fail(name, *["drop"] * 99)
     with pytest.raises(KilnError, match=r"from the Hub.*same command again") as caught:
         list(file.records())
     assert not isinstance(caught.value, UserError)
+    assert sum(hub.waits) >= 300
 
 
 def test_a_gated_data_set_needs_its_token(hub, monkeypatch):
@@ -145,7 +163,30 @@ def test_an_absent_hub_is_given_up_promptly(hub):
         inputs("hf:org/set")
     assert hub.faults["/api/"] == [502]
     hub.stop()
-    began = time.monotonic()
+    hub.waits.clear()
     with pytest.raises(UserError, match=r"Cannot reach the Hub.*--data"):
         inputs("hf:org/set")
-    assert time.monotonic() - began < 5
+    assert 0 < sum(hub.waits) < 5
+
+
+def test_a_saved_data_set_is_read_by_shard_without_its_caches(tmp_path):
+    texts = [f"text {number}" for number in range(9)]
+    Dataset.from_dict({"text": texts}).save_to_disk(tmp_path, num_shards=3)
+    load_from_disk(tmp_path).map(lambda row: {"text": "changed"})
+    assert list(tmp_path.glob("cache-*"))
+    assert (len(inputs(tmp_path)), read(tmp_path)) == (3, texts)
+    next(tmp_path.glob("data-00001*")).unlink()
+    with pytest.raises(UserError, match="data-00001"):
+        inputs(tmp_path)
+
+
+def test_splits_of_a_saved_dictionary(tmp_path):
+    splits = {name: Dataset.from_dict({"text": [name]}) for name in ("test", "train", "val")}
+    DatasetDict(splits).save_to_disk(tmp_path)
+    assert read(tmp_path) + read(tmp_path, validation=True) + read(tmp_path, split="test") == [
+        "train",
+        "val",
+        "test",
+    ]
+    with pytest.raises(UserError, match=r"no split 'dev'. Its splits are: test, train, val"):
+        read(tmp_path, split="dev")

@@ -3,7 +3,8 @@ from data.readers.reading import FORMATS, read, rows, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kilnlm.data.readers import Skipped, compression, plain
+from kilnlm.data.readers import Skipped
+from kilnlm.data.readers.formats import plain_text, text_io
 from kilnlm.runtime.errors import UserError
 
 
@@ -55,8 +56,8 @@ def test_separator_lines_split_a_text(tmp_path, separator, text, expected):
 def test_chunk_boundaries_change_nothing(tmp_path_factory, documents, chunk):
     data = "\n=-=\n".join(documents).replace("\n", "\r\n").encode("utf-16")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plain, "CHUNK", chunk)
-        patch.setattr(compression, "CHUNK", chunk + 95)
+        patch.setattr(plain_text, "CHUNK_BYTES", chunk)
+        patch.setattr(text_io, "CHUNK_BYTES", chunk + 95)
         assert read(write(tmp_path_factory.getbasetemp() / "chunks.txt", data), separator="=-=") == documents
 
 
@@ -73,7 +74,7 @@ def test_wikitext_rows_are_joined_into_articles(tmp_path, form):
     assert (kept, short.reason) == (articles[:2], "too short")
 
 
-def test_a_little_damage_is_mended_with_a_warning(tmp_path, capsys):
+def test_a_little_damage_is_replaced_with_a_warning(tmp_path, capsys):
     assert read(write(tmp_path / "a.txt", "déjà vu ".encode() + b"\xff")) == ["déjà vu \ufffd"]
     assert "a.txt" in capsys.readouterr().err
 

@@ -1,37 +1,14 @@
-"""Saved data sets, and rows that are tokenised already."""
+"""The text field, and pre-tokenised rows."""
 
 import pytest
-from data.readers.reading import FORMATS, inputs, read, write
-from datasets import Dataset, DatasetDict, load_from_disk
+from data.readers.reading import FORMATS, read, write
+from datasets import Dataset
 
 from kilnlm.runtime.errors import UserError
 
 
 def listed(rows):
     return [(row.ids.tolist(), None if row.counted is None else row.counted.tolist()) for row in rows]
-
-
-def test_a_saved_data_set_is_read_by_shard_without_its_caches(tmp_path):
-    texts = [f"text {number}" for number in range(9)]
-    Dataset.from_dict({"text": texts}).save_to_disk(tmp_path, num_shards=3)
-    load_from_disk(tmp_path).map(lambda row: {"text": "changed"})
-    assert list(tmp_path.glob("cache-*"))
-    assert (len(inputs(tmp_path)), read(tmp_path)) == (3, texts)
-    next(tmp_path.glob("data-00001*")).unlink()
-    with pytest.raises(UserError, match="data-00001"):
-        inputs(tmp_path)
-
-
-def test_splits_of_a_saved_dictionary(tmp_path):
-    splits = {name: Dataset.from_dict({"text": [name]}) for name in ("test", "train", "val")}
-    DatasetDict(splits).save_to_disk(tmp_path)
-    assert read(tmp_path) + read(tmp_path, validation=True) + read(tmp_path, split="test") == [
-        "train",
-        "val",
-        "test",
-    ]
-    with pytest.raises(UserError, match=r"no split 'dev'. Its splits are: test, train, val"):
-        read(tmp_path, split="dev")
 
 
 @pytest.fixture(params=["saved", "parquet", "arrow file", "jsonl"])
@@ -80,3 +57,20 @@ def test_unusable_rows_of_ids_are_skipped(read_rows):
     good, *skipped = read_rows(rows, max_bad_fraction=1)
     assert listed([good]) == [([1, 2], None)]
     assert [one.bad for one in skipped] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("form", [form for form in FORMATS if form != "separated"])
+def test_the_text_field_is_found_or_the_fields_are_listed(tmp_path, form):
+    def read_columns(names, **options):
+        records = [{"n": n} | {name: f"{name} {n}" for name in names} for n in range(2)]
+        suffix = "csv" if form in ("csv", "tsv", "semicolons") else "json"
+        return read(write(tmp_path / f"data.{suffix}", FORMATS[form](records)), **options)
+
+    assert read_columns(["url", "Raw_Content"]) == ["Raw_Content 0", "Raw_Content 1"]
+    assert read_columns(["story"]) == ["story 0", "story 1"]
+    assert read_columns(["text", "Body"], text_field="body") == ["Body 0", "Body 1"]
+    for names in (["title", "body"], ["text", "content"], ["url"]):
+        with pytest.raises(UserError, match=rf"fields are: n, {', '.join(names)}\..*data\.text_field"):
+            read_columns(names)
+    with pytest.raises(UserError, match=r"no field 'txet'.*n, text.*Did you mean text"):
+        read_columns(["text"], text_field="txet")

@@ -1,7 +1,8 @@
 import pytest
 from data.readers.reading import read, write
 
-from kilnlm.data.readers import Skipped, tables
+from kilnlm.data.readers import Skipped
+from kilnlm.data.readers.formats import csv_tables
 from kilnlm.runtime.errors import UserError
 
 
@@ -48,6 +49,6 @@ def test_an_open_quotation_mark_does_not_swallow_the_file(tmp_path, monkeypatch)
     path = write(tmp_path / "a.csv", 'id,text\n1,a\n2,"b\n' + "3,c\n" * 100)
     with pytest.raises(UserError, match="line 3 is never closed"):
         read(path)
-    monkeypatch.setattr(tables, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(csv_tables, "MAX_ROW_BYTES", 100)
     with pytest.raises(UserError, match="line 3 is over"):
         read(path)

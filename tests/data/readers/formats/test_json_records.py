@@ -5,7 +5,8 @@ from data.readers.reading import as_json_lines, read, rows, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kilnlm.data.readers import Skipped, json_records, json_scanner
+from kilnlm.data.readers import Skipped
+from kilnlm.data.readers.formats import json_records
 from kilnlm.runtime.errors import UserError
 
 GOOD = b'{"text": "good"}\n'
@@ -85,7 +86,7 @@ def test_indented_lists_of_strings_are_not_mistaken_for_lines(read_bytes):
 
 
 def test_an_oversized_record_is_refused(read_bytes, monkeypatch):
-    monkeypatch.setattr(json_scanner, "MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr(json_records, "MAX_RECORD_BYTES", 1 << 20)
     with pytest.raises(UserError, match="over 1 MiB"):
         read_bytes(json.dumps([{"text": "a", "numbers": [0] * 500_000}]), "data.json")
 
@@ -112,8 +113,8 @@ metadata = st.recursive(
 def test_chunk_boundaries_change_nothing(tmp_path_factory, records, chunk, escaped, lines):
     data = "\n".join(json.dumps(one, ensure_ascii=escaped) for one in (records if lines else [records]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "CHUNK", chunk)
-        patch.setattr(json_records, "_LONGEST_WHOLE_LINE", 12)
-        patch.setattr(json_scanner, "PIECE_CHARS", 8)
+        patch.setattr(json_records, "CHUNK_BYTES", chunk)
+        patch.setattr(json_records, "_MAX_LINE_BYTES", 12)
+        patch.setattr(json_records, "PIECE_CHARS", 8)
         path = write(tmp_path_factory.getbasetemp() / "chunks.json", data)
         assert read(path) == [record["text"] for record in records]

@@ -1,0 +1,190 @@
+"""Any text file as UTF-8 with LF line ends: decompressed, then decoded, in bounded chunks."""
+
+import bz2
+import codecs
+import io
+import lzma
+import re
+import sys
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import IO, Any
+
+import numpy as np
+
+from kilnlm.data.readers.reader_messages import explain_os_errors, say_once
+from kilnlm.runtime.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+CHUNK_BYTES = 1 << 18
+HEAD_BYTES = 1 << 16  # the start of a file, by which its format is detected
+_SURROGATE = re.compile("[\ud800-\udfff]")  # undecodable bytes become these, so one test finds all damage
+_MAX_OUTPUT_BYTES = 1 << 22  # per call to a decompressor, as a kilobyte of input can make gigabytes
+_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's BOM starts like UTF-16's
+# Like surrogateescape, which refuses the bytes below 128 that occur in damaged UTF-16.
+codecs.register_error("kilnlm-decode", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("kilnlm-encode", lambda error: (b"\xff", error.end))  # type: ignore[attr-defined]
+
+_new_zstd = partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31})
+# Magic number, decompressor, and bytes per read: few, so that progress follows the output closely.
+_CODECS: dict[str, tuple[bytes, Callable[[], Any], int]] = {
+    "gzip": (rb"\x1f\x8b\x08", partial(zlib.decompressobj, wbits=31), 8192),
+    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _new_zstd, 256),  # or a skippable frame
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17\x72\x45\x38\x50\x90)", bz2.BZ2Decompressor, 1024),
+    "xz": (rb"\xfd7zXZ\x00", lzma.LZMADecompressor, 1024),
+}
+
+
+def decode(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
+def is_valid(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def is_not_utf8(text: str) -> bool:
+    """As opposed to UTF-8 with a little damage: most of its non-ASCII is invalid."""
+    if is_valid(text):
+        return False
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return _SURROGATE.subn("", text)[1] > non_ascii / 2
+
+
+def fix_unicode(pieces: Iterable[str], where: str) -> Iterator[str]:
+    for piece in pieces:
+        if not is_valid(piece):
+            hint = "If the file is not UTF-8, set data.encoding."
+            say_once(f"Warning: replaced invalid Unicode with U+FFFD in the document at {where}. {hint}")
+            piece = _SURROGATE.sub("\ufffd", piece)
+        yield piece
+
+
+def _read_chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
+    file.seek(0)
+    start = file.read(10)
+    file.seek(0)
+    for codec, (magic, _, _) in _CODECS.items():
+        if re.match(magic, start):
+            return _decompress(file, codec, name)
+    return iter(partial(file.read, CHUNK_BYTES), b"")
+
+
+def _decompress(file: IO[bytes], codec: str, name: str) -> Iterator[bytes]:
+    """`bz2.open` and `lzma.open` would silently drop all that follows padding or a damaged frame header."""
+    _, new_decompressor, read_bytes = _CODECS[codec]
+    frame: Any = None
+    chunk = bytearray()
+    while data := file.read(read_bytes):
+        while frame or (data := data.lstrip(b"\0")):  # zeros may pad the frames
+            frame = frame or new_decompressor()
+            try:
+                output = frame.decompress(data, _MAX_OUTPUT_BYTES)
+            except (zlib.error, zstd.ZstdError, lzma.LZMAError, OSError) as error:
+                raise UserError(f"{name} is a damaged {codec} file ({error}). Replace it.") from None
+            chunk += output
+            if len(chunk) >= CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+            if frame.eof:
+                frame, data = None, frame.unused_data
+            elif len(output) == _MAX_OUTPUT_BYTES:
+                data = getattr(frame, "unconsumed_tail", b"")  # zlib hands back what the others keep
+            else:
+                break
+    if frame:
+        raise UserError(f"{name} is a truncated {codec} file. Download or write it again.")
+    yield bytes(chunk)
+
+
+def _choose_encoding(start: bytes, declared: str) -> tuple[str, bytes]:
+    """With its BOM. webencodings would misread UTF-32 and BOM-less UTF-16, and lacks many code pages."""
+    try:
+        "a".encode(declared)
+    except (LookupError, ValueError):
+        raise UserError(f"data.encoding {declared!r} is not a text encoding. Use one like cp1252.") from None
+    for encoding in (*_WIDE_ENCODINGS, "utf-8"):
+        if start.startswith(bom := "\ufeff".encode(encoding)):
+            return encoding, bom
+    if b"\0" in start:  # without a BOM, a wide encoding shows by decoding to mostly ASCII
+        for encoding in _WIDE_ENCODINGS:
+            text = start.decode(encoding, "replace")
+            if len(re.findall(r"[ -~\t\r\n]", text)) > 0.8 * len(text):
+                return encoding, b""
+    encoding = codecs.lookup(declared).name
+    return {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(encoding, encoding), b""
+
+
+def _normalise(chunks: Iterator[bytes], declared: str) -> Iterator[bytes]:
+    """Not io.TextIOWrapper: it would turn a lone CR into LF, and the JSON parser is faster on bytes."""
+    first = next(chunks, b"")
+    encoding, bom = _choose_encoding(first[:1024], declared)
+    chunks = chain([first.removeprefix(bom)], chunks)
+    if encoding != "utf-8":
+        texts = codecs.iterdecode(chunks, encoding, "kilnlm-decode")
+        chunks = (text.encode(errors="kilnlm-encode") for text in texts)
+    classic_mac = None  # whether CR ends the lines, judged by the first chunk
+    carried = b""  # a final CR, whose LF may open the next chunk
+    for chunk in chunks:
+        if classic_mac is None:
+            classic_mac = b"\r" in chunk and chunk.count(b"\r") - chunk.count(b"\r\n") > chunk.count(b"\n")
+        if carried or b"\r" in chunk:
+            chunk = (carried + chunk).replace(b"\r\n", b"\n")
+            carried = b"\r" if chunk.endswith(b"\r") else b""
+            chunk = chunk.removesuffix(carried)
+        yield chunk.replace(b"\r", b"\n") if classic_mac else chunk
+    yield b"\n" if carried and classic_mac else carried
+
+
+class _RawText(io.RawIOBase):
+    """The normalised chunks as a file. It notes where each ends, in the text and in the stored file."""
+
+    def __init__(self, file: IO[bytes], name: str, encoding: str) -> None:
+        self._file, self._name = file, name
+        self._chunks = filter(None, _normalise(_read_chunks(file, name), encoding))
+        self._chunk = io.BytesIO()
+        self._offset = 0
+        self.text_ends, self.stored_ends = array("d", [0]), array("d", [0])
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        with explain_os_errors(self._name):  # a LongText is read outside its Input's own guard
+            if self._offset == self.text_ends[-1] and (chunk := next(self._chunks, None)):
+                self._chunk = io.BytesIO(chunk)
+                self.text_ends.append(self._offset + len(chunk))
+                self.stored_ends.append(self._file.tell())
+        count = self._chunk.readinto(buffer)
+        self._offset += count
+        return count
+
+
+class TextStream:
+    def __init__(self, file: IO[bytes], name: str, size: int, encoding: str | None) -> None:
+        self._size = size
+        self._text = io.BufferedReader(_RawText(file, name, encoding or "utf-8"), CHUNK_BYTES)
+        self.read, self.readline = self._text.read, self._text.readline
+        self.head = self._text.peek(HEAD_BYTES)[:HEAD_BYTES]
+        self.lookahead = 0  # bytes that a reader has taken but not yet yielded
+
+    def tell(self) -> int:
+        return self._text.tell() - self.lookahead
+
+    def fraction(self) -> float:
+        """The fraction of the stored file behind `tell`. A streamed run measures its epochs by it."""
+        raw = self._text.raw
+        return float(np.interp(self.tell(), raw.text_ends, raw.stored_ends)) / max(self._size, 1)

@@ -1,0 +1,34 @@
+"""Notices and errors that several readers share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+from kilnlm.runtime import console
+from kilnlm.runtime.errors import UserError
+
+
+@cache  # a source is listed and read several times per run
+def say_once(text: str) -> None:
+    console.say(text)
+
+
+def abbreviate(names: Sequence[object], limit: int = 3) -> str:
+    shown = ", ".join(str(name)[:200] for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def say_files(verb: str, kind: str, names: Sequence[object]) -> None:
+    """Such as `Skipped 2 hidden files: a, b`. `kind` has {} where the plural's s goes."""
+    if names:
+        plural = "s" if len(names) > 1 else ""
+        say_once(f"{verb} {len(names):,} {kind.format(plural)}: {abbreviate(names)}")
+
+
+@contextmanager
+def explain_os_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise UserError(f"Cannot read {error.filename or name}: {reason}. Check the path.") from None
