@@ -6,23 +6,23 @@ from running import rows, saved_steps
 import kilnlm
 
 
-def test_the_best_checkpoint_is_kept_and_can_be_the_model(tiny, tmp_path):
-    (tmp_path / "other.txt").write_text("the QUICK BROWN FOX " * 30)
-    keys = {
-        "train.steps": 40,
-        "eval.every": 2,
-        "checkpoint.every": 10,
-        "checkpoint.keep": 2,
-        "checkpoint.export": "best",
-    }
-    run = kilnlm.train(tiny | keys | {"val": str(tmp_path / "other.txt")})
-    best = min(
-        (row for row in rows(run.out / "metrics.jsonl") if "val_loss" in row), key=lambda row: row["val_loss"]
+@pytest.mark.parametrize(
+    ("keys", "is_kept"),
+    [({}, True), ({"keep_best": False}, False), ({"keep_best": False, "export": "best"}, True)],
+    ids=["by default", "turned off", "to be exported"],
+)
+def test_the_best_checkpoint_is_kept_and_can_be_the_model(tiny, tmp_path, keys, is_kept):
+    (other := tmp_path / "other.txt").write_text("the QUICK BROWN FOX " * 30)
+    run = kilnlm.train(
+        tiny | {"train.steps": 40, "eval.every": 1}, val=other, checkpoint={"every": 10, "keep": 2} | keys
     )
-    assert best["step"] < 30 and saved_steps(run.out) == sorted({best["step"], 8, 30, 40})
-    assert kilnlm.evaluate(run.out, tmp_path / "other.txt", **{"eval.max_tokens": 512})[
-        "loss"
-    ] == pytest.approx(best["val_loss"])
+    log = rows(run.out / "metrics.jsonl")
+    best, others = min(log, key=lambda row: row["val_loss"]), {8, 30, 40}  # the decay starts at 8
+    assert best["step"] not in others
+    assert set(saved_steps(run.out)) == (others | {best["step"]} if is_kept else others)
+    exported = best if "export" in keys else log[-1]
+    scored = kilnlm.evaluate(run.out, other, **{"eval.max_tokens": 512})
+    assert scored["loss"] == pytest.approx(exported["val_loss"])
 
 
 def test_checkpoints_hold_no_pickle_and_stand_alone(trained, tmp_path):

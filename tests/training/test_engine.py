@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ import transformers
 from running import losses, rows, weights
 
 import kilnlm
+from kilnlm.training.engine import Engine
 
 ADAMW = {"optim.name": "adamw"}
 
@@ -79,3 +81,44 @@ def test_fp16_halves_its_loss_scale_until_nothing_overflows(tiny, monkeypatch):
     skipped = [row["step"] for row in rows(run.out / "events.jsonl") if "overflowed" in row.get("reason", "")]
     assert skipped[:2] == [1, 2] and len(skipped) < 12
     assert losses(run.out)[-1] < losses(run.out)[0] - 1
+
+
+def test_fp16_doubles_its_loss_scale_after_a_steady_stretch(tiny, monkeypatch):
+    monkeypatch.setattr("kilnlm.training.optim.loss_scaling._INITIAL_SCALE", 4.0)
+    monkeypatch.setattr("kilnlm.training.optim.loss_scaling._GROWTH_INTERVAL", 5)
+    run = kilnlm.train(tiny | {"train.precision": "fp16"})
+    assert json.loads((run.out / "checkpoints/step-00000012/state.json").read_text())["loss_scale"] == 16
+
+
+def test_the_seed_decides_the_weights_and_the_order_of_the_data(tiny, tmp_path, seen):
+    keys = tiny | {"train.steps": 1, "optim.lr": 1e-9, "train.counted_tokens": 0}
+    runs = [kilnlm.train(keys | {"seed": seed, "out": str(tmp_path / str(seed))}) for seed in (0, 1)]
+    first, second = (weights(run.out)["model.layers.0.mlp.up_proj.weight"] for run in runs)
+    assert (first - second).abs().mean() > first.abs().mean()
+    assert not np.array_equal(seen[0].inputs, seen[1].inputs)
+
+
+def test_each_step_draws_new_dropout_masks(tiny, monkeypatch):
+    draws, forward = [], Engine.forward
+
+    def recording(engine, batch):
+        draws.append(torch.rand(()).item())
+        return forward(engine, batch)
+
+    monkeypatch.setattr(Engine, "forward", recording)
+    kilnlm.train(tiny | {"train.steps": 3, "train.micro_batch_size": 3})
+    assert len(set(draws)) == len(draws) == 6
+
+
+def test_train_compile_compiles_the_steps_and_keeps_one_shape(tiny, monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_with(function, backend=backend))
+    keys = {"train.steps": 4, "data.layout": "rows", "train.seq_len": 200, "model.num_hidden_layers": 1}
+    kilnlm.train(tiny | keys | {"train.compile": True, "train.batch_size": 2})
+    assert len(graphs) == 2  # the block, and the loss

@@ -4,9 +4,12 @@ from running import (
     command,
     losses,
     options,
+    stopped,
 )
 
 import kilnlm
+from kilnlm.runs.folder import RunFolder
+from kilnlm.training.engine import Engine
 
 
 def test_running_out_of_memory_exits_cleanly_and_the_resume_takes_less(tmp_path):
@@ -18,8 +21,6 @@ def test_running_out_of_memory_exits_cleanly_and_the_resume_takes_less(tmp_path)
 
 
 def test_the_trial_halves_a_micro_batch_that_does_not_fit(tiny, monkeypatch):
-    from kilnlm.training.engine import Engine
-
     def forward(self, batch, plain=Engine.forward):
         if len(batch.inputs) > 2:
             bytearray(2**60)
@@ -31,3 +32,17 @@ def test_the_trial_halves_a_micro_batch_that_does_not_fit(tiny, monkeypatch):
         run.metrics["tokens"] == 12 * 6 * 32
         and "micro_batch_size: 1" in (run.out / "config.yaml").read_text()
     )
+
+
+def test_a_micro_batch_that_would_exhaust_the_host_is_never_tried(tiny, monkeypatch):
+    """A host kills the process, so the trial must know beforehand."""
+    tried, dry_run = [], Engine.dry_run
+
+    def recording(engine, batch_size, seq_len):
+        tried.append(batch_size)
+        dry_run(engine, batch_size, seq_len)
+
+    monkeypatch.setattr(Engine, "dry_run", recording)
+    monkeypatch.setattr("kilnlm.runtime.devices.free_memory", lambda *_: 12_000_000)
+    stopped(tiny | {"train.batch_size": 64}, 1)
+    assert 2 < RunFolder(tiny["out"]).config().train.micro_batch_size <= max(tried) < 64

@@ -57,5 +57,5 @@ def test_a_lost_rank_ends_the_job_with_a_message(tiny, trouble):
 def test_the_end_of_a_slurm_job_is_met_with_a_checkpoint(tiny, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3))
     with pytest.raises(kilnlm.Stopped):
-        kilnlm.train(tiny | {"train.steps": 10**6})
+        kilnlm.train(tiny | {"train.steps": 5000})
     assert saved_steps(tiny["out"]) == [len(losses(tiny["out"]))]

@@ -80,3 +80,18 @@ def test_the_defaults_give_the_stored_loss_curve(corpus, tmp_path):
     if os.environ.get("KILNLM_STORE_CURVE"):
         stored.write_text(json.dumps(curve) + "\n")
     assert curve == pytest.approx(json.loads(stored.read_text()), abs=5e-3)
+
+
+def test_threads_samples_and_results_follow_the_config(tiny):
+    before = torch.get_num_threads()
+    keys = {"train.threads": before + 1, "eval.every": 5, "log.prompts": ["a", "b"], "log.sample_tokens": 3}
+    try:
+        run = kilnlm.train(tiny | keys)
+        assert torch.get_num_threads() == before + 1
+    finally:
+        torch.set_num_threads(before)
+    samples = rows(run.out / "samples.jsonl")
+    assert [(row["step"], row["prompt"]) for row in samples] == [(s, p) for s in (5, 10, 12) for p in "ab"]
+    assert all(len(row["text"]) <= 3 for row in samples)
+    results = json.loads((run.out / "results.json").read_text())
+    assert (results["steps"], results["tokens"], results["samples"]) == (12, 12 * 6 * 32, samples[-2:])

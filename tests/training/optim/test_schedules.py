@@ -26,3 +26,10 @@ def test_schedules():
         assert ours == pytest.approx(theirs.get_last_lr()[0])
         optimiser.step()
         theirs.step()
+
+
+def test_the_shape_and_the_floor_of_the_decay():
+    squared = factors(4, warmup_steps=0, decay_fraction=1, decay_power=2, final_lr_fraction=0.2)
+    assert squared == pytest.approx([0.2 + 0.8 * left**2 for left in (1, 0.75, 0.5, 0.25)])
+    root = factors(10, warmup_steps=0, decay_fraction=1, decay_power=0.5)
+    assert (root[0], root[5], root[9]) == pytest.approx((1, 0.4**0.5, 0.1))

@@ -20,8 +20,10 @@ _LARGE_CORPUS_BYTES = 10**10  # assumed where nothing is known
 def choose_tokenizer(
     draft: Draft, survey: Survey | None, budget: Budget | None, base_vocab_size: int
 ) -> None:
-    """Leaves it None where the data is token ids."""
+    """For a new run. Leaves it None where the data is token ids."""
     config = draft.config
+    if config.tokenizer:
+        _refuse_too_small(draft, bpe_size(config.tokenizer))  # before any time goes into training it
     if survey and not survey.needs_tokenizer:
         if survey.rows:
             draft.choose("tokenizer", "byt5", "the copy-paste task's")
@@ -54,10 +56,7 @@ def _text_to_learn_from(text_bytes: int | None, run_tokens: float | None) -> tup
 
 def choose_vocab_size(draft: Draft, data: DataProbe, base_vocab_size: int) -> int:
     """Loads the tokenizer, or trains it."""
-    config = draft.config
-    if config.tokenizer:
-        _refuse_too_small(draft, bpe_size(config.tokenizer))  # before any time goes into training it
-    tokenizer_size = data.tokenizer_size(config)
+    tokenizer_size = data.tokenizer_size(draft.config)
     _refuse_too_small(draft, tokenizer_size)
 
     if tokenizer_size and tokenizer_size > base_vocab_size:
