@@ -118,6 +118,10 @@ class TokenStore:
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """The token ids from `start` up to `stop`."""
+        number = bisect_right(self._token_offsets, start) - 1
+        if start < stop <= self._token_offsets[number + 1]:  # in one segment, as nearly every sequence is
+            segment_offset = self._token_offsets[number]
+            return self.segments[number].token_ids.read(start - segment_offset, stop - segment_offset)
         return _join(
             [segment.token_ids.read(low, high) for segment, low, high, _ in self._overlaps(start, stop)]
         )
