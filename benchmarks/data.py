@@ -24,6 +24,8 @@ from typing import Any
 from common import in_child, main, measure
 
 TOKENIZER = "openai-community/gpt2"
+VOCAB_SIZE = 50257
+EOS_ID = 50256
 MB = 10**6
 
 
@@ -40,15 +42,17 @@ def paragraphs() -> list[str]:
 
 
 def documents(size: int) -> Iterator[str]:
-    rng, letters = random.Random(0), string.ascii_lowercase
+    rng = random.Random(0)
+    letters = string.ascii_lowercase
     while size > 0:
         chosen = rng.choices(paragraphs(), k=20)
         chosen[10] = chosen[10].translate(str.maketrans(letters, "".join(rng.sample(letters, 26))))
-        yield (text := "\n\n".join(chosen))
+        text = "\n\n".join(chosen)
+        yield text
         size -= len(text.encode())
 
 
-def corpus(folder: Path, megabytes: int, *, one_document: bool = False) -> Path:
+def write_corpus(folder: Path, megabytes: int, *, one_document: bool = False) -> Path:
     path = folder / f"{megabytes}.{'txt' if one_document else 'jsonl'}"
     if not path.exists():
         with path.open("w", encoding="utf-8") as file:
@@ -83,7 +87,7 @@ def encode_loop(path: str) -> dict[str, Any]:
     digest = hashlib.sha256()
     with Path(path).open("rb") as lines, tempfile.TemporaryFile() as out:
         for line in lines:
-            ids = np.array([*tokenizer.encode(json.loads(line)["text"]).ids, 50256], "<u4")
+            ids = np.array([*tokenizer.encode(json.loads(line)["text"]).ids, EOS_ID], "<u4")
             digest.update(ids.data)
             out.write(ids.astype("<u2").data)
     return {"digest": digest.hexdigest()}
@@ -103,30 +107,38 @@ def _open(path: str, **options: Any) -> Any:
     from kilnlm.data.corpus import open_corpus
     from kilnlm.tokenizers import load_tokenizer
 
-    return open_corpus(DataConfig(train=path, **options), load_tokenizer(TOKENIZER), vocab_size=50257)
+    return open_corpus(DataConfig(train=path, **options), load_tokenizer(TOKENIZER), vocab_size=VOCAB_SIZE)
 
 
-def sample(path: str) -> dict[str, Any]:
+def time_sampler(path: str) -> dict[str, Any]:
     rates = {}
-    for seq_len, rows, masked in ((256, 16, False), (1024, 64, False), (1024, 64, True), (4096, 64, False)):
+    for seq_len, batch_size, masked in (
+        (256, 16, False),
+        (1024, 64, False),
+        (1024, 64, True),
+        (4096, 64, False),
+    ):
         with _open(path, mask_documents=masked) as data:
-            sampler, seconds = data.sampler(seq_len, seed=0), []
-            for start in range(0, 20_000_000 // seq_len, rows):
+            sampler = data.sampler(seq_len, seed=0)
+            seconds = []
+            for start in range(0, 20_000_000 // seq_len, batch_size):
                 began = time.perf_counter()
-                sampler.batch(range(start, start + rows))
+                sampler.batch(range(start, start + batch_size))
                 seconds.append(time.perf_counter() - began)
-        rates[f"{seq_len} x {rows}{', documents masked' * masked}"] = (
-            len(seconds) * rows * seq_len / sum(seconds)
-        )
+        shape = f"{seq_len} x {batch_size}"
+        if masked:
+            shape += ", documents masked"
+        rates[shape] = len(seconds) * batch_size * seq_len / sum(seconds)
     return {"rates": rates}
 
 
-def seek(folder: str) -> dict[str, Any]:
+def time_seeks(folder: str) -> dict[str, Any]:
     opening = _open(folder, token_dtype="uint16")
     began = time.perf_counter()
     with opening as data:
-        sampler, seconds = data.sampler(1024, seed=0), []
+        sampler = data.sampler(1024, seed=0)
         opened = time.perf_counter() - began
+        seconds = []
         for position in random.Random(0).sample(range(3 * sampler.sequences_per_epoch), 50):
             began = time.perf_counter()
             sampler.batch(range(position, position + 64))
@@ -135,15 +147,15 @@ def seek(folder: str) -> dict[str, Any]:
 
 
 def speed(folder: Path) -> None:
-    path = corpus(folder, 200)
-    prepare(corpus(folder, 1), folder / "cache")  # downloads the tokenizer
+    path = write_corpus(folder, 200)
+    prepare(write_corpus(folder, 1), folder / "cache")  # downloads the tokenizer
     runs = []
     for _ in range(3):
         with tempfile.TemporaryDirectory(dir=folder) as empty:
             runs.append(prepare(path, Path(empty)))
     ours = sorted(runs, key=lambda run: run["wall"])[1]
     loop = in_child(encode_loop, path)
-    print(f"\nTokenising {ours['bytes'] / MB:.0f} MB into {ours['tokens']:,} ids, from start to exit")
+    print(f"\nTokenising {ours['bytes'] / MB:.0f} MB into {ours['tokens']:,} tokens, from start to exit")
     for name, run in (("tokenizer.encode loop", loop), ("kilnlm prepare (median of 3)", ours)):
         rate = ours["bytes"] / MB / run["wall"]
         print(f"  {name:<30}{run['wall']:7.2f} s {rate:6.1f} MB/s {run['cpu']:7.1f} s of CPU")
@@ -155,25 +167,25 @@ def speed(folder: Path) -> None:
 
 def memory(folder: Path) -> None:
     print(f"\n{'Peak memory':<24}{'prepare':>9}{'reader':>10}")
-    for name, size, one in (
+    for name, megabytes, one_document in (
         ("100 MB", 100, False),
         ("1 GB", 1000, False),
         ("one 100 MB document", 100, True),
     ):
-        path = corpus(folder, size, one_document=one)
+        path = write_corpus(folder, megabytes, one_document=one_document)
         peaks = prepare(path, folder / "cache"), in_child(read_epoch, path)
         print(f"  {name:<21}" + "".join(f"{run['peak'] / MB:7.0f} MB" for run in peaks))
 
 
 def sampler(folder: Path) -> None:
     print("\nSampler alone, one thread, file in the page cache (target 20M tokens/s)")
-    for shape, rate in in_child(sample, corpus(folder, 100))["rates"].items():
+    for shape, rate in in_child(time_sampler, write_corpus(folder, 100))["rates"].items():
         print(f"  {shape:<30}{rate / 1e6:6.0f}M tokens/s")
     (folder / "sparse").mkdir()
     for number in range(1000):
         with (folder / f"sparse/{number:04}.bin").open("wb") as file:
             file.truncate(2 * 10**9)
-    times = in_child(seek, folder / "sparse")
+    times = in_child(time_seeks, folder / "sparse")
     print("\n10^12 tokens in 1,000 sparse files")
     print(
         f"  open {times['open'] * 1e3:.0f} ms; a batch of 1024 x 64 at a random position {times['batch'] * 1e3:.1f} ms"
