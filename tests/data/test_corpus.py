@@ -102,3 +102,12 @@ def test_real_text_gives_the_published_counts(real_data, monkeypatch):
     assert (summary["documents"], summary["bytes"]) == (497, 10_228_433 + 819_842)
     with gzip.open(folder / "val.jsonl.gz") as file:
         assert ids == with_eos([json.loads(line)["text"] for line in file], tokenizer)
+
+
+def test_the_identity_of_a_stream_covers_how_it_is_read(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", documents(50))
+    first = identity(path, stream=True)
+    assert first["training source 1"].startswith("73645fda7c34")  # stored runs hold this
+    assert identity(path, stream=True, max_bad_fraction=0.5) == first
+    assert identity(path, stream=True, min_chars=20) != first
+    assert identity(path, stream=True, tokenizer=load_tokenizer("byt5")) != first

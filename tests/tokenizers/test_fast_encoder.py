@@ -1,4 +1,7 @@
+from unittest.mock import Mock
+
 import pytest
+import tokenizers
 from data.kit import GPT2, SMOL, documents, in_bulk, trained_bpe
 
 from kilnlm.tokenizers import fast_encoder
@@ -34,3 +37,19 @@ def test_a_fast_encoder_that_goes_wrong_is_dropped(monkeypatch, capsys):
     odd = [*plain, "x " * 900 + "🙂", *plain]
     assert in_bulk(encode, odd) == [trained_bpe().encode(text) for text in odd]
     assert "other ids than the reference" in capsys.readouterr().err
+
+
+def test_the_reference_encodes_only_samples_and_the_fast_encoder_is_reloaded(monkeypatch, tmp_path):
+    monkeypatch.setattr(fast_encoder, "_MIN_CHARS_TO_LOAD", 0)
+    texts = documents(300)
+    monkeypatch.setattr(fast_encoder, "_CHARS_BETWEEN_RELOADS", 2.5 * sum(map(len, texts)))
+    trained_bpe().save(tmp_path)
+    tokenizer_json = (tmp_path / "tokenizer.json").read_text()
+    reference = Mock(wraps=tokenizers.Tokenizer.from_str(tokenizer_json))
+    make_fast_json = Mock(return_value=tokenizer_json)
+    encode = fast_encoder.VerifiedFastEncoder(reference, make_fast_json)
+    expected = [trained_bpe().encode(text) for text in texts]
+    for _ in range(4):
+        assert in_bulk(encode, texts) == expected
+    assert len(reference.encode_batch_fast.call_args.args[0]) < 10
+    assert make_fast_json.call_count == 2

@@ -37,3 +37,9 @@ def test_the_rule_for_eos(special, files, eos, notice, tmp_path, capsys):
     assert tokenizer.eos_id == eos < tokenizer.vocab_size == len(tokenizer.byte_lengths())
     said = capsys.readouterr().err
     assert notice in said and bool(said) == bool(notice)
+
+
+def test_a_bos_that_is_declared_null_is_not_guessed_from_its_name(tmp_path):
+    tokenizer_json = word_level(WORDS, ["<s>", "</s>"])
+    assert loaded(tmp_path, tokenizer_json).bos_id == 100
+    assert loaded(tmp_path, tokenizer_json, tokenizer_config={"bos_token": None}).bos_id is None

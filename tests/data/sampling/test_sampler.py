@@ -49,3 +49,12 @@ def test_a_mix_of_rows_is_true_by_tokens_too(tmp_path):
     assert (inputs == ord("a")).sum() == pytest.approx((inputs == ord("b")).sum(), rel=0.06)
     with pytest.raises(UserError, match="each one, or none"), opened([short, long["path"]]):
         pass
+
+
+def test_each_source_of_a_mix_has_its_own_order_which_never_changes(tmp_path):
+    paths = [write_ids(tmp_path / f"{first}.bin", first + np.arange(801)) for first in (1000, 2000)]
+    with opened(paths, None, weights=[1, 1], token_dtype="uint16") as corpus:
+        first_tokens = corpus.sampler(8, seed=5).batch(range(200)).inputs[:, 0]
+    one, other = first_tokens[0::2] % 1000, first_tokens[1::2] % 1000
+    assert sorted(one) == sorted(other) and (one != other).mean() > 0.9
+    assert first_tokens[:4].tolist() == [2512, 1336, 2760, 1664]  # stored runs resume into this order

@@ -1,5 +1,9 @@
+import hashlib
+
 import pytest
-from data.kit import loaded, opened, validation_ids, word_level, write_jsonl
+from data.kit import documents, loaded, opened, validation_ids, word_level, write_jsonl
+
+from kilnlm.data.sampling.batch import IGNORE_INDEX
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -10,3 +14,32 @@ def test_ids_beyond_16_bits_come_back_unchanged(tmp_path):
     texts = ["w7 " * 400, "w65535 w65536 w70000", "w8 " * 4000]
     with opened(val=[write_jsonl(tmp_path / "a.jsonl", texts)], tokenizer=tokenizer) as corpus:
         assert validation_ids(corpus) == [7] * 400 + [1, 65_535, 65_536, 70_000, 1] + [8] * 4000 + [1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([*documents(12), "", "é"], "222f2f6b29d2e9b5"),
+        (
+            [{"input_ids": [n, 70_000], "labels": [IGNORE_INDEX, 70_000]} for n in range(12)],
+            "cb8b197ea52b463c",
+        ),
+    ],
+)
+def test_shards_have_the_bytes_of_the_released_format(rows, expected, cache_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the header names the file of a skipped record
+    write_jsonl(tmp_path / "a.jsonl", rows)
+    with opened("a.jsonl", val_fraction=0.3, vocab_size=2**17):
+        (shard,) = cache_dir.rglob("*.shard")
+    assert hashlib.sha256(shard.read_bytes()).hexdigest()[:16] == expected
+
+
+def test_a_shard_may_hold_documents_with_and_without_labels(tmp_path):
+    unlabelled = [{"input_ids": [n, n, n]} for n in range(100)]  # more than one chunk
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [*unlabelled, {"input_ids": [7, 8, 9], "labels": [7, IGNORE_INDEX, 9]}]
+    )
+    with opened(val=[path], tokenizer=None) as corpus:
+        (val,) = corpus.validation_sets(2, None).values()
+        targets = val.batch(range(len(val))).targets
+    assert targets.tolist() == [[n, n] for n in range(100)] + [[IGNORE_INDEX, 9]]

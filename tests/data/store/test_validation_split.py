@@ -13,6 +13,7 @@ from data.kit import (
     write_jsonl,
 )
 
+from kilnlm.tokenizers import load_tokenizer
 from kilnlm.tokenizers.byte_level import train_bpe
 
 pytestmark = pytest.mark.usefixtures("small_shards")
@@ -70,3 +71,19 @@ def test_few_documents_are_split_between_two_where_possible(tmp_path, capsys):
     with opened(write_jsonl(tmp_path / "b.jsonl", ["tiny"]), val_fraction=0.01) as corpus:
         assert corpus.validation_sets(8, None) == {} and corpus.train_tokens == 5
     assert "too small for a validation split" in capsys.readouterr().err
+
+
+def test_a_tail_starts_at_the_next_document_if_enough_of_it_is_left(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["a" * 920, "b" * 80])
+    with opened(path, val_fraction=0.1) as corpus:
+        assert texts_of(validation_ids(corpus)) == ["b" * 80]
+    with opened(write_jsonl(path, ["a" * 990, "b" * 10]), val_fraction=0.1) as corpus:
+        assert texts_of(validation_ids(corpus)) == ["a" * 90, "b" * 10]
+
+
+@pytest.mark.parametrize("size", [10, 110, 1010])
+def test_a_tail_of_bits_starts_on_a_byte(size, tmp_path):
+    # Each bit stands for 1/9 of a byte, and a sum of ninths can round either way.
+    (tmp_path / "a.txt").write_text("x" * size)
+    with opened(tmp_path / "a.txt", load_tokenizer("bits"), val_fraction=0.3) as corpus:
+        assert 0 < corpus.train_tokens < 9 * size and corpus.train_tokens % 9 == 0

@@ -5,6 +5,7 @@ from data.kit import BYTES, TEXTS, checked, kill, prose, start_paused, with_eos,
 
 from kilnlm.data.tokenize import cache
 from kilnlm.runtime.errors import UserError
+from kilnlm.tokenizers import load_tokenizer
 from kilnlm.tokenizers.byte_level import train_bpe
 
 pytestmark = pytest.mark.usefixtures("small_shards", "cache_dir")
@@ -47,3 +48,15 @@ def test_clearing_spares_what_is_in_use_and_what_is_not_ours(four_files, cache_d
 def test_the_option_beats_the_environment(cache_dir, tmp_path):
     assert cache.cache_folder(None) == cache_dir and cache.cache_folder(str(tmp_path)) == tmp_path
     assert cache.list_entries(cache_dir) == [] and not cache_dir.exists()
+
+
+def test_a_change_of_the_split_or_of_deduplication_never_reuses_a_store(four_files):
+    path = write_jsonl(four_files / "0.jsonl", TEXTS[:300] * 2)
+    small, large = (checked(path, val_fraction=fraction) for fraction in (0.1, 0.2))
+    assert large["validation_tokens"] > 1.5 * small["validation_tokens"]
+    assert checked(path, val_fraction=0.1, drop_duplicates=True)["documents"] == 300
+
+
+def test_entries_have_the_names_that_the_release_gave_them(cache_dir):
+    checked("copy-paste:rows=50", load_tokenizer("byt5"), val_fraction=0.1, max_rows=40)
+    assert [entry.name for entry in cache.list_entries(cache_dir)] == ["tokens-d0db47936121a7bec637"]

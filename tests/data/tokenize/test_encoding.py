@@ -1,5 +1,20 @@
+import os
+
 import pytest
-from data.kit import documents, from_hub, llama_style, loaded, opened, validation_ids, write_jsonl
+from data.kit import (
+    checked,
+    digest_of,
+    documents,
+    from_hub,
+    llama_style,
+    loaded,
+    opened,
+    prose,
+    validation_ids,
+    write_jsonl,
+)
+
+from kilnlm.data.readers import PIECE_CHARS
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -21,3 +36,18 @@ def test_bos_and_eos_that_are_both_id_0_are_added_once(tmp_path):
         val=[write_jsonl(tmp_path / "a.jsonl", texts)], tokenizer=tokenizer, marks="bos_eos"
     ) as corpus:
         assert validation_ids(corpus) == [*tokenizer.encode(texts[0]), 0, *tokenizer.encode(texts[1]), 0]
+
+
+def test_a_long_document_gets_the_ids_of_the_whole_between_one_bos_and_one_eos(tmp_path):
+    # This tokenizer puts a space before any text, so each fragment must be encoded after its context.
+    tokenizer, text = loaded(tmp_path / "llama", llama_style()), (prose(2000) * 200)[: PIECE_CHARS + 5000]
+    check = checked(write_jsonl(tmp_path / "a.jsonl", [text]), tokenizer, marks="bos_eos")
+    assert check["digest"] == digest_of([tokenizer.bos_id, *tokenizer.encode(text), tokenizer.eos_id])
+
+
+def test_workers_limits_the_threads_of_the_tokenizer_libraries(tmp_path, monkeypatch):
+    variables = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
+    for variable in variables:
+        monkeypatch.setenv(variable, "99")
+    checked(write_jsonl(tmp_path / "a.jsonl", ["text"]), workers=1)
+    assert [os.environ[variable] for variable in variables] == ["1", "1"]

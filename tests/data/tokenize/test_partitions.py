@@ -5,6 +5,7 @@ import pytest
 from data.kit import TEXTS, checked, digest_of, kill, prose, start_paused, with_eos, write_jsonl
 
 from kilnlm.data.readers import PIECE_CHARS, FileInput
+from kilnlm.runtime.files import UNFINISHED
 
 pytestmark = pytest.mark.usefixtures("small_shards", "cache_dir")
 
@@ -51,3 +52,12 @@ def test_a_damaged_shard_is_made_again(damage, four_files, cache_dir, capsys):
     first = checked(four_files)
     damage(next(cache_dir.glob("*/part-000001/000001.shard")))
     assert checked(four_files) == first and capsys.readouterr().err.count("is damaged") == 1
+
+
+def test_the_next_writer_removes_the_half_written_shard_of_a_dead_one(four_files, cache_dir):
+    kill(start_paused(four_files, 2))
+    (partition,) = cache_dir.glob("*/part-000000")
+    draft = partition / f".000001.shard.0{UNFINISHED}"
+    draft.write_bytes(b"half")
+    checked(four_files)
+    assert not draft.exists()

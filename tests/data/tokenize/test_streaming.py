@@ -8,6 +8,7 @@ from data.kit import (
     documents,
     opened,
     packed,
+    prose,
     sequences_of,
     validation_ids,
     with_eos,
@@ -143,3 +144,35 @@ def test_the_check_reads_a_stream_to_its_end_or_to_the_need(stream):
         assert 30_000 <= corpus.check(32)["tokens"] < 45_000
     with stream() as corpus, stream("other", stream=False) as whole:
         assert corpus.check(32) == whole.check(32)
+
+
+def test_each_window_has_its_own_order_which_never_changes(stream):
+    with stream() as corpus:
+        sequences = sequences_of(corpus.sampler(32, 0).batch(range(200)))
+    order = np.array([SEQUENCES.index(sequence) for sequence in sequences])
+    assert (order[:100] != order[100:] - 100).mean() > 0.9
+    assert order[98:102].tolist() == [57, 84, 176, 108]  # stored runs resume into this order
+
+
+def test_a_stream_reads_no_window_ahead_beyond_the_end_of_the_run(stream):
+    with stream(shuffle_window=32_000, needed_tokens=20_000) as corpus:
+        corpus.sampler(32, 0).batch(range(1))
+        time.sleep(0.3)
+        assert 32_000 < corpus.summary()["tokens"] < 45_000
+
+
+def test_a_later_copy_of_a_validation_document_is_not_trained_on(stream, tmp_path):
+    path = write_jsonl(tmp_path / "twice.jsonl", TEXTS[:400] * 2)
+    with stream(train=path, val_fraction=0.2, layout="rows") as corpus:
+        (val,) = corpus.validation_sets(400, None).values()
+        validated = set(sequences_of(val.batch(range(len(val)))))
+        trained = set(sequences_of(corpus.sampler(400, 0).batch(range(800))))
+    assert len(validated) > 20 and len(trained) > 280 and validated.isdisjoint(trained)
+
+
+def test_a_stream_whose_head_is_split_at_its_tail_loses_no_later_document(stream, tmp_path):
+    texts = [prose(6000), *TEXTS[:400]]  # the head is one document, which the hash cannot split
+    with stream(train=write_jsonl(tmp_path / "a.jsonl", texts), val_fraction=0.2) as corpus:
+        check = corpus.check(32)
+    assert check["sources"][0]["held_out_by"] == "tail"
+    assert check["train_tokens"] + check["validation_tokens"] == len(with_eos(texts))
