@@ -160,3 +160,10 @@ def resolved_optim(**keys):
 
     plain = {"lr": 1, "betas": (0.9, 0.95), "weight_decay": 0, "average": 0, "decay_power": 1}
     return ResolvedAdamW(name="adamw", **plain | {"final_lr_fraction": 0} | keys)
+
+
+def chosen(*recipe, **keys):
+    """The values that a plan derives."""
+    import kilnlm
+
+    return {key: choice["value"] for key, choice in kilnlm.plan(*recipe, **keys)["chosen"].items()}

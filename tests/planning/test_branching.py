@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from running import losses, rows, same_weights, saved_steps, stopped
+from running import losses, rows, same_weights, saved_steps, stopped, write_corpus
 
 import kilnlm
 from kilnlm import UserError
@@ -87,3 +87,16 @@ class TestBranches:
                 kilnlm.train(keys, branch_from=trained, out=tmp_path / "new")
         with pytest.raises(UserError, match="different run"):
             kilnlm.train(branch_from=trained, out=kilnlm.train(tiny).out)
+
+
+def test_a_branch_goes_on_at_the_same_token_or_at_the_start_of_other_data(tiny, tmp_path):
+    stopped(tiny | {"train.steps": 100}, 10)
+    other = write_corpus(tmp_path / "other.jsonl", seed=1)
+    for name, keys, position in (
+        ("same", {}, 60),
+        ("longer", {"train.seq_len": 64}, 30),
+        ("other", {"data": other}, 0),
+    ):
+        stopped({"from": tiny["out"], "out": tmp_path / name} | keys, 11)
+        state = json.loads((tmp_path / name / "checkpoints/step-00000011/state.json").read_text())
+        assert state["position"] == position + 6

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pydantic
@@ -84,10 +85,10 @@ def test_a_resume_is_not_moved_by_rules_that_have_changed(tiny, monkeypatch):
         earlier.setattr("kilnlm.planning.rules.hyperparameters._MAX_MUON_LR", 0.005)
         stopped(tiny, 4)
     config_file = Path(tiny["out"], "config.yaml")
-    config_file.write_text(
-        config_file.read_text().replace("average: 0.0", "average: null")
-    )  # as version 1 may
-    assert "average: null" in config_file.read_text()
+    # Version 1 may say "off" with a null.
+    text, nulls = re.subn(r"(average|context_warmup): 0\.0", r"\1: null", config_file.read_text())
+    assert nulls == 2
+    config_file.write_text(text)
     config = RunFolder(kilnlm.resume(tiny["out"]).out).config()
     assert (config.optim.lr, config.optim.average, config.train.context_warmup) == (0.005, 0, 0)
 

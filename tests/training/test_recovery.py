@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 
 import kilnlm
 from kilnlm import KilnError
+from kilnlm.runs.folder import RunFolder
 
 
 def assert_all_finite(run):
@@ -114,7 +115,7 @@ def test_harder_data_is_no_reason_to_roll_back(tiny, corpus, tmp_path):
 )
 @pytest.mark.parametrize("harm", ["cut", "flip"])
 def test_a_damaged_checkpoint_is_passed_over(tiny, tmp_path, file, harm, capsys):
-    keys = tiny | {"checkpoint.every": 4}
+    keys = tiny | {"checkpoint.every": 4, "eval.every": 6, "checkpoint.keep_best": False}
     whole = kilnlm.train(keys | {"out": str(tmp_path / "whole")})
     stopped(keys, 8)
     path = Path(keys["out"], "checkpoints/step-00000008", file)
@@ -123,4 +124,14 @@ def test_a_damaged_checkpoint_is_passed_over(tiny, tmp_path, file, harm, capsys)
     path.write_bytes(content if harm == "flip" else content[: len(content) // 2])
     run = kilnlm.train(keys)
     assert "step-00000008 is damaged" in capsys.readouterr().err
+    assert rows(run.out / "samples.jsonl") == rows(whole.out / "samples.jsonl")
     assert same_weights(run.out, whole.out) and losses(run.out) == losses(whole.out)
+
+
+def test_each_further_rollback_goes_back_one_more_checkpoint(tmp_path):
+    keys = faulty_keys(tmp_path, "spike", **{"guard.patience": 2, "checkpoint.keep": "all"})
+    stopped(keys, 12)
+    run = RunFolder(keys["out"])
+    run.note("rollback", 13, to_step=12, to_position=72)  # an earlier attempt, which skipped nothing
+    kilnlm.train(keys)
+    assert [event["to_step"] for event in events(run.path, "rollback")] == [12, 8]
