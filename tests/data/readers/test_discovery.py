@@ -51,13 +51,14 @@ def test_globs_and_the_home_folder(tmp_path, monkeypatch):
         ("pictures", "only binary files"),
         ("pictures/a.png", r"a\.png is a binary file"),
         ("pointers", r"a\.parquet is a Git LFS pointer"),
+        ("paper.pdf", "is a binary file"),
         ("packed.gz", "Decompress it"),
     ],
     ids=lambda value: value[:20],
 )
 def test_what_cannot_be_read_is_refused_at_once(tmp_path, monkeypatch, path, message):
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
-    fill(tmp_path, {"train.txt": "a", "empty.jsonl": "", "pictures/a.png": NOISE})
+    fill(tmp_path, {"train.txt": "a", "empty.jsonl": "", "paper.pdf": "%PDF-1.4\n", "pictures/a.png": NOISE})
     fill(tmp_path, {"pointers/a.parquet": pointer, "packed.gz": gzip.compress(as_parquet(rows(["a"])))})
     monkeypatch.chdir(tmp_path)
     (tmp_path / "hollow").mkdir()
@@ -108,3 +109,29 @@ def test_the_stamp_sees_an_edit_that_keeps_size_and_date(tmp_path):
     while path.stat().st_ctime_ns == stat.st_ctime_ns:  # the clock ticks coarsely
         os.utime(write(path, "two"), ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert inputs(path)[0].stamp != stamp
+
+
+def test_names_sizes_and_stamps_are_those_that_stored_cache_keys_hash(tmp_path):
+    fill(tmp_path, {"a.py": "x = 1", "package.json": '{"name": "a"}'})
+    for file, suffix in zip(inputs(tmp_path), ["", ":as text"], strict=True):
+        stat = (tmp_path / file.name).stat()
+        assert file.size == stat.st_size
+        assert file.stamp == f"{file.name}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}{suffix}"
+
+
+def test_no_bad_text_is_forgiven_in_a_folder_at_a_fraction_of_zero(tmp_path):
+    fill(tmp_path, {"a.txt": "a", "b.txt": b"b" * 100_000 + b"caf\xe9"})  # past what detection looks at
+    assert read(tmp_path)[1].bad
+    with pytest.raises(UserError, match=r"b\.txt.*invalid Unicode"):
+        read(tmp_path, max_bad_fraction=0)
+
+
+def test_a_table_without_the_named_field_is_not_taken_for_a_fixture(tmp_path):
+    fill(tmp_path, {"a.txt": "a", "b.txt": "b", "c.csv": "id,body\n1,c d\n"})
+    with pytest.raises(UserError, match="no field 'story'"):
+        inputs(tmp_path, text_field="story")
+
+
+def test_a_folder_of_single_records_is_data_and_not_settings(tmp_path):
+    fill(tmp_path, {"README.md": "# Card", "0.json": '{"body": "a"}', "1.json": '{"body": "b"}'})
+    assert read(tmp_path) == ["a", "b"]

@@ -116,8 +116,10 @@ def test_a_long_file_takes_few_requests_and_each_byte_is_downloaded_once(hub):
 def test_a_mirror_may_ignore_ranges(hub):
     texts = [f"{number} " * 200 for number in range(3000)]
     hub.add("org/set", {"train.jsonl": as_json_lines(rows(texts))})
+    records = inputs("org/set")[0].records()
+    first = next(records)
     hub.honours_ranges = False
-    assert read("org/set") == texts
+    assert [first, *records] == texts
 
 
 def test_faults_while_listing_are_outlasted(hub):

@@ -43,7 +43,9 @@ def list_files(path: str) -> list[Path]:
     if not path.strip():
         raise UserError("A data path is empty. Give --data a file, a folder or a glob.")
     root = local_path(path)
-    files, special, hidden = set(), list[Path](), list[Path]()
+    files: set[Path] = set()
+    special: list[Path] = []
+    hidden: list[Path] = []
     entered = set()  # links may lead in a circle
     with explain_os_errors(path):
         matches = [root] if root.exists() else map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207

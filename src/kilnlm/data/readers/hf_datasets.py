@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _RETRY_WAITS = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # seconds; a run is worth five minutes' patience
 _FIRST_TIMEOUT = 10  # seconds
-_MIN_READAHEAD, _MAX_READAHEAD = 1 << 18, 1 << 23
+_MIN_READAHEAD, _MAX_READAHEAD = 1 << 18, 1 << 23  # bytes
 _ADDRESS = r"(?:hf:(?://datasets/)?)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([^/]+))?(?:/(.*))?"
 _FILE_NAME = r"(?i).*\.(txt|md|jsonl?|[ct]sv|parquet|arrow|gz|zst|bz2|xz|bin|idx|npy|ds)"
 _VALIDATION_SPLITS = ("validation", "val", "valid", "dev", "test")
@@ -145,9 +145,9 @@ def _retry(request: Callable[[], T], name: str, *, fail_fast: bool = False) -> T
             failure = _HubFailure(error)
             if not failure.is_transient or "OfflineModeIsEnabled" in failure.kinds:
                 raise
-            if failure.status == 429 or not fail_fast:
+            if failure.status == 429 or not fail_fast:  # a rate limit is always waited out
                 console.say(f"The Hub failed on {name} ({failure}). Trying again.")
-            elif attempt >= 2 or failure.kinds & {"TimeoutException", "Timeout"}:
+            elif attempt >= 2 or failure.kinds & {"TimeoutException", "Timeout"}:  # three quick tries
                 raise
             time.sleep(wait)
     return request()

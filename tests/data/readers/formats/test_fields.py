@@ -74,3 +74,12 @@ def test_the_text_field_is_found_or_the_fields_are_listed(tmp_path, form):
             read_columns(names)
     with pytest.raises(UserError, match=r"no field 'txet'.*n, text.*Did you mean text"):
         read_columns(["text"], text_field="txet")
+
+
+def test_a_tokenizers_batch_of_one_is_a_row(read_rows):
+    assert listed(read_rows([{"input_ids": [[1, 2]], "attention_mask": [[1, 0]]}])) == [([1], None)]
+
+
+def test_a_mask_of_another_length_is_a_bad_row(read_rows):
+    _, skipped = read_rows([{"input_ids": [1, 2], "attention_mask": mask} for mask in ([1, 1], [1])])
+    assert skipped.reason == "labels or mask not as long as the ids"

@@ -91,6 +91,22 @@ def test_an_oversized_record_is_refused(read_bytes, monkeypatch):
         read_bytes(json.dumps([{"text": "a", "numbers": [0] * 500_000}]), "data.json")
 
 
+def test_an_array_that_ends_between_two_records_is_truncated(read_bytes):
+    with pytest.raises(UserError, match="truncated"):
+        read_bytes(b'[{"text": "a"},\n{"text": "b"},\n', "data.json")
+
+
+def test_items_of_an_array_may_hold_what_strict_parsers_refuse(read_bytes):
+    data = b'[{"text": "a\tb", "score": NaN}, {"text": "\\ud83d"}, {"text": "c", "meta": "\xff"}]'
+    first, skipped, last = read_bytes(data, "data.json")
+    assert (first, skipped.reason, last) == ("a\tb", "invalid Unicode", "c")
+
+
+def test_long_paragraphs_are_joined_like_short_ones(read_bytes):
+    paragraphs = ["short", "word " * 600_000, "end"]
+    assert read_bytes(as_json_lines(rows([paragraphs]))) == ["\n\n".join(paragraphs)]
+
+
 def test_a_lone_surrogate_in_a_long_text_is_replaced_with_a_warning(read_bytes, capsys):
     text = "word " * 1_000_000
     assert read_bytes(json.dumps({"text": text + "\ud83d."}) + "\n") == [text + "\ufffd."]

@@ -1,5 +1,5 @@
 import pytest
-from data.readers.reading import FORMATS, read, rows, write
+from data.readers.reading import FORMATS, as_json_lines, read, rows, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +20,7 @@ from kilnlm.runtime.errors import UserError
         '{"a": 1}\nis an object,\nand this\nis prose.\n',
         "{% extends 'base.html' %}\n",
         '"Hello"\n"Goodbye"\n',
+        "Title,text\nA list, then\nprose\nmore prose, too\nwith, two, commas\n",
         "text\nabout text\n",
         "PAR1 is a protein.\n",
         "BZh is not bzip2.\n",
@@ -72,6 +73,12 @@ def test_wikitext_rows_are_joined_into_articles(tmp_path, form):
     data = "".join(lines) if form == "text" else FORMATS[form](rows(line.lstrip("\n") for line in lines))
     *kept, short = read(write(tmp_path / "wiki", data), join_articles=True, min_chars=15)
     assert (kept, short.reason) == (articles[:2], "too short")
+
+
+def test_bad_rows_are_counted_after_their_article(tmp_path):
+    path = write(tmp_path / "wiki", as_json_lines(rows([" = One = ", 5, " Words .", " = Two = "])))
+    one, skipped, two = read(path, join_articles=True)
+    assert (one, skipped.reason, two) == (" = One = \n Words .\n", "not text", " = Two = \n")
 
 
 def test_a_little_damage_is_replaced_with_a_warning(tmp_path, capsys):

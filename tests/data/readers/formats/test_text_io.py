@@ -82,3 +82,8 @@ def test_damaged_utf16_is_replaced_like_damaged_utf8(tmp_path):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_lone_cr_among_other_line_ends_is_text(tmp_path, pack):
     assert read(write(tmp_path / "a.txt", pack(b"1%\r2%\r\nend\nof\nlog\r"))) == ["1%\r2%\nend\nof\nlog\r"]
+
+
+def test_zstd_may_open_with_a_skippable_frame(tmp_path):
+    skippable = b"\x50\x2a\x4d\x18\x04\0\0\0size"  # as pzstd writes
+    assert read(write(tmp_path / "data", skippable + CODECS["zstd"](b"one"))) == ["one"]

@@ -11,7 +11,7 @@ from kilnlm.data.readers.formats.fields import TOKEN_COLUMNS, to_text, to_token_
 from kilnlm.data.readers.records import IDS, Location, Record
 from kilnlm.runtime.errors import UserError, first_line
 
-_BATCH_BYTES = 1 << 22
+_BATCH_BYTES = 1 << 22  # so that long rows come in small batches
 _BATCH_ROWS = 256
 
 
@@ -29,7 +29,7 @@ def _open(file: IO[bytes], name: str) -> Iterator[tuple[Any, pa.Schema]]:
             reader = open_ipc(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             yield reader, reader.schema
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{name} is truncated or damaged ({first_line(error)}). Replace it.") from None
+        raise UserError(f"{name} is truncated or damaged ({first_line(error)}). Download it again.") from None
 
 
 def _is_text(kind: pa.DataType) -> bool:

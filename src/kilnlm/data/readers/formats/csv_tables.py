@@ -3,12 +3,11 @@
 import csv
 import io
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from statistics import mode
 from typing import NamedTuple
 
 from kilnlm.data.readers.formats.fields import USUAL_NAMES, matching_names
@@ -17,7 +16,9 @@ from kilnlm.data.readers.records import Location, Record
 from kilnlm.runtime.errors import UserError
 
 MAX_ROW_BYTES = 32 << 20
-_TITLE_ROWS, _SAMPLE_ROWS = 20, 200
+_TITLE_ROWS = 20  # within which the header must lie
+_SAMPLE_ROWS = 200
+_MIN_REGULARITY = 0.9
 _QUOTE = ord('"')  # `in` finds an int in bytes much sooner than a one-byte string
 # Empty, or up to four words that are neither a number nor a sentence.
 _COLUMN_NAME = re.compile(r"\s*(?!\d+\s*$)([\w#][\w#.:/()%-]*( [\w#.:/()%-]+){0,3}(?<!\.))?\s*")
@@ -44,7 +45,7 @@ def _parse_sample(text: str, delimiter: str, wanted: str | None) -> Table | None
         rows.update((reader.line_num, row) for row in islice(reader, _SAMPLE_ROWS) if "".join(row).strip())
     if not rows:
         return None
-    width = mode(len(row) for row in reversed(rows.values()))
+    width = Counter(map(len, reversed(rows.values()))).most_common(1)[0][0]  # a tie goes to the later rows
     full = [line for line, row in rows.items() if len(row) == width]
     # The header is the first full row with two cells filled: a spreadsheet pads a title with empty ones.
     top = next((line for line in full if sum(map(bool, rows[line])) >= min(width, 2)), full[0])
@@ -88,7 +89,7 @@ def detect_table(head: bytes, wanted: str | None, declared: bool) -> Table | Non
         return best
     # Prose has commas too, so an undeclared table must be regular and name its text column.
     is_named = matching_names(best.columns, wanted) and _is_header(best.columns) and not best.padded
-    return best if is_named and len(best.columns) > 1 and best.regularity >= 0.9 else None
+    return best if is_named and len(best.columns) > 1 and best.regularity >= _MIN_REGULARITY else None
 
 
 def read_table(stream: TextStream, table: Table, field: str, location: Location) -> Iterator[Record]:
@@ -101,7 +102,7 @@ def read_table(stream: TextStream, table: Table, field: str, location: Location)
 
     def feed() -> Iterator[str]:
         """Keeps the lines of the current row, so that they can be parsed again."""
-        first = size = 0
+        first = size = 0  # the row's first line that the parser has not had, and the row's bytes
         while line := reread.popleft() if reread else stream.readline(MAX_ROW_BYTES + 1):
             if not row_lines:
                 first = size = 0

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
 def _is_binary(head: bytes, text: str) -> bool:
     controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
-    is_pdf_or_tar = head.startswith(b"%PDF-") or head[257:263] == b"ustar\0"
+    is_pdf_or_tar = head.startswith(b"%PDF-") or head[257:263] == b"ustar\0"  # both may open as text
     has_stray_null = b"\0" in head and (len(head) < 16 or not is_valid(text))
     return controls > 1 + len(head) / 100 or is_pdf_or_tar or has_stray_null
 
@@ -90,8 +90,9 @@ def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bo
     layout = Layout("jsonl" if lines else "json", single_value=records < 2 and ".jsonl" not in name)
     text_keys = {key for record in objects for key, value in record.items() if isinstance(value, str)}
     holds_text = {key: key in text_keys for record in objects for key in record}
+    field = TextField(wanted or "text", guessed=True)  # for bare strings
     try:
-        field = choose_field(holds_text, wanted, name) if objects else TextField(wanted or "text", True)
+        field = choose_field(holds_text, wanted, name) if objects else field
     except UserError as error:
         return layout._replace(problem=str(error)) if declared or len(objects) > 1 else None
     return layout._replace(field=field) if declared or not field.guessed or len(sample) > 1 else None

@@ -18,7 +18,8 @@ from kilnlm.data.readers.formats.text_io import CHUNK_BYTES, HEAD_BYTES, TextStr
 from kilnlm.data.readers.records import IDS, PIECE_CHARS, Location, LongText, Record, Skipped
 from kilnlm.runtime.errors import UserError
 
-MAX_RECORD_BYTES, _MAX_DEPTH = 32 << 20, 1000
+MAX_RECORD_BYTES = 32 << 20
+_MAX_DEPTH = 1000  # about where Python's parser gives up
 _MAX_LINE_BYTES = 1 << 21  # a longer line goes through the scanner
 SAMPLE_RECORDS = 100  # that detection looks at
 _INVALID = object()
@@ -27,7 +28,7 @@ _OPENING = re.compile(rb'\s*(\[\s*"|(\[\s*)?\{\s*"[^"\n]*"\s*:)')  # ["  or  [{"
 _BETWEEN_RECORDS = re.compile(rb"(?:[\s,\x1e]|\xef\xbb\xbf)*+")  # with RFC 7464's separator, and BOMs
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
 _THROUGH_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING.pattern + rb")*+[\[\]{}]?", re.DOTALL)
-_WHOLE_ESCAPES = re.compile(rb'[^"\\]*+(?:\\(?:[^u]|u(?s:.{4}))[^"\\]*+)*+')
+_WHOLE_ESCAPES = re.compile(rb'[^"\\]*+(?:\\(?:[^u]|u(?s:.{4}))[^"\\]*+)*+')  # stops before a cut escape
 _WORD = re.compile(rb'.[^\s,"\[\]{}]{0,100}')
 
 
@@ -107,14 +108,13 @@ class JsonReader:
             raise BrokenJson(f"{problem} Fix it: it should be JSON Lines, or an array of records.") from None
 
     def _read_lines(self) -> Iterator[object]:
-        location, readline, loads = self._location, self._stream.readline, orjson.loads  # a hot loop
-        while line := readline(_MAX_LINE_BYTES):
-            location.number += 1
+        while line := self._stream.readline(_MAX_LINE_BYTES):
+            self._location.number += 1
             if len(line) == _MAX_LINE_BYTES:
                 yield from self._read_long_line(self._finish_line(line))
                 continue
             try:
-                yield loads(line)
+                yield orjson.loads(line)  # inline, as a call to _parse per line slows short records
             except orjson.JSONDecodeError:
                 if line.strip(b" \t\n\r\x1a\xef\xbb\xbf"):  # not just spaces, DOS's end of file or a BOM
                     yield self._parse(line)
@@ -127,7 +127,8 @@ class JsonReader:
         except BrokenJson as error:
             yield self._location.skip(str(error))
             deque(chunks, maxlen=0)  # pass over the rest of the line
-        self._stream.lookahead, self._validated = 0, True
+        self._stream.lookahead = 0
+        self._validated = True
 
     def _finish_line(self, chunk: bytes) -> Iterator[bytes]:
         yield chunk

@@ -32,6 +32,7 @@ _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32
 codecs.register_error("kilnlm-decode", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 codecs.register_error("kilnlm-encode", lambda error: (b"\xff", error.end))  # type: ignore[attr-defined]
 
+# The largest window, for files written by `zstd --long=31`.
 _new_zstd = partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31})
 # Magic number, decompressor, and bytes per read: few, so that progress follows the output closely.
 _CODECS: dict[str, tuple[bytes, Callable[[], Any], int]] = {
@@ -91,7 +92,7 @@ def _decompress(file: IO[bytes], codec: str, name: str) -> Iterator[bytes]:
             try:
                 output = frame.decompress(data, _MAX_OUTPUT_BYTES)
             except (zlib.error, zstd.ZstdError, lzma.LZMAError, OSError) as error:
-                raise UserError(f"{name} is a damaged {codec} file ({error}). Replace it.") from None
+                raise UserError(f"{name} is a damaged {codec} file ({error}). Download it again.") from None
             chunk += output
             if len(chunk) >= CHUNK_BYTES:
                 yield bytes(chunk)
