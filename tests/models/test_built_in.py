@@ -130,3 +130,16 @@ def test_no_negative_target_is_counted(kernels):
     targets = ids.int()
     targets[0, 7:] = torch.tensor([-1, -100])
     torch.testing.assert_close(model(ids, targets=targets).loss, model(ids[:, :7], targets=ids[:, :7]).loss)
+
+
+@with_and_without_kernels
+@pytest.mark.parametrize("arch", SHAPES)
+def test_the_residual_stream_stays_float32_when_the_weights_are_cast(arch, kernels):
+    """As under FSDP's mixed precision."""
+    model = build(arch, kernels).to(torch.bfloat16)
+    dtypes = []
+    for layer in model.blocks():
+        layer.register_forward_pre_hook(lambda _, inputs: dtypes.append(inputs[0].dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        model(random_ids(model, 1, 40))
+    assert dtypes == [torch.float32] * 2

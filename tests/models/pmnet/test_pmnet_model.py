@@ -123,6 +123,15 @@ def test_padding_and_other_sequences_change_no_gradient():
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
+def test_the_padding_embedding_starts_at_zero_and_gets_no_gradient():
+    model = random_model("pmnet", spread=0, **SHAPE, pad_token_id=3)
+    ids = torch.arange(20)[None]
+    model(ids, targets=ids).loss.backward()
+    embedding = model.model.embed_tokens.weight
+    for values in (embedding, embedding.grad):
+        assert values.any(1).tolist() == [token != 3 for token in range(20)]
+
+
 def test_the_published_parameter_count():
     sizes = {
         "vocab_size": 384,
