@@ -54,7 +54,7 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(route, tiny, t
     )
     shipped = data_files(site / "kilnlm")
     assert shipped == data_files(ROOT / "src/kilnlm")
-    assert {".c", ".h", ".yaml", ".typed"} <= {file.suffix for file in shipped}
+    assert {".c", ".h", ".jinja", ".yaml", ".typed"} <= {file.suffix for file in shipped}
     assert "nanomind" in succeed(site / "bin/kilnlm", "recipes", env=env)
     succeed(site / "bin/kilnlm", "train", *options(tiny), env=env)
     assert succeed(site / "bin/kilnlm", "generate", tiny["out"], "--prompt", "the", env=env).startswith("the")

@@ -23,7 +23,8 @@ void cross_entropy(float *logits, const int64_t *targets, float *losses, size to
         size done = 0;
         for (const vec *v = (vec *)x; done + 4 * LANES <= vocab_size; done += 4 * LANES, v += 4)
             maxima = vec_max(vec_max(vec_max(v[0], v[1]), vec_max(v[2], v[3])), maxima);
-        for (size i = done; i < vocab_size; i += LANES) maxima = vec_max(load(x + i, vocab_size - i, -INFINITY), maxima);
+        for (size i = done; i < vocab_size; i += LANES)
+            maxima = vec_max(load(x + i, vocab_size - i, -INFINITY), maxima);
         float max = maxima[0];
         float target_logit = x[targets[token]];
         for (int i = 1; i < LANES; i++) max = maxima[i] > max ? maxima[i] : max;

@@ -73,7 +73,8 @@ static void pack_b(float *to, const float *b, size row_stride, size column_strid
     else
         for (size j = 0; j < whole_columns; j += 8)
             for (size k = 0; k < whole_depth; k += 8)
-                transpose_8x8(to + j / NR * NR * padded_depth + j % NR + k * NR, b + j * column_stride + k, column_stride);
+                transpose_8x8(to + j / NR * NR * padded_depth + j % NR + k * NR, b + j * column_stride + k,
+                              column_stride);
     /* The edges, and the padding. */
     for (size j = 0; j < columns; j += NR)
         for (size k = j < whole_columns ? whole_depth : 0; k < padded_depth; k++)
@@ -116,7 +117,8 @@ INLINE Prefetch next_a_block(const Gemm *g, size first_row, size row, size colum
     if (k + KC >= g->k || column >= KC) return (Prefetch){0};
     const float *block = g->a.data + first_row * g->a.row_stride + (k + KC) * g->a.column_stride;
     if (g->a.column_stride == 1) return (Prefetch){block + row * g->a.row_stride + column, g->a.row_stride, NR};
-    return (Prefetch){block + (row / MR * (KC / NR) + column / NR) * g->a.column_stride, CACHE_LINE, g->a.column_stride};
+    size tile = row / MR * (KC / NR) + column / NR;
+    return (Prefetch){block + tile * g->a.column_stride, CACHE_LINE, g->a.column_stride};
 }
 
 /* Where the micro-kernel's tiles go, and what is added to them. */
@@ -182,7 +184,8 @@ INLINE void micro_kernel(Epilogue e, const float *a, size a_row_stride, size a_d
         }
         for (size r = 0; r < min_size(rows, MR); r++)
             for (size i = 0; i < min_size(columns - j, NR); i++)
-                e.c[r * e.c_stride + j + i] = e.plus ? edge[r][i] + e.beta * e.plus[r * e.plus_stride + j + i] : edge[r][i];
+                e.c[r * e.c_stride + j + i] =
+                    e.plus ? edge[r][i] + e.beta * e.plus[r * e.plus_stride + j + i] : edge[r][i];
     }
 }
 
@@ -211,7 +214,8 @@ static void macro_kernel(const Gemm *g, const float *packed_b, size first_row, s
             if (g->a.column_stride == 1)
                 micro_kernel(e, packed_a + i / MR * A_PANEL, KC, 1, packed_b + j * depth, rows - i, count, depth);
             else
-                micro_kernel(e, packed_a + i / MR * A_PANEL, 1, PADDED_MR, packed_b + j * depth, rows - i, count, depth);
+                micro_kernel(e, packed_a + i / MR * A_PANEL, 1, PADDED_MR, packed_b + j * depth, rows - i, count,
+                             depth);
         }
 }
 

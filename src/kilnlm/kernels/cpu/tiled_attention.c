@@ -135,7 +135,8 @@ static Tile pack_queries(const Attention *a, size b, size head, size start, floa
 /* One key's scores for the queries from `lane` on, with -inf for those that do not see it. */
 INLINE vec apply_mask(vec scores, const Tile *tile, size key, int lane) {
     if (key >= tile->unmasked_from && key <= tile->start) return scores;
-    ivec visible = (*(ivec *)(tile->first_key + lane) <= (int32_t)key) & (*(ivec *)(tile->last_key + lane) >= (int32_t)key);
+    ivec visible = (*(ivec *)(tile->first_key + lane) <= (int32_t)key) &
+                   (*(ivec *)(tile->last_key + lane) >= (int32_t)key);
     return where(visible, scores, broadcast(-INFINITY));
 }
 
@@ -158,7 +159,8 @@ void attention_forward(const Attention *a, size threads) {
                 size keys = start + TILE - tile.keys_from;
 
                 /* S^T = K Q^T */
-                tile_matmul(scores, k + tile.keys_from * padded_dim, padded_dim, 1, q_transposed, keys, a->head_dim, TILE, 0);
+                tile_matmul(scores, k + tile.keys_from * padded_dim, padded_dim, 1, q_transposed, keys, a->head_dim,
+                            TILE, 0);
 
                 /* P = exp(S - max). The division by its sum is left to the result, which is smaller. */
                 for (int lane = 0; lane < TILE; lane += LANES) {
@@ -236,7 +238,8 @@ void attention_backward(const Attention *a, const float *grad_out, float *grad_q
                         for (size s = 0; s < keys; s++)
                             for (int lane = 0; lane < TILE; lane += LANES) {
                                 size i = s * TILE + lane;
-                                VEC(p + i) = vec_exp(apply_mask(VEC(p + i), &tile, key + s, lane) - VEC(logsumexp + lane));
+                                vec scores = apply_mask(VEC(p + i), &tile, key + s, lane);
+                                VEC(p + i) = vec_exp(scores - VEC(logsumexp + lane));
                                 VEC(ds + i) = VEC(p + i) * (VEC(ds + i) - VEC(delta + lane));
                             }
                         /* dV += P^T dO, dK += dS^T Q, and dQ += dS K */
@@ -249,7 +252,8 @@ void attention_backward(const Attention *a, const float *grad_out, float *grad_q
                                ROTATE_BACK, 1 / sqrtf(a->head_dim));
                 }
             for (size t = 0; t < a->seq_len; t++) {
-                rotate(grad_qkv + qkv_offset(a, b, t, a->heads + kv_head), dk + t * padded_dim, a, b, t, ROTATE_BACK, 1);
+                rotate(grad_qkv + qkv_offset(a, b, t, a->heads + kv_head), dk + t * padded_dim, a, b, t,
+                       ROTATE_BACK, 1);
                 copy_scaled(grad_qkv + qkv_offset(a, b, t, a->heads + a->kv_heads + kv_head), dv + t * padded_dim,
                             a->head_dim, 1);
             }
