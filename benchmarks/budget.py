@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common import OUT, last_tenth_apart, main, measure, options, real_data, train
 
-from kilnlm.config.values import seconds
+from kilnlm.config.values import parse_duration
 
 NANOGPT = "nanoGPT publishes 2.71 for its CPU run, and 2.12 on an A100"
 SWEEP_BUDGET = "20s"
@@ -28,7 +28,7 @@ def shakespeare(budget: str, folder: Path) -> None:
     run = train({"data": text, "budget": budget, "out": out, "data.cache_dir": folder / f"cache-{budget}"})
     bits = measure("-m", "kilnlm", "eval", out, "--data", test, "--json")["bits_per_byte"]
     print(f"--budget {budget}: {bits:.3f} bits a byte, {bits * math.log(2):.3f} nats a character ({NANOGPT})")
-    print(f"  {described(run)} ({run['wall'] / seconds(budget):.1%} of the allowance)")
+    print(f"  {described(run)} ({run['wall'] / parse_duration(budget):.1%} of the allowance)")
     shutil.copy(out / "report.html", OUT / f"{out.name}.html")
 
 

@@ -126,7 +126,7 @@ def engine_for(keys: dict[str, Any], world: Any = None) -> Any:
     world = world or World(torch.device("cpu"))
     given = Config(**{"train.steps": 1000} | keys)
     config = resolve(given, Machine.of(world), EstimatedData(None, may_download=False), world).config
-    devices.tune(world.device, config.train.threads)
+    devices.configure_torch(world.device, config.train.threads)
     return Engine(config, world)
 
 

@@ -49,11 +49,17 @@ def memory(folder: Path) -> None:
 
 
 def saving(folder: str) -> dict[str, Any]:
-    from kilnlm.runs.checkpoint_saver import Contents, Saver
+    from kilnlm.runs.checkpoint_saver import AsyncCheckpointSaver, CheckpointContents
 
     engine = engine_for(LARGE | {"optim.name": "adamw", "train.seq_len": 512, "train.batch_size": 2})
-    saver, step, update = Saver(Path(folder), engine.world, 600), stepper(engine), engine.optimizer_step
-    contents = Contents(engine.shards_to_save(), describe=lambda folder: None, published=lambda: None)
+    saver, step, update = (
+        AsyncCheckpointSaver(Path(folder), engine.world, 600),
+        stepper(engine),
+        engine.optimizer_step,
+    )
+    contents = CheckpointContents(
+        engine.shards_to_save(), write_small_files=lambda folder: None, on_published=lambda: None
+    )
     held: list[float] = []
 
     def releasing(*arguments: Any) -> None:

@@ -242,8 +242,8 @@ def generating(folder: str) -> dict[str, float]:
     from transformers import AutoModelForCausalLM
 
     from kilnlm import load
-    from kilnlm.inference.generation import Sampling, continue_ids
-    from kilnlm.kernels.interface import apply_kernels
+    from kilnlm.inference.generation import SamplingParams, generate_ids
+    from kilnlm.kernels import apply_kernels
 
     ours = load(folder)
     apply_kernels(ours)  # as `kilnlm generate` does
@@ -255,7 +255,9 @@ def generating(folder: str) -> dict[str, float]:
         return ids[0, len(prompt) :].tolist()
 
     def by_kilnlm() -> list[int]:
-        return list(continue_ids(ours, prompt, GENERATED_TOKENS, Sampling(0), vocab_size=4096, context=256))
+        return list(
+            generate_ids(ours, prompt, GENERATED_TOKENS, SamplingParams(0), vocab_size=4096, context=256)
+        )
 
     ways = {"transformers": by_transformers, "kilnlm": by_kilnlm}
     assert ways["kilnlm"]() == ways["transformers"]()

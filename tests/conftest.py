@@ -71,12 +71,3 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with MockHub(tmp_path / "hf") as hub:
         yield hub
-
-
-@pytest.fixture
-def product_kernel(monkeypatch):
-    """Even tiny products take the kernel, on any processor for which it is built."""
-    from kilnlm.kernels.cpu import products
-
-    monkeypatch.setattr(products, "_LEAST_WORK", 1)
-    monkeypatch.setattr(products, "_beats_torch", products.is_built)

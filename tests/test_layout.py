@@ -10,7 +10,9 @@ MODULES = [path for path in SOURCE.rglob("*.py") if not path.name.startswith("__
 
 
 def test_no_folder_holds_much_over_a_dozen_modules():
-    assert {folder for folder, count in Counter(path.parent for path in MODULES).items() if count > 13} == set()
+    assert {
+        folder for folder, count in Counter(path.parent for path in MODULES).items() if count > 13
+    } == set()
 
 
 def test_no_two_modules_share_a_name():

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kilnlm.api.resume import resume
     from kilnlm.api.train import Result, train
     from kilnlm.config.schema import Config
+    from kilnlm.kernels import apply_kernels
     from kilnlm.models.protocol import LanguageModel, Output
     from kilnlm.runtime.errors import KilnError, Stopped, UserError
 
@@ -28,6 +29,7 @@ __all__ = [
     "Result",
     "Stopped",
     "UserError",
+    "apply_kernels",
     "evaluate",
     "evaluate_tasks",
     "export",
@@ -51,6 +53,7 @@ _MODULE_OF = {
     "Result": "kilnlm.api.train",
     "Stopped": "kilnlm.runtime.errors",
     "UserError": "kilnlm.runtime.errors",
+    "apply_kernels": "kilnlm.kernels",
     "evaluate": "kilnlm.api.evaluate",
     "evaluate_tasks": "kilnlm.api.evaluate_tasks",
     "export": "kilnlm.api.export",

@@ -10,7 +10,7 @@ from running import losses, rows, same_weights, stopped
 
 import kilnlm
 from kilnlm import UserError
-from kilnlm.api.inputs import as_config
+from kilnlm.api.arguments import merge_config
 
 SHORT = {
     "train.batch_size": 4,
@@ -25,7 +25,7 @@ LLAMA = SHORT | {"model.hidden_size": 48, "model.num_hidden_layers": 2, "tokeniz
 
 def trained_in_two_parts(name, keys, folder):
     whole = kilnlm.train(name, **keys, out=folder / "whole")
-    stopped(as_config(name, keys | {"out": folder / "parts"}).given(), 3)
+    stopped(merge_config(name, keys | {"out": folder / "parts"}).given(), 3)
     run = kilnlm.resume(folder / "parts")
     assert same_weights(run.out, whole.out)
     assert min(losses(run.out)[-3:]) < losses(run.out)[0]

@@ -1,27 +1,27 @@
 import pytest
 
-from kilnlm.config.recipe_keys import given_way, without_aliases
+from kilnlm.config.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.yaml_files import read_keys
 
 
 def test_aliases_hold_for_their_own_recipe_only():
     keys = {"n_layers": 2, "tokenizer_dir": "folder", "tokenizer_name": "name", "seed": 1}
-    assert without_aliases("nanomind", keys) == {
+    assert resolve_aliases("nanomind", keys) == {
         "model.num_hidden_layers": 2,
         "tokenizer": "folder",
         "seed": 1,
     }
-    assert without_aliases("apex-350m", keys) == keys
+    assert resolve_aliases("apex-350m", keys) == keys
 
 
 @pytest.mark.parametrize(("flag", "precision"), [(True, "auto"), ("False", "fp32"), ("0", "fp32")])
 def test_the_bf16_flag_asks_for_bf16_only_where_it_is_fast(flag, precision):
-    assert without_aliases("nanomind", {"bf16": flag}) == {"train.precision": precision}
+    assert resolve_aliases("nanomind", {"bf16": flag}) == {"train.precision": precision}
 
 
 def dropped_by(recipe, user_keys):
     recipe_keys = read_keys(recipe)
-    return recipe_keys.keys() - given_way(recipe, recipe_keys, user_keys).keys()
+    return recipe_keys.keys() - drop_overridden_keys(recipe, recipe_keys, user_keys).keys()
 
 
 def test_other_training_data_drops_the_recipe_s_validation_data():

@@ -54,7 +54,7 @@ def test_other_spellings_of_a_value():
 def test_a_source_inherits_the_options_that_it_leaves_out_even_after_being_stored():
     config = Config(data={"train": ["a.txt", {"path": "b.txt", "min_chars": 0}], "min_chars": 5})
     for data in (config.data, Config(**config.values()).data):
-        assert [data.filled(source).min_chars for source in data.train] == [5, 0]
+        assert [data.with_inherited_options(source).min_chars for source in data.train] == [5, 0]
 
 
 def test_the_kind_of_a_key_that_no_section_declares():

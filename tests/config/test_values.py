@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kilnlm import Config
-from kilnlm.config.values import parse_count, seconds
+from kilnlm.config.values import parse_count, parse_duration
 
 
 @pytest.mark.parametrize(
@@ -30,13 +30,13 @@ def test_a_percentage_is_a_fraction():
 
 
 def test_durations():
-    assert [seconds(text) for text in ("90s", "10m", "1h30m", "2d")] == [90, 600, 5400, 172800]
+    assert [parse_duration(text) for text in ("90s", "10m", "1h30m", "2d")] == [90, 600, 5400, 172800]
 
 
 @pytest.mark.parametrize("text", ["1h30", "10ms", "0s", "-5m"])
 def test_a_duration_is_read_whole_or_not_at_all(text):
     with pytest.raises(ValueError, match="duration with its unit"):
-        seconds(text)
+        parse_duration(text)
 
 
 @pytest.mark.parametrize(("text", "value"), [("10m", "10m"), ("2k", 2000), ("500", 500)])

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from kilnlm import UserError
-from kilnlm.inference.generation import Sampling, continue_ids
+from kilnlm.inference.generation import SamplingParams, generate_ids
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 def draw(sampling, probabilities, count):
@@ -24,12 +24,12 @@ def draw(sampling, probabilities, count):
     ],
 )
 def test_top_k_and_top_p_keep_the_likeliest(narrowing, allowed):
-    assert set(draw(Sampling(1.0, **narrowing), [0.2, 0.4, 0.1, 0.3], 200)) == allowed
+    assert set(draw(SamplingParams(1.0, **narrowing), [0.2, 0.4, 0.1, 0.3], 200)) == allowed
 
 
 @pytest.mark.parametrize(("temperature", "frequency"), [(1e-50, 1), (0.5, 0.9), (1, 0.75), (1000, 0.5)])
 def test_temperature_sharpens_or_flattens(temperature, frequency):
-    tokens = draw(Sampling(temperature), [0.25, 0.75], 1000)
+    tokens = draw(SamplingParams(temperature), [0.25, 0.75], 1000)
     assert sum(tokens) / len(tokens) == pytest.approx(frequency, abs=0.05)
 
 
@@ -37,7 +37,7 @@ def test_temperature_sharpens_or_flattens(temperature, frequency):
 def test_a_setting_out_of_range_is_refused(mistake):
     (key,) = mistake
     with pytest.raises(UserError, match=f"--{key.replace('_', '-')} is"):
-        Sampling(**mistake)
+        SamplingParams(**mistake)
 
 
 @pytest.mark.parametrize("has_cache", [False, True])
@@ -46,7 +46,7 @@ def test_the_model_sees_the_latest_whole_symbols_and_never_more_than_its_context
     counter, has_cache, ids_per_symbol
 ):
     model = counter(100, has_cache=has_cache)
-    ids = continue_ids(
+    ids = generate_ids(
         model, range(15), 30, GREEDY, vocab_size=100, context=10, ids_per_symbol=ids_per_symbol
     )
     assert list(ids) == list(range(15, 45))
@@ -57,4 +57,4 @@ def test_the_model_sees_the_latest_whole_symbols_and_never_more_than_its_context
 
 
 def test_the_padding_of_the_embedding_is_never_sampled(counter):
-    assert max(continue_ids(counter(100), [9], 50, Sampling(1.0), vocab_size=10, context=8)) == 9
+    assert max(generate_ids(counter(100), [9], 50, SamplingParams(1.0), vocab_size=10, context=8)) == 9

@@ -4,7 +4,7 @@ from running import random_model
 
 import kilnlm
 from kilnlm import UserError
-from kilnlm.inference.generation import Sampling
+from kilnlm.inference.generation import SamplingParams
 from kilnlm.inference.text_generator import TextGenerator, decode_stream
 from kilnlm.tokenizers import load_tokenizer
 
@@ -50,7 +50,7 @@ def test_bits_are_generated_in_whole_bytes():
     generator = TextGenerator(random_model("bit", num_layers=1).eval(), load_tokenizer("bits"), 27, "eos")
     calls = []
     generator.model.register_forward_hook(lambda *_: calls.append(None))
-    list(generator.continue_prompt("a", 10, Sampling()))
+    list(generator.continue_prompt("a", 10, SamplingParams()))
     assert len(calls) == 18
 
 

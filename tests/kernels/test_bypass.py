@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
-from kilnlm.kernels.interface import apply_kernels
+from kilnlm.kernels import apply_kernels
 
 
 def double_first(tensors):

@@ -2,8 +2,8 @@ import pytest
 import torch
 from models.tiny_models import assert_alike, loss_and_gradients, random_ids, tiny_model
 
-from kilnlm.kernels.interface import apply_kernels, compile_blocks
-from kilnlm.training.parallel import recompute_blocks
+from kilnlm.kernels import apply_kernels, compile_blocks
+from kilnlm.training.parallel import apply_activation_checkpointing
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def test_checkpointing_and_compilation_change_nothing_and_break_no_graph():
     apply_kernels(model)
     ids = random_ids(model, 2, 40)
     names, eager = list(model.state_dict()), loss_and_gradients(model, ids)
-    recompute_blocks(model)
+    apply_activation_checkpointing(model)
     assert_alike(loss_and_gradients(model, ids), eager, 1e-6)
     compile_blocks(model, backend="aot_eager", fullgraph=True)
     assert_alike(loss_and_gradients(model, ids), eager)

@@ -11,7 +11,7 @@ from models.tiny_models import (
     tiny_model,
 )
 
-from kilnlm.kernels.interface import apply_kernels
+from kilnlm.kernels import apply_kernels
 
 
 @given(

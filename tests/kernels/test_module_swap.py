@@ -7,7 +7,7 @@ from torch import nn
 
 import kilnlm
 from kilnlm.config.model import ModelConfig
-from kilnlm.kernels.interface import apply_kernels, has_fused_loss
+from kilnlm.kernels import apply_kernels, has_fused_loss
 from kilnlm.models.build import build_model, build_on_meta
 
 NORM = {"rms_norm_forward", "rms_norm_backward"}

@@ -3,7 +3,7 @@ from itertools import pairwise
 import torch
 from models.tiny_models import documents_of, random_ids, tiny_model
 
-from kilnlm.kernels.interface import apply_kernels
+from kilnlm.kernels import apply_kernels
 
 
 def test_documents_reach_the_varlen_kernel_as_it_expects_them(monkeypatch):

@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 
 import kilnlm
-from kilnlm.kernels.interface import apply_kernels
+from kilnlm.kernels import apply_kernels
 
 with_and_without_kernels = pytest.mark.parametrize("kernels", [False, True], ids=["plain", "with kernels"])
 

@@ -4,7 +4,7 @@ import transformers
 from models.tiny_models import assert_alike, cached_logits, loss_and_gradients, random_ids, tiny_model
 
 import kilnlm
-from kilnlm.kernels.interface import apply_kernels
+from kilnlm.kernels import apply_kernels
 from kilnlm.models import llama
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import kilnlm
 from kilnlm.runs import checkpoint_saver
-from kilnlm.runs.checkpoint_saver import Contents, Saver
+from kilnlm.runs.checkpoint_saver import AsyncCheckpointSaver, CheckpointContents
 from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints
 from kilnlm.runtime.distributed import World
 
@@ -25,7 +25,7 @@ class SlowWriter:
         self.is_held = threading.Event()
         may_go_on = threading.Event()
         write_tensors = checkpoint_saver.write_tensors
-        wait = Saver.wait
+        wait = AsyncCheckpointSaver.wait
 
         def hold():
             self.is_held.set()
@@ -47,12 +47,14 @@ class SlowWriter:
             may_go_on.clear()
 
         monkeypatch.setattr(checkpoint_saver, "write_tensors", write_slowly)
-        monkeypatch.setattr(Saver, "wait", let_go_and_wait)
+        monkeypatch.setattr(AsyncCheckpointSaver, "wait", let_go_and_wait)
 
 
 @pytest.fixture
 def saver(tmp_path):
-    with closing(Saver(tmp_path / "checkpoints", World(torch.device("cpu")), PATIENCE_SECONDS)) as saver:
+    with closing(
+        AsyncCheckpointSaver(tmp_path / "checkpoints", World(torch.device("cpu")), PATIENCE_SECONDS)
+    ) as saver:
         yield saver
 
 
@@ -65,7 +67,7 @@ def make_tensors():
 
 def as_contents(tensors, describe=lambda folder: None):
     shards = {kind: {name: (0, tensor) for name, tensor in named.items()} for kind, named in tensors.items()}
-    return Contents(shards, describe, lambda: None)
+    return CheckpointContents(shards, describe, lambda: None)
 
 
 def take_optimizer_step(tensors):
@@ -75,7 +77,7 @@ def take_optimizer_step(tensors):
 
 
 def read_tensors(checkpoint):
-    assert checkpoint.damage() is None
+    assert checkpoint.find_damage() is None
     return {
         kind: load_file(checkpoint.path / f"{kind}-00000.safetensors") for kind in ("weights", "optimizer")
     }
@@ -142,7 +144,7 @@ def test_rank_zero_publishes_nothing_without_every_ranks_shard(tmp_path):
         size = 2
         is_rank_zero = True
 
-    with closing(Saver(tmp_path, FirstOfTwo(), timeout=0)) as saver:
+    with closing(AsyncCheckpointSaver(tmp_path, FirstOfTwo(), timeout=0)) as saver:
         saver.save(1, as_contents(make_tensors()))
         with pytest.raises(kilnlm.KilnError, match="Rank 1 did not write its part"):
             saver.wait()

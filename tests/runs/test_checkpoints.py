@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints, prune
+from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints, prune_checkpoints
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints, prune
 def test_pruning_keeps_the_last_regular_the_protected_and_the_newest(tmp_path, keep, protected, extra, left):
     for step in range(1, 7):
         Checkpoint.at(tmp_path, step).path.mkdir()
-    prune(tmp_path, keep, protected, extra)
+    prune_checkpoints(tmp_path, keep, protected, extra)
     assert [checkpoint.step for checkpoint in list_checkpoints(tmp_path)] == left
 
 
@@ -28,13 +28,13 @@ def checkpoint(trained, tmp_path):
 
 
 def test_a_flipped_bit_in_any_file_is_found(checkpoint):
-    assert checkpoint.damage() is None
+    assert checkpoint.find_damage() is None
     for file in checkpoint.path.iterdir():
         intact = file.read_bytes()
         middle = len(intact) // 2
         file.write_bytes(intact[:middle] + bytes([intact[middle] ^ 1]) + intact[middle + 1 :])
-        assert file.name in checkpoint.damage()
-        found_by_rank = [checkpoint.damage(slice(rank, None, 2)) for rank in range(2)]
+        assert file.name in checkpoint.find_damage()
+        found_by_rank = [checkpoint.find_damage(slice(rank, None, 2)) for rank in range(2)]
         assert any(found_by_rank)
         file.write_bytes(intact)
 
@@ -42,4 +42,4 @@ def test_a_flipped_bit_in_any_file_is_found(checkpoint):
 def test_a_changed_version_is_damage_and_not_a_newer_release(checkpoint):
     manifest = checkpoint.path / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
-    assert checkpoint.damage() == "manifest.json does not match its checksum"
+    assert checkpoint.find_damage() == "manifest.json does not match its checksum"

@@ -6,9 +6,9 @@ from kilnlm.runtime import console
 
 
 def test_numbers_for_people():
-    assert [console.count(n) for n in (12, 1234567, 999_600, 2e10)] == ["12", "1.23M", "1M", "20B"]
-    assert [console.size(n) for n in (0, 999, 1500, 2e9)] == ["0 B", "999 B", "1.5 kB", "2 GB"]
-    durations = [console.duration(n) for n in (4.6, 65, 3725, 47 * 3600, 50 * 3600)]
+    assert [console.format_count(n) for n in (12, 1234567, 999_600, 2e10)] == ["12", "1.23M", "1M", "20B"]
+    assert [console.format_bytes(n) for n in (0, 999, 1500, 2e9)] == ["0 B", "999 B", "1.5 kB", "2 GB"]
+    durations = [console.format_duration(n) for n in (4.6, 65, 3725, 47 * 3600, 50 * 3600)]
     assert durations == ["5s", "1m 05s", "1h 02m", "47h 00m", "2d 2h"]
 
 

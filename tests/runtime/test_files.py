@@ -55,7 +55,7 @@ def test_a_sweep_takes_only_what_killed_writers_left(tmp_path):
     (tmp_path / ".model.1234.unfinished").mkdir()
     for name in (".model.1234.unfinished/weights", ".a.txt.1234.unfinished", "notes.unfinished", ".lock"):
         (tmp_path / name).touch()
-    files.sweep_unfinished(tmp_path)
+    files.remove_unfinished(tmp_path)
     assert names_in(tmp_path) == [".lock", "notes.unfinished"]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from kilnlm import KilnError, Stopped, UserError
 from kilnlm.runtime import clock
-from kilnlm.runtime.launch import Placement, launch, placement
+from kilnlm.runtime.launch import Placement, find_placement, launch
 
 SLURM_STEP = {
     "SLURM_JOB_ID": "12345",
@@ -43,7 +43,7 @@ def fail(error):
 def test_placement_is_read_from_the_environment(environment, expected, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", environment)
-        assert placement() == expected
+        assert find_placement() == expected
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ from safetensors.torch import load_file
 
 from kilnlm import UserError
 from kilnlm.runtime.files import checksum
-from kilnlm.runtime.tensors import HeldTensors, Spec, TensorFiles, write_tensors
+from kilnlm.runtime.tensors import InMemoryTensors, TensorFiles, TensorSpec, write_tensors
 
 MATRIX = torch.arange(21.0).view(7, 3)
 
 
 def write(path, tensors, metadata=None):
-    return write_tensors(path, HeldTensors(tensors).specs, tensors.__getitem__, metadata)
+    return write_tensors(path, InMemoryTensors(tensors).specs, tensors.__getitem__, metadata)
 
 
 def write_shards(folder, bounds):
@@ -39,7 +39,7 @@ def test_the_safetensors_library_reads_what_is_written(tmp_path):
 
 def test_any_rows_are_read_from_shards_in_any_order(tmp_path):
     sharded = TensorFiles(write_shards(tmp_path, [(5, 7), (0, 2), (2, 5)]))
-    assert sharded.specs == {"matrix": Spec((7, 3), torch.float32)}
+    assert sharded.specs == {"matrix": TensorSpec((7, 3), torch.float32)}
     for start in range(8):
         for stop in range(start, 8):
             assert sharded.read("matrix", range(start, stop)).equal(MATRIX[start:stop])

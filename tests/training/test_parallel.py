@@ -24,7 +24,7 @@ from running import (
 )
 
 import kilnlm
-from kilnlm.runtime.launch import Placement, placement
+from kilnlm.runtime.launch import Placement, find_placement
 
 BASE = TINY | {
     "train.steps": 20,
@@ -196,4 +196,4 @@ def test_slurms_variables_place_a_rank(monkeypatch):
         "STEP_NODELIST": "gpu[07-08]",
     }
     monkeypatch.setattr(os, "environ", {f"SLURM_{key}": str(value) for key, value in job.items()})
-    assert placement() == Placement(9, 16, 1, 8, "tcp://gpu07:22345")
+    assert find_placement() == Placement(9, 16, 1, 8, "tcp://gpu07:22345")

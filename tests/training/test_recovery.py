@@ -132,6 +132,6 @@ def test_each_further_rollback_goes_back_one_more_checkpoint(tmp_path):
     keys = faulty_keys(tmp_path, "spike", **{"guard.patience": 2, "checkpoint.keep": "all"})
     stopped(keys, 12)
     run = RunFolder(keys["out"])
-    run.note("rollback", 13, to_step=12, to_position=72)  # an earlier attempt, which skipped nothing
+    run.log_event("rollback", 13, to_step=12, to_position=72)  # an earlier attempt, which skipped nothing
     kilnlm.train(keys)
     assert [event["to_step"] for event in events(run.path, "rollback")] == [12, 8]

@@ -25,7 +25,7 @@ def test_a_signal_saves_and_stops(tiny, name, devices):
         said = process.communicate(timeout=60)[1]
     assert process.returncode == 75 and f"kilnlm resume {tiny['out']}" in said and "Traceback" not in said
     (last,) = list_checkpoints(Path(tiny["out"], "checkpoints"))
-    assert last.step == len(losses(tiny["out"])) and not last.damage()
+    assert last.step == len(losses(tiny["out"])) and not last.find_damage()
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):

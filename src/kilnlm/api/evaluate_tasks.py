@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kilnlm.config.values import comma_list
+from kilnlm.config.values import parse_comma_list
 from kilnlm.inference.inference_model import InferenceModel
 from kilnlm.runtime.errors import UserError, require
 
@@ -24,7 +24,7 @@ def evaluate_tasks(
     require("lm_eval", "eval --tasks")
     from kilnlm.inference.lm_eval_tasks import run_tasks
 
-    names = comma_list(tasks) if isinstance(tasks, str) else list(tasks)
+    names = parse_comma_list(tasks) if isinstance(tasks, str) else list(tasks)
     if task_path and not Path(task_path).is_dir():
         raise UserError(f"--task-path is {task_path}, which is not a folder. Check the path.")
     loaded = InferenceModel(model, device=device, trusted=trust_remote_code)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kilnlm.exporters.gguf import export_gguf
 from kilnlm.exporters.huggingface import DEFAULT_SHARD_BYTES, export_hf
-from kilnlm.runs.loading import find_model
+from kilnlm.runs.saved_model import find_model
 from kilnlm.runtime.errors import UserError
 
 _DTYPE_ALIASES = {

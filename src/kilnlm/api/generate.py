@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kilnlm.inference.generation import Sampling
+from kilnlm.inference.generation import SamplingParams
 from kilnlm.inference.inference_model import InferenceModel
 from kilnlm.runtime.errors import UserError
 
@@ -24,7 +24,7 @@ def stream(
     trust_remote_code: bool = False,
 ) -> Iterator[str]:
     """The continuation of `prompt`, in chunks of text as it is generated. It ends early at EOS."""
-    sampling = Sampling(temperature, top_k, top_p, seed)
+    sampling = SamplingParams(temperature, top_k, top_p, seed)
     if max_new_tokens < 0:
         raise UserError(f"--max-new-tokens is {max_new_tokens}. Give 0 or more.")
     loaded = InferenceModel(model, device=device, trusted=trust_remote_code)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kilnlm.models.protocol import LanguageModel
-from kilnlm.runs.loading import find_model
+from kilnlm.runs.saved_model import find_model
 
 
 def load(model: str | Path, /, *, device: str = "cpu", trust_remote_code: bool = False) -> LanguageModel:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from kilnlm.api.inputs import Recipe, parse_config
+from kilnlm.api.arguments import Recipe, parse_config
 from kilnlm.config.schema import Config
 from kilnlm.config.yaml_files import is_built_in, read_keys
 from kilnlm.data.corpus import Survey
-from kilnlm.data.readers import is_hub_source
+from kilnlm.data.readers.hf_datasets import is_hub_source
 from kilnlm.planning.data_probe import CountedData, EstimatedData, survey_sources
 from kilnlm.planning.estimates.forecast import forecast
 from kilnlm.planning.machine import Machine
@@ -35,7 +35,7 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
 
     with ExitStack() as files:
         data: CountedData | EstimatedData
-        if survey and (survey.in_place or (survey.text_bytes or 0) < _MAX_TOKENIZED_BYTES):
+        if survey and (survey.all_token_files or (survey.text_bytes or 0) < _MAX_TOKENIZED_BYTES):
             given = given.updated({"data.stream": False})
             data, unread = CountedData(files, survey=survey), None
         else:

@@ -3,14 +3,14 @@
 from contextlib import ExitStack
 from typing import Any
 
-from kilnlm.api.inputs import Recipe, parse_config
+from kilnlm.api.arguments import Recipe, parse_config
 from kilnlm.config.yaml_files import as_yaml
 from kilnlm.planning.data_probe import CountedData
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules import architecture, vocabulary
 from kilnlm.planning.rules.budget import Budget
 from kilnlm.runtime import console
-from kilnlm.runtime.launch import follow_launcher, launch, placement
+from kilnlm.runtime.launch import find_placement, follow_launcher, launch
 
 _DEFAULT_SEQ_LEN = 256
 _ANY_VOCAB_SIZE = 2**31  # token ids can be described without a model
@@ -20,7 +20,7 @@ def prepare(config: Recipe = None, /, **keys: Any) -> dict[str, Any]:
     """Tokenize all the data into the cache, and return what `kilnlm prepare --json` prints."""
     given = parse_config(config, keys | {"data.stream": False})
     follow_launcher()
-    if this_rank := placement():
+    if this_rank := find_placement():
         console.mute(this_rank.rank > 0)
     elif given.devices and given.devices > 1:
         launch(

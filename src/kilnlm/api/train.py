@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kilnlm.api.inputs import Recipe, parse_config
+from kilnlm.api.arguments import Recipe, parse_config
 from kilnlm.config.schema import Config
-from kilnlm.config.values import seconds
+from kilnlm.config.values import parse_duration
 from kilnlm.config.yaml_files import as_yaml
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import clock, console
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
-from kilnlm.runtime.launch import Placement, follow_launcher, launch, placement
+from kilnlm.runtime.launch import Placement, find_placement, follow_launcher, launch
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def train(config: Recipe = None, /, **keys: Any) -> Result:
         given.out = _default_out(given)
     run = RunFolder(given.out)
 
-    this_rank = placement()
+    this_rank = find_placement()
     local_ranks = 1 if this_rank else _ranks_to_start(given)
     if local_ranks > 1:
         launch("train", local_ranks, as_yaml(given.given()))
@@ -51,8 +51,8 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
     from kilnlm.planning.machine import Machine
     from kilnlm.planning.resolve import resolve
     from kilnlm.planning.resuming import StoredRun
-    from kilnlm.reporting.curves import warm_up_plotting
-    from kilnlm.reporting.page import leave_report
+    from kilnlm.reporting.curves import warm_up_report
+    from kilnlm.reporting.page import try_write_report
     from kilnlm.runtime.devices import device_type
     from kilnlm.runtime.distributed import join
     from kilnlm.training.finishing import finish
@@ -60,12 +60,12 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
 
     with ExitStack() as lock:
         with (
-            join(device_type(given.train.device), this_rank, seconds(given.train.timeout)) as world,
+            join(device_type(given.train.device), this_rank, parse_duration(given.train.timeout)) as world,
             ExitStack() as files,
         ):
             world.on_rank_zero(lambda: lock.enter_context(run.locked()))
             if given.budget:
-                warm_up_plotting()  # before the time is shared out, as its first use on a machine takes seconds
+                warm_up_report()  # before the time is shared out, as its first use on a machine takes seconds
 
             stored = world.on_rank_zero(partial(StoredRun.find, run))
             corpus = CountedData(files, stored)
@@ -76,11 +76,11 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
             except KilnError as error:
                 # A job that was asked to stop may have only moments left.
                 if world.is_rank_zero and run.metrics.last() and not isinstance(error, Stopped | UserError):
-                    leave_report(run)
+                    try_write_report(run)
                 raise
         if world.is_rank_zero:  # the others have left, so a long export times none of them out
             summary = finish(run, resolution.config, state)
-            leave_report(run)
+            try_write_report(run)
             console.say(summary)
 
 

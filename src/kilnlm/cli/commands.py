@@ -16,7 +16,7 @@ from kilnlm.cli.eval_summary import describe_scores, describe_task
 from kilnlm.cli.plan_summary import describe_plan
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, did_you_mean
-from kilnlm.runtime.launch import placement
+from kilnlm.runtime.launch import find_placement
 
 Keys = dict[str, Any]
 
@@ -32,7 +32,7 @@ def _print(text: str, end: str = "\n") -> None:
 
 def _print_on_rank_zero(text: str) -> None:
     """For the commands that torchrun or srun may start on many ranks."""
-    place = placement()
+    place = find_placement()
     if place is None or place.rank == 0:
         _print(text)
 
@@ -160,9 +160,9 @@ def _cache(arguments: Namespace, keys: Keys) -> None:
         entries = list_entries(folder)
         label = "In all"
     for entry in entries:
-        _print(f"{entry.name}  {console.size(entry.bytes):>9}  {entry.description}")
+        _print(f"{entry.name}  {console.format_bytes(entry.bytes):>9}  {entry.description}")
     total_bytes = sum(entry.bytes for entry in entries)
-    _print(f"{label} {console.size(total_bytes)} in {folder}")
+    _print(f"{label} {console.format_bytes(total_bytes)} in {folder}")
 
 
 def _keys(arguments: Namespace, keys: Keys) -> None:

@@ -25,7 +25,7 @@ def _collect_figures(check: dict[str, Any]) -> dict[str, str]:
     if check["documents"] is not None:
         figures["Documents"] = _format_count(check["documents"])
     if check["bytes"]:
-        figures["Text"] = console.size(check["bytes"])
+        figures["Text"] = console.format_bytes(check["bytes"])
     figures["Tokens"] = _format_tokens(check)
     if check["bytes_per_token"]:
         figures["Bytes per token"] = f"{check['bytes_per_token']:.2f}"

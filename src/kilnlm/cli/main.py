@@ -68,11 +68,11 @@ def _run_command(words: Sequence[str]) -> None:
 
 def _report_error(error: KilnError) -> None:
     """Show an error once for the whole job, however many ranks have it."""
-    from kilnlm.runtime.launch import placement, report_to_launcher
+    from kilnlm.runtime.launch import find_placement, report_to_launcher
 
     if report_to_launcher(error):
         return
-    place = placement()
+    place = find_placement()
     if place is not None and place.rank > 0:
         if isinstance(error, Stopped):
             return

@@ -14,7 +14,7 @@ from kilnlm.config.values import (
     Positive,
     Section,
     Whole,
-    comma_list,
+    parse_comma_list,
 )
 
 
@@ -72,7 +72,7 @@ class DataConfig(ReadOptions):
     """The training sources; `--data` for short."""
     val: Sources = Field(default=[], json_schema_extra=CONTENT)
     """The validation sources; `--val` for short."""
-    weights: Annotated[list[Positive], BeforeValidator(comma_list)] | None = None
+    weights: Annotated[list[Positive], BeforeValidator(parse_comma_list)] | None = None
     """The data mixture: one sampling weight per training source, such as `3,1`. By default each source is
     sampled in proportion to its size."""
     val_fraction: Fraction = 0.01
@@ -110,7 +110,7 @@ class DataConfig(ReadOptions):
             )
         return self
 
-    def filled(self, source: Source) -> Source:
+    def with_inherited_options(self, source: Source) -> Source:
         """`source`, with the options that it leaves out taken from this section."""
         inherited = ReadOptions.model_fields.keys() - source.model_fields_set
         return source.model_copy(update={key: getattr(self, key) for key in inherited})

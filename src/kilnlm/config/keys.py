@@ -55,7 +55,7 @@ def _both_value_and_section(key: str) -> UserError:
     return UserError(f"{key} is used both as a value and as a section. Remove one of the two.")
 
 
-def unknown_key(key: str, known: list[str]) -> str:
+def unknown_key_message(key: str, known: list[str]) -> str:
     """The message for a key that does not exist. It suggests the same name in another section first."""
     name = key.rpartition(".")[2]
     same_name = [other for other in known if other.rpartition(".")[2] == name]
@@ -65,7 +65,7 @@ def unknown_key(key: str, known: list[str]) -> str:
     return f"Unknown key {key}.{hint}"
 
 
-def explain(error: ValidationError, known: list[str], within: str = "") -> UserError:
+def explain_validation_error(error: ValidationError, known: list[str], within: str = "") -> UserError:
     """The first of pydantic's errors, as one plain message. `within` is the section that was validated."""
     problem = error.errors()[0]
     value = problem["input"]
@@ -77,7 +77,7 @@ def explain(error: ValidationError, known: list[str], within: str = "") -> UserE
         key = ".".join(path)
         if isinstance(value, dict):  # an unknown section: name the first key in it, as the user typed that
             key = next(iter(flatten(value, f"{key}.")), key)
-        return UserError(unknown_key(key, known))
+        return UserError(unknown_key_message(key, known))
 
     key = ".".join(part for part in path if not _is_union_member(part))
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from kilnlm.config.keys import explain
+from kilnlm.config.keys import explain_validation_error
 from kilnlm.config.shapes import BitShape, LlamaShape, PMNetShape
 from kilnlm.config.values import FREE, PathText, Section, parse_count, parse_real
 from kilnlm.runtime.errors import did_you_mean
@@ -65,7 +65,7 @@ class ModelConfig(Section):
             self.own.update(shape(**self.own).model_dump(exclude_unset=True))
         except ValidationError as error:
             known = [f"model.{name}" for name in (*ModelConfig.model_fields, *shape.model_fields)]
-            raise explain(error, known, within="model") from None
+            raise explain_validation_error(error, known, within="model") from None
         return self
 
     @property

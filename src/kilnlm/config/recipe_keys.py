@@ -35,7 +35,7 @@ _ALIASES = {
 }
 
 
-def without_aliases(recipe: str, keys: dict[str, Any]) -> dict[str, Any]:
+def resolve_aliases(recipe: str, keys: dict[str, Any]) -> dict[str, Any]:
     """`keys`, with each of the recipe's aliases replaced by the key that it stands for."""
     aliases = _ALIASES.get(recipe, {})
     translated = {key: value for key, value in keys.items() if key not in aliases}
@@ -53,7 +53,9 @@ def _precision_for(bf16: object) -> str:
     return "fp32" if str(bf16).lower() in ("false", "0", "no") else "auto"
 
 
-def given_way(recipe: str, recipe_keys: dict[str, Any], user_keys: dict[str, Any]) -> dict[str, Any]:
+def drop_overridden_keys(
+    recipe: str, recipe_keys: dict[str, Any], user_keys: dict[str, Any]
+) -> dict[str, Any]:
     """The recipe's keys, less those that make sense only beside one that the user has replaced."""
     dropped = set()
     if "data.train" in user_keys:

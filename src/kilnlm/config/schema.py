@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from kilnlm.config.data import DataConfig
-from kilnlm.config.keys import explain, flatten, nest
+from kilnlm.config.keys import explain_validation_error, flatten, nest
 from kilnlm.config.model import SHAPES, ModelConfig
 from kilnlm.config.values import (
     CONTENT,
@@ -21,7 +21,7 @@ from kilnlm.config.values import (
     Real,
     Section,
     Whole,
-    comma_list,
+    parse_comma_list,
 )
 from kilnlm.runtime.errors import UserError
 
@@ -41,13 +41,13 @@ def _shorten_precision(name: object) -> object:
 
 
 def _text_to_list(value: object) -> object:
-    """Unlike `comma_list`, this leaves the commas of a text alone."""
+    """Unlike `parse_comma_list`, this leaves the commas of a text alone."""
     return [value] if isinstance(value, str) else value
 
 
 AutoCount = Annotated[Count | None, BeforeValidator(_auto_to_none)]
 Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_shorten_precision)]
-Trackers = Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(comma_list)]
+Trackers = Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(parse_comma_list)]
 Prompts = Annotated[list[str], BeforeValidator(_text_to_list)]
 
 
@@ -108,7 +108,7 @@ class OptimConfig(Section):
     """Muon's momentum."""
     ns_steps: Count | None = None
     """Newton-Schulz iterations that orthogonalise Muon's update."""
-    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(comma_list)] | None = None
+    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(parse_comma_list)] | None = None
     """AdamW's beta1 and beta2, such as `0.9,0.95`."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
@@ -214,7 +214,7 @@ class Config(Section):
             super().__init__(**nest(keys))
         except ValidationError as error:
             arch = str(keys.get("model.arch", "llama"))
-            raise explain(error, known_keys(arch)) from None
+            raise explain_validation_error(error, known_keys(arch)) from None
         _check_one_length(keys)
 
     def given(self) -> dict[str, Any]:

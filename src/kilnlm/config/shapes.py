@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from kilnlm.config.values import Count, Fraction, Positive, Real, Section, Whole, comma_list
+from kilnlm.config.values import Count, Fraction, Positive, Real, Section, Whole, parse_comma_list
 from kilnlm.runtime.arithmetic import ceil_div
 
 _MAX_MEMORY_SLOTS = 2**31
@@ -96,7 +96,9 @@ class LlamaShape(DecoderShape):
     in place of kilnlm's tuned initialisation."""
 
 
-LayerTypes = Annotated[list[Literal["sliding_attention", "full_attention"]], BeforeValidator(comma_list)]
+LayerTypes = Annotated[
+    list[Literal["sliding_attention", "full_attention"]], BeforeValidator(parse_comma_list)
+]
 
 
 class PMNetShape(DecoderShape):

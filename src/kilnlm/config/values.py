@@ -68,7 +68,7 @@ def parse_real(value: object) -> float:
     return float(_parse_decimal(value))
 
 
-def seconds(duration: str) -> float:
+def parse_duration(duration: str) -> float:
     """The length of a duration such as 90s, 10m or 1h30m."""
     text = duration.strip().lower()
     total = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in _DURATION_PART.findall(text))
@@ -81,7 +81,7 @@ def seconds(duration: str) -> float:
 def _check_duration(value: object) -> str:
     """A duration stays text, so that a stored config shows it as it was typed."""
     text = str(value).strip()
-    seconds(text)
+    parse_duration(text)
     return text
 
 
@@ -98,7 +98,7 @@ def _parse_interval(value: object) -> int | str:
     return steps
 
 
-def comma_list(value: Any) -> Any:
+def parse_comma_list(value: Any) -> Any:
     """`a,b` or `[a, b]` as a list, and a lone number as a list of one. Anything else is left to pydantic."""
     if isinstance(value, str):
         parts = [part.strip() for part in value.strip("[]() ").split(",")]

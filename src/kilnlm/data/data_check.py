@@ -93,7 +93,7 @@ def _scan_tokens(
                 position += len(token_ids)
                 tokens_done += len(token_ids)
                 if total_tokens > _PROGRESS_BAR_MIN_TOKENS:
-                    show_progress(tokens_done / total_tokens, f"{console.count(tokens_done)} tokens")
+                    show_progress(tokens_done / total_tokens, f"{console.format_count(tokens_done)} tokens")
             if byte_lengths is not None:
                 statistics["bytes"] = round(text_bytes)
             if statistics["documents"] is None and separator_id is not None:

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kilnlm.data.readers import is_copy_paste
+from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.data.tokenize.cache import cache_folder, explain_write_errors, use_entry
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from kilnlm.config.data import DataConfig, ReadOptions, Source
-from kilnlm.data.readers import IDS, CopyPaste, FileInput, Input, find_inputs, is_copy_paste
+from kilnlm.data.readers.discovery import find_inputs
+from kilnlm.data.readers.file_input import FileInput
+from kilnlm.data.readers.records import INPUT_IDS, Input
+from kilnlm.data.readers.synthetic import CopyPaste, is_copy_paste
 from kilnlm.data.store.token_files import find_token_files
 from kilnlm.data.store.token_formats import TokenFormat
 from kilnlm.data.store.token_store import sum_if_known
@@ -31,7 +34,7 @@ class SourceFiles:
             return False
         first = self.inputs[0]
         field = first.layout().field if isinstance(first, FileInput) else None
-        return field is None or field.name != IDS
+        return field is None or field.name != INPUT_IDS
 
     def estimate_text_bytes(self) -> int | None:
         """Uncompressed; for token files, the text that they stand for. None where a size is unknown."""
@@ -52,7 +55,7 @@ class SourceFiles:
 
 def find_source_files(data: DataConfig, *, validation: bool) -> list[SourceFiles]:
     """Of the training sources, or of the validation sources."""
-    sources = [data.filled(source) for source in (data.val if validation else data.train)]
+    sources = [data.with_inherited_options(source) for source in (data.val if validation else data.train)]
     found = []
     for source, name in zip(sources, _unique_names(sources), strict=True):
         token_files: dict[Path, TokenFormat] = {}
@@ -80,9 +83,9 @@ class Survey:
     """A rough estimate of the training text."""
     needs_tokenizer: bool
     """False when all training sources are pre-tokenised."""
-    in_place: bool
+    all_token_files: bool
     """All training sources are token files, which cost nothing to open."""
-    rows: int | None
+    synthetic_documents: int | None
     """The number of training documents, where all training sources are synthetic."""
 
 
@@ -94,6 +97,6 @@ def survey(data: DataConfig) -> Survey:
     return Survey(
         text_bytes=sum_if_known(source.estimate_text_bytes() for source in train),
         needs_tokenizer=any(source.is_text for source in train or val),
-        in_place=all(source.token_files for source in train),
-        rows=sum(synthetic_rows) if len(synthetic_rows) == len(train) else None,
+        all_token_files=all(source.token_files for source in train),
+        synthetic_documents=sum(synthetic_rows) if len(synthetic_rows) == len(train) else None,
     )

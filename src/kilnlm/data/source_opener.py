@@ -141,16 +141,16 @@ class SourceOpener:
         disk_bytes = min(token_limits, default=0) * disk_bytes_per_token
 
         estimate = (
-            f"up to about {console.size(disk_bytes)}"
+            f"up to about {console.format_bytes(disk_bytes)}"
             if token_limits
             else f"{disk_bytes_per_token} bytes each"
         )
         console.say(
-            f"Streaming {source.name}, shuffled in windows of {console.count(self._data.shuffle_window)} "
+            f"Streaming {source.name}, shuffled in windows of {console.format_count(self._data.shuffle_window)} "
             f"tokens. Its tokens will take {estimate} in {entry.parent}."
         )
         free_bytes = shutil.disk_usage(entry).free
         if disk_bytes > free_bytes:
             console.warn(
-                f"Only {console.size(free_bytes)} is free there. Name a larger disk with --data.cache_dir."
+                f"Only {console.format_bytes(free_bytes)} is free there. Name a larger disk with --data.cache_dir."
             )

@@ -10,10 +10,10 @@ from torch import Tensor
 from kilnlm.config.model import ModelConfig
 from kilnlm.config.shapes import LlamaShape
 from kilnlm.exporters.gguf_vocabulary import write_vocabulary
-from kilnlm.models.attention import Rotary
 from kilnlm.models.build import build_on_meta, stored_tensors
 from kilnlm.models.registry import architecture
-from kilnlm.runs.loading import SavedModel
+from kilnlm.models.rope import Rotary
+from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError, UserError, require
 from kilnlm.runtime.files import atomic_path

@@ -9,11 +9,11 @@ import torch
 from kilnlm.exporters.model_card import MODEL_CARD_FILE, make_model_card
 from kilnlm.exporters.verification import verify_in_transformers, verify_round_trip
 from kilnlm.models.protocol import SPECIAL_IDS
-from kilnlm.runs.loading import WEIGHTS_FILE, WEIGHTS_INDEX_FILE, SavedModel, special_token_ids
+from kilnlm.runs.saved_model import WEIGHTS_FILE, WEIGHTS_INDEX_FILE, SavedModel, special_token_ids
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import atomic_folder, write_json, write_text
-from kilnlm.runtime.tensors import Spec, write_tensors
+from kilnlm.runtime.tensors import TensorSpec, write_tensors
 
 DEFAULT_SHARD_BYTES = 5_000_000_000  # the `max_shard_size` of transformers 4
 
@@ -28,7 +28,7 @@ def export_hf(
 ) -> None:
     """Write, reload and compare; only then does the folder get its name. `verify` checks in transformers too."""
     if verify and source.needs_kilnlm:
-        raise UserError(f"transformers has no {source.description['model_type']} model. Leave out --verify.")
+        raise UserError(f"transformers has no {source.config_json['model_type']} model. Leave out --verify.")
     config = _make_config(source, dtype)
     with atomic_folder(to) as draft:
         _write_weights(source, draft, getattr(torch, dtype), shard_bytes)
@@ -48,7 +48,7 @@ def export_hf(
 
 def _make_config(source: SavedModel, dtype: str) -> dict[str, Any]:
     """The source's `config.json`, with the new dtype and the tokenizer's special token ids."""
-    config = source.description | {"torch_dtype": dtype, "dtype": dtype}
+    config = source.config_json | {"torch_dtype": dtype, "dtype": dtype}
     for key, token_id in special_token_ids(source.tokenizer).items():
         declared = config.get(key)
         declared_ids = declared if isinstance(declared, list) else [declared]  # there may be several EOS ids
@@ -65,7 +65,7 @@ def _make_config(source: SavedModel, dtype: str) -> dict[str, Any]:
 def _write_weights(source: SavedModel, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
     """A tensor at a time, so that the model is never in memory as a whole."""
     specs = {
-        name: Spec(spec.shape, dtype if spec.dtype.is_floating_point else spec.dtype)
+        name: TensorSpec(spec.shape, dtype if spec.dtype.is_floating_point else spec.dtype)
         for name, spec in source.weights.specs.items()
     }
     shards = _split_into_shards(specs, shard_bytes)
@@ -83,9 +83,9 @@ def _write_weights(source: SavedModel, folder: Path, dtype: torch.dtype, shard_b
     )
 
 
-def _split_into_shards(specs: dict[str, Spec], shard_bytes: int) -> list[dict[str, Spec]]:
+def _split_into_shards(specs: dict[str, TensorSpec], shard_bytes: int) -> list[dict[str, TensorSpec]]:
     """In order. A tensor is never split, so one that exceeds `shard_bytes` gets a shard of its own."""
-    shards: list[dict[str, Spec]] = [{}]
+    shards: list[dict[str, TensorSpec]] = [{}]
     filled_bytes = 0
     for name, spec in specs.items():
         if shards[-1] and filled_bytes + spec.nbytes > shard_bytes:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kilnlm.runs.checkpoints import STATE, Checkpoint
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.loading import SavedModel
+from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console
 
 MODEL_CARD_FILE = "README.md"
@@ -43,7 +43,7 @@ def make_model_card(source: SavedModel) -> str:
     if (source.folder / MODEL_CARD_FILE).is_file():
         return (source.folder / MODEL_CARD_FILE).read_text("utf-8", "replace")
 
-    model_type = str(source.description.get("model_type"))
+    model_type = str(source.config_json.get("model_type"))
     parameters = sum(math.prod(spec.shape) for spec in source.weights.specs.values())
     facts = {"Architecture": model_type, "Parameters": f"{parameters:,}"}
     if source.training.get("seq_len"):
@@ -74,14 +74,14 @@ def _describe_training(checkpoint: Checkpoint, run: RunFolder) -> dict[str, str]
     origin = config.model.init_from or config.branch_from
     facts = {
         "Data": "; ".join(
-            f"{source['name']}, {console.count(source['tokens'])} tokens" for source in sources
+            f"{source['name']}, {console.format_count(source['tokens'])} tokens" for source in sources
         ),
         "Started from": Path(origin).name if origin else "",
         "Tokens trained on": f"{state['tokens']:,} in {state['step']:,} steps",
         "Epochs": f"{epochs:.3g}",
         "Optimiser": f"{optim.name}, peak learning rate {optim.lr}, {optim.schedule} schedule",
         "Hardware": f"{record.hardware.get('ranks')} x {record.hardware.get('device')}, {config.train.precision}",
-        "Training time": console.duration(state["seconds"]),
+        "Training time": console.format_duration(state["seconds"]),
     }
     evaluations = [row for row in metrics if row.get("val_loss") is not None]
     if evaluations:

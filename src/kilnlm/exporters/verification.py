@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kilnlm.runs.loading import SavedModel
+from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.devices import free_memory
 from kilnlm.runtime.errors import KilnError, UserError, require

@@ -7,10 +7,10 @@ import torch
 from kilnlm.config.data import DataConfig
 from kilnlm.config.schema import Config
 from kilnlm.data.corpus import open_corpus, survey
-from kilnlm.data.readers import is_copy_paste
-from kilnlm.inference.evaluation import Score, overall, score
+from kilnlm.data.readers.synthetic import is_copy_paste
+from kilnlm.inference.evaluation import Score, combine_scores, score
 from kilnlm.inference.inference_model import InferenceModel
-from kilnlm.runs.loading import SavedModel
+from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console, devices
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError
@@ -24,7 +24,7 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     data = _inherit_data_keys(config.data, loaded.saved)
     has_text = survey(data.model_copy(update={"train": sources, "val": []})).needs_tokenizer
 
-    devices.tune(loaded.device, torch.get_num_threads())
+    devices.configure_torch(loaded.device, torch.get_num_threads())
     model = loaded.model
     choose_tokenizer = loaded.require_tokenizer if has_text else loaded.find_tokenizer
     tokenizer = choose_tokenizer(config.tokenizer)
@@ -50,7 +50,7 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
                 scores[name] = score(
                     model, validation_set, world, micro_batch_size, progress, by_distance=by_distance
                 )
-    total = overall(scores)
+    total = combine_scores(scores)
     if not total.tokens:
         raise UserError("The data holds no token to predict. Give more text.")
     by_source = {name: _as_metrics(source_score) for name, source_score in scores.items()}

@@ -46,7 +46,7 @@ def perplexity(loss: float) -> float:
     return math.inf if loss > _MAX_EXPONENT else math.exp(loss)
 
 
-def overall(scores: Mapping[str, Score]) -> Score:
+def combine_scores(scores: Mapping[str, Score]) -> Score:
     """Several sources as one, each weighted by its tokens. Details do not add up, so a lone source keeps them."""
     parts = list(scores.values())
     known_bytes = [part.text_bytes for part in parts if part.text_bytes is not None]

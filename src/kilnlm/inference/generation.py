@@ -16,7 +16,7 @@ _SEED_RANGE = 2**63  # torch takes a seed of 64 bits, and the user may give any 
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """Top-k first, then temperature, then top-p (nucleus sampling; Holtzman et al., 2020)."""
 
     temperature: float = 0.8
@@ -52,11 +52,11 @@ class Sampling:
         return ((logits - logits.max()) / max(self.temperature, _MIN_DIVISOR)).softmax(0)
 
 
-def continue_ids(
+def generate_ids(
     model: LanguageModel,
     prompt_ids: Sequence[int],
     count: int,
-    sampling: Sampling,
+    sampling: SamplingParams,
     *,
     vocab_size: int,
     context: int,

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from kilnlm.inference.text_generator import TextGenerator
-from kilnlm.kernels.interface import apply_kernels
+from kilnlm.kernels import apply_kernels
 from kilnlm.models.protocol import LanguageModel
-from kilnlm.runs.loading import find_model
+from kilnlm.runs.saved_model import find_model
 from kilnlm.runtime import devices
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, load_tokenizer

@@ -7,7 +7,7 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from kilnlm.inference.generation import Sampling
+from kilnlm.inference.generation import SamplingParams
 from kilnlm.inference.text_generator import TextGenerator
 
 _DEFAULT_NEW_TOKENS = 256  # as for the harness's own Hugging Face models
@@ -70,7 +70,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         stop_strings = options.get("until") or []
         if isinstance(stop_strings, str):
             stop_strings = [stop_strings]
-        sampling = Sampling(
+        sampling = SamplingParams(
             temperature=options.get("temperature", 1.0) if options.get("do_sample") else 0,
             top_k=options.get("top_k"),
             top_p=options.get("top_p", 1.0),

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kilnlm.inference.generation import Sampling
+from kilnlm.inference.generation import SamplingParams
 from kilnlm.inference.text_generator import TextGenerator, decode_stream
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runs.logs import Row
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.bits import BitTokenizer, decode_lenient
 
-_GREEDY = Sampling(temperature=0)
+_GREEDY = SamplingParams(temperature=0)
 
 
 def greedy_samples(

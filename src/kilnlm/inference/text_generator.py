@@ -6,7 +6,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kilnlm.inference.generation import Sampling, continue_ids
+from kilnlm.inference.generation import SamplingParams, generate_ids
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime import console
 from kilnlm.runtime.arithmetic import ceil_div
@@ -38,9 +38,11 @@ class TextGenerator:
             raise UserError("This tokenizer has no BOS or EOS token to start from. Give a --prompt.")
         return [self.tokenizer.eos_id]  # without BOS, each document follows the EOS of the one before
 
-    def generate_ids(self, prompt_ids: Sequence[int], symbols: int, sampling: Sampling) -> Iterator[int]:
+    def generate_ids(
+        self, prompt_ids: Sequence[int], symbols: int, sampling: SamplingParams
+    ) -> Iterator[int]:
         """The ids of exactly this many symbols. EOS does not end them."""
-        return continue_ids(
+        return generate_ids(
             self.model,
             prompt_ids,
             symbols * self.tokenizer.ids_per_symbol,
@@ -50,11 +52,13 @@ class TextGenerator:
             ids_per_symbol=self.tokenizer.ids_per_symbol,
         )
 
-    def generate_text(self, prompt_ids: Sequence[int], symbols: int, sampling: Sampling) -> Iterator[str]:
+    def generate_text(
+        self, prompt_ids: Sequence[int], symbols: int, sampling: SamplingParams
+    ) -> Iterator[str]:
         """The text of at most this many symbols, in chunks as it is generated. EOS ends it."""
         return decode_stream(self.tokenizer, prompt_ids, self.generate_ids(prompt_ids, symbols, sampling))
 
-    def continue_prompt(self, prompt: str, max_new_tokens: int, sampling: Sampling) -> Iterator[str]:
+    def continue_prompt(self, prompt: str, max_new_tokens: int, sampling: SamplingParams) -> Iterator[str]:
         """For a user's prompt. `max_new_tokens` is rounded up to whole symbols."""
         prompt_ids = self.encode_prompt(prompt)
         if len(prompt_ids) > self.context_length:

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kilnlm.models.protocol import Documents
-from kilnlm.models.rope import Rotary as Rotary
 from kilnlm.runtime.arithmetic import round_up
 
 

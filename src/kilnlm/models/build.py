@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.protocol import LanguageModel
-from kilnlm.models.protocol import count_parameters as count_parameters
 from kilnlm.models.registry import architecture
 
 Placer = Callable[[nn.Module], object]

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kilnlm.config.keys import unknown_key
+from kilnlm.config.keys import unknown_key_message
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime.errors import UserError, did_you_mean, first_line
@@ -62,7 +62,9 @@ def _check_arguments(cls: type[LanguageModel], name: str, arguments: dict[str, A
         advice = "Add it."
         unknown = [key for key in arguments if key not in signature.parameters]
         if unknown:
-            advice = unknown_key(f"model.{unknown[0]}", [f"model.{key}" for key in signature.parameters])
+            advice = unknown_key_message(
+                f"model.{unknown[0]}", [f"model.{key}" for key in signature.parameters]
+            )
         raise UserError(f"{name} takes the keys under model as its arguments: {error}. {advice}") from None
 
 

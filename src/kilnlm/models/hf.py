@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kilnlm.config.keys import unknown_key
+from kilnlm.config.keys import unknown_key_message
 from kilnlm.config.model import ModelConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.models.protocol import SPECIAL_IDS, Documents, LanguageModel, Output
@@ -158,7 +158,9 @@ def _find_classes(definition: dict[str, Any], config: ModelConfig) -> tuple[Any,
     return config_class, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
 
 
-def overridden(definition: dict[str, Any], changes: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
+def apply_overrides(
+    definition: dict[str, Any], changes: dict[str, Any], config: ModelConfig
+) -> dict[str, Any]:
     """`definition` with `changes` applied. An unknown key is an error: transformers would store and ignore it."""
     cls, _ = _find_classes(definition, config)
     result = dict(definition)
@@ -173,7 +175,7 @@ def overridden(definition: dict[str, Any], changes: dict[str, Any], config: Mode
         known |= {"rope_theta", "rope_scaling"}
     for key, value in changes.items():
         if key not in known:
-            raise UserError(unknown_key(f"model.{key}", [f"model.{name}" for name in known]))
+            raise UserError(unknown_key_message(f"model.{key}", [f"model.{name}" for name in known]))
         key = cls.attribute_map.get(key, key)
         if key == "rope_theta" and result.get("rope_parameters"):
             result["rope_parameters"] = result["rope_parameters"] | {key: value}
@@ -183,10 +185,10 @@ def overridden(definition: dict[str, Any], changes: dict[str, Any], config: Mode
     return result
 
 
-def settings(config: ModelConfig) -> tuple[Any, Any]:
+def build_transformers_config(config: ModelConfig) -> tuple[Any, Any]:
     """The transformers config, and the class of the model."""
     definition = json.loads(config.definition or "{}")
-    keys = overridden(definition, config.own, config)
+    keys = apply_overrides(definition, config.own, config)
     if keys.get("quantization_config"):
         raise UserError(f"{config.config} is quantised. Give the model in full precision.")
     for key in SPECIAL_IDS:  # a smaller vocabulary may not hold the original's BOS, EOS or padding id
@@ -202,7 +204,7 @@ def settings(config: ModelConfig) -> tuple[Any, Any]:
 
 
 def build(config: ModelConfig) -> TransformersModel:
-    hf_config, cls = settings(config)
+    hf_config, cls = build_transformers_config(config)
     try:
         model = TransformersModel(cls._from_config(hf_config))
     except (ValueError, AssertionError, TypeError, KeyError) as error:
@@ -216,7 +218,7 @@ def build(config: ModelConfig) -> TransformersModel:
 
 def pretrained_tensors(config: ModelConfig, folder: Path) -> dict[str, Tensor]:
     """The weights in `folder`, read through transformers, which knows each architecture's older names and layouts."""
-    hf_config, cls = settings(config)
+    hf_config, cls = build_transformers_config(config)
     model, report = cls.from_pretrained(
         folder, config=hf_config, use_safetensors=True, output_loading_info=True
     )

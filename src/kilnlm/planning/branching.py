@@ -72,12 +72,14 @@ def _find_origin(name: str) -> _Origin:
             raise UserError(
                 f"--from names {name}, which is no run or checkpoint. For weights alone, use model.init_from."
             )
-        if damage := checkpoint.damage():
+        if damage := checkpoint.find_damage():
             raise UserError(f"{name} is damaged: {damage}. Use another checkpoint.")
         return _Origin(checkpoint)
 
     intact = (
-        checkpoint for checkpoint in reversed(list_checkpoints(run.checkpoints)) if not checkpoint.damage()
+        checkpoint
+        for checkpoint in reversed(list_checkpoints(run.checkpoints))
+        if not checkpoint.find_damage()
     )
     newest = next(intact, None)
     if newest is None:
@@ -85,7 +87,7 @@ def _find_origin(name: str) -> _Origin:
     state = State.restored(newest.state())
     if state.progress >= 1 and state.stable_step and state.stable_step != state.step:
         before_decay = Checkpoint.at(run.checkpoints, state.stable_step)
-        if not before_decay.damage():
+        if not before_decay.find_damage():
             return _Origin(before_decay, finished_steps=state.step)
     return _Origin(newest)
 

@@ -14,7 +14,7 @@ from kilnlm.planning.resuming import StoredRun
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, load_tokenizer
-from kilnlm.tokenizers.loading import is_at_hand
+from kilnlm.tokenizers.loading import is_available_offline
 from kilnlm.training.training_data import TrainingData
 
 BYTES_PER_TOKEN = 4  # typical of English text under a BPE tokenizer
@@ -175,7 +175,7 @@ class EstimatedData:
         self._survey = survey
         self._may_download = may_download
         self._tokens = _estimate_tokens(survey)
-        self._generated_sequences = survey.rows if survey else None
+        self._generated_sequences = survey.synthetic_documents if survey else None
 
     def leaves_length_open(self, config: Config) -> bool:
         """Whether the run is so many epochs over data of an unknown size."""
@@ -199,7 +199,7 @@ class EstimatedData:
             return size
         if config.model.own.get("vocab_size"):
             return None
-        if is_at_hand(name):
+        if is_available_offline(name):
             return load_tokenizer(name).vocab_size
         if self._may_download:
             try:
@@ -240,7 +240,7 @@ def _estimate_tokens(survey: Survey | None) -> int | None:
 
 
 def _warn_if_not_the_models(tokenizer: Tokenizer, model: str) -> None:
-    from kilnlm.runs.loading import find_model  # imports torch
+    from kilnlm.runs.saved_model import find_model  # imports torch
 
     theirs = find_model(model, weights=False).tokenizer
     text = "The 12 quick brown foxes jumped."

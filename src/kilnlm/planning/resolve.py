@@ -10,7 +10,7 @@ from functools import partial
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
 from kilnlm.config.schema import Config
-from kilnlm.models.build import count_parameters
+from kilnlm.models.protocol import count_parameters
 from kilnlm.planning.branching import branch_config
 from kilnlm.planning.data_probe import DataProbe
 from kilnlm.planning.draft import Draft

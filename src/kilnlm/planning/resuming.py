@@ -9,7 +9,7 @@ from kilnlm.config.data import DataConfig
 from kilnlm.config.resolved import with_null_as_off
 from kilnlm.config.schema import FORMAT_VERSION, Config, kind_of
 from kilnlm.data.corpus import resolve_tokenizer
-from kilnlm.runs.folder import Record, RunFolder
+from kilnlm.runs.folder import RunFolder, RunRecord
 from kilnlm.runs.logs import Row
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
@@ -22,7 +22,7 @@ ONE_COMMAND_KEYS = ("train.time_limit", "train.stop_at_step")
 class StoredRun:
     folder: RunFolder
     config: Config
-    record: Record
+    record: RunRecord
     out_of_memory_events: list[Row]
 
     @classmethod

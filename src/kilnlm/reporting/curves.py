@@ -24,7 +24,11 @@ _TITLES = {
     "memory_bytes": "Peak memory",
 }
 # These panels start at zero, and label their ticks with a unit's prefix.
-_TICK_FORMATS = {"lr": console.count, "tokens_per_second": console.count, "memory_bytes": console.size}
+_TICK_FORMATS = {
+    "lr": console.format_count,
+    "tokens_per_second": console.format_count,
+    "memory_bytes": console.format_bytes,
+}
 
 _MAX_POINTS = 400  # about the width of a panel in pixels
 _MAX_POINTS_WITH_MARKERS = 24
@@ -39,7 +43,7 @@ _STYLE: Any = {
 _MARGINS = {"left": 0.05, "right": 0.985, "top": 0.95, "bottom": 0.09, "wspace": 0.24, "hspace": 0.3}
 
 
-def warm_up_plotting() -> None:
+def warm_up_report() -> None:
     """Pay now for what the first report of a process needs, so that a time budget can allow for it."""
     import matplotlib.backends.backend_agg
     import matplotlib.figure  # noqa: F401
@@ -119,7 +123,7 @@ def _format_axes(axes: "Axes", metric: str) -> None:
     axes.set_xlim(0, 1.04 * last_tokens + 1)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(lambda tokens, _: console.count(tokens))
+    axes.xaxis.set_major_formatter(lambda tokens, _: console.format_count(tokens))
     if metric in _TICK_FORMATS:
         _, top = axes.get_ylim()
         axes.set_ylim(0, 1.1 * top)

@@ -83,7 +83,7 @@ def _check_data_loading(history: History) -> str | None:
     if waited <= max(_MAX_WAITING_SECONDS, _MAX_WAITING_FRACTION * seconds):
         return None
     return (
-        f"The run spent {console.duration(waited)} of {console.duration(seconds)} waiting on data. "
+        f"The run spent {console.format_duration(waited)} of {console.format_duration(seconds)} waiting on data. "
         "Tokenise it first with kilnlm prepare, or put the cache on a faster disk."
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm.runs.folder import Record, RunFolder
+from kilnlm.runs.folder import RunFolder, RunRecord
 from kilnlm.runs.logs import Row
 
 _STEP_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "memory_bytes")
@@ -22,7 +22,7 @@ class History:
     name: str
     config: dict[str, Any]
     """By dotted key."""
-    record: Record
+    record: RunRecord
     series: dict[str, Series]
     """By metric. Only finite points are kept, and a metric that has none is absent."""
     last_metrics: Row

@@ -53,7 +53,7 @@ def write_report(runs: Sequence[RunFolder], page: Path) -> None:
     write_text(page, html)
 
 
-def leave_report(run: RunFolder) -> None:
+def try_write_report(run: RunFolder) -> None:
     """Write a run's report at the end of a job. A failure only warns, so as not to hide the job's own result."""
     try:
         write_report([run], run.report)
@@ -76,11 +76,11 @@ def _summarise(history: History, *, with_name: bool) -> dict[str, object]:
         "State": "finished" if history.finished else "not finished",
         "Bits per byte": _format_number(evaluation.get("val_bpb"), ".3f"),
         "Validation loss": _format_number(evaluation.get("val_loss"), ".3f"),
-        "Parameters": console.count(history.record.parameters),
+        "Parameters": console.format_count(history.record.parameters),
         "Steps": f"{last.get('step', 0):,}",
-        "Tokens": console.count(last.get("tokens", 0)),
+        "Tokens": console.format_count(last.get("tokens", 0)),
         "Epochs": f"{last.get('epochs', 0):.3g}",
-        "Training time": console.duration(last.get("seconds", 0)),
+        "Training time": console.format_duration(last.get("seconds", 0)),
         "Hardware": f"{hardware.get('ranks')} x {hardware.get('device')}",
     }
 
@@ -127,7 +127,7 @@ def _source_row(source: dict[str, Any]) -> TableRow:
     return [
         source.get("name"),
         source.get("role"),
-        console.size(size) if size else size,
+        console.format_bytes(size) if size else size,
         _format_number(source.get("documents"), ","),
         _format_number(source.get("tokens"), ","),
         _format_number(source.get("held_out_tokens"), ","),

@@ -36,9 +36,9 @@ from kilnlm.runtime.devices import free_memory
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import KilnError
 from kilnlm.runtime.files import UNFINISHED, checksum, flush, publish_folder, read_json, write_json
-from kilnlm.runtime.tensors import Spec, write_tensors
+from kilnlm.runtime.tensors import TensorSpec, write_tensors
 
-Rows = tuple[int, Tensor]
+TensorShard = tuple[int, Tensor]
 """A shard of a tensor along dimension 0: the index of its first row, and its rows."""
 
 _MAX_FRACTION_OF_FREE_MEMORY = 0.5  # for the copies; the optimiser's step needs room as well
@@ -50,18 +50,18 @@ class _NotFinite(Exception):
 
 
 @dataclass
-class Contents:
+class CheckpointContents:
     """What one rank puts into a checkpoint."""
 
-    tensors: dict[str, dict[str, Rows]]
+    tensors: dict[str, dict[str, TensorShard]]
     """This rank's shards by name, under `weights` and under `optimizer`."""
-    describe: Callable[[Path], None]
+    write_small_files: Callable[[Path], None]
     """Writes the small files (state, configs, tokenizer) into the given folder. Runs on rank 0."""
-    published: Callable[[], None]
+    on_published: Callable[[], None]
     """Runs on rank 0 once the checkpoint has its name."""
 
 
-class Saver:
+class AsyncCheckpointSaver:
     """Writes one checkpoint at a time. All public methods are for the training thread."""
 
     def __init__(self, folder: Path, world: World, timeout: float) -> None:
@@ -77,7 +77,7 @@ class Saver:
         self._unwritten: dict[tuple[str, str], Tensor] = {}
         self._unwritten_are_live = False
 
-    def save(self, step: int, contents: Contents) -> None:
+    def save(self, step: int, contents: CheckpointContents) -> None:
         """Start a save, after any earlier one has ended. Nothing is copied yet."""
         self.wait()
         self._unwritten = {
@@ -125,7 +125,7 @@ class Saver:
 
     # The methods below run on the writer's thread.
 
-    def _write_checkpoint(self, path: Path, contents: Contents) -> None:
+    def _write_checkpoint(self, path: Path, contents: CheckpointContents) -> None:
         draft = path.with_name(f".{path.name}{UNFINISHED}")  # the same name on every rank
         try:
             draft.mkdir(parents=True, exist_ok=True)
@@ -140,12 +140,14 @@ class Saver:
                 "Free some space or fix the disk; the same command then resumes the run."
             ) from None
 
-    def _write_shards(self, draft: Path, contents: Contents) -> dict[str, Any]:
+    def _write_shards(self, draft: Path, contents: CheckpointContents) -> dict[str, Any]:
         """Returns this rank's receipt: the checksums of its files, or the name of a tensor that is not finite."""
         checksums = {}
         for kind, shards in contents.tensors.items():
             path = draft / f"{kind}-{self.world.rank:05}.safetensors"
-            specs = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, (_, tensor) in shards.items()}
+            specs = {
+                name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, (_, tensor) in shards.items()
+            }
             first_rows = {name: first_row for name, (first_row, _) in shards.items() if first_row}
             metadata = {"starts": json.dumps(first_rows)}
             try:
@@ -167,7 +169,7 @@ class Saver:
             raise _NotFinite(name)
         return tensor
 
-    def _publish(self, draft: Path, path: Path, contents: Contents) -> None:
+    def _publish(self, draft: Path, path: Path, contents: CheckpointContents) -> None:
         receipts = [self._wait_for_receipt(draft, rank) for rank in range(self.world.size)]
         checksums: dict[str, str] = {}
         for receipt in receipts:
@@ -176,14 +178,14 @@ class Saver:
                 shutil.rmtree(draft)
                 return
             checksums |= receipt["files"]
-        contents.describe(draft)
+        contents.write_small_files(draft)
         for file in draft.iterdir():
             if file.name not in checksums:
                 flush(file)
                 checksums[file.name] = checksum(file)
         write_manifest(draft / MANIFEST, checksums)
         publish_folder(draft, path)
-        contents.published()
+        contents.on_published()
 
     def _wait_for_receipt(self, draft: Path, rank: int) -> dict[str, Any]:
         path = draft / f"receipt-{rank}"

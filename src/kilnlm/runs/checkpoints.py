@@ -42,7 +42,7 @@ class Checkpoint:
         """`weights` or `optimizer`, joined from the shards of all ranks."""
         return TensorFiles(sorted(self.path.glob(f"{kind}-*.safetensors")))
 
-    def damage(self, portion: slice = slice(None), *, skip: str | None = None) -> str | None:
+    def find_damage(self, portion: slice = slice(None), *, skip: str | None = None) -> str | None:
         """Verify the checksums, and say what is wrong, if anything.
 
         Ranks divide the work by each taking a `portion` of the sorted files. Files whose names begin with
@@ -88,7 +88,9 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
 
 
-def prune(folder: Path, keep: int | None, protected: Collection[int | None], extra: Collection[int]) -> None:
+def prune_checkpoints(
+    folder: Path, keep: int | None, protected: Collection[int | None], extra: Collection[int]
+) -> None:
     """Delete all but the newest checkpoint, the `protected` steps and the last `keep` regular ones.
 
     `keep` None keeps every regular one. The `extra` steps were saved off the schedule (for a new best loss, or

@@ -14,7 +14,7 @@ from kilnlm.config.schema import Config
 from kilnlm.config.yaml_files import read_keys, write_config
 from kilnlm.runs.logs import JsonLines
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.files import check_version, read_json, sweep_unfinished, write_json
+from kilnlm.runtime.files import check_version, read_json, remove_unfinished, write_json
 
 FORMAT_VERSION = 1
 _LOCK_FILE = ".lock"
@@ -22,7 +22,7 @@ _LOCK_WAIT_SECONDS = 2  # the ranks of a job that was just killed may need a mom
 
 
 @dataclass
-class Record:
+class RunRecord:
     """`run.json`: how `config.yaml` came about, and what it was trained on."""
 
     given: dict[str, Any]
@@ -69,16 +69,16 @@ class RunFolder:
     def config(self) -> Config:
         return Config(**read_keys(self.config_file))
 
-    def record(self) -> Record:
+    def record(self) -> RunRecord:
         stored = read_json(self.record_file)
         check_version(stored.get("format_version"), FORMAT_VERSION, self.record_file)
-        return Record(**{key.name: stored[key.name] for key in fields(Record) if key.name in stored})
+        return RunRecord(**{key.name: stored[key.name] for key in fields(RunRecord) if key.name in stored})
 
-    def write(self, config: Config, record: Record) -> None:
+    def write(self, config: Config, record: RunRecord) -> None:
         write_json(self.record_file, {"format_version": FORMAT_VERSION, **asdict(record)})
         write_config(self.config_file, config)
 
-    def note(self, event: str, step: int, **details: Any) -> None:
+    def log_event(self, event: str, step: int, **details: Any) -> None:
         """Append to `events.jsonl`, durably: a resume acts on the rollbacks recorded there."""
         self.events.append({"event": event, "step": step, "time": round(time.time(), 3), **details})
         self.events.flush()
@@ -117,8 +117,8 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
         try:
-            sweep_unfinished(self.path)
-            sweep_unfinished(self.checkpoints)
+            remove_unfinished(self.path)
+            remove_unfinished(self.checkpoints)
             yield
         finally:
             # A job that was refused before it wrote anything leaves no folder.

@@ -20,7 +20,7 @@ def locate_model(name: str | Path, *, weights: bool) -> Path:
     if run.exists():
         return run.model if run.model.is_dir() else _find_newest_intact_checkpoint(run)
     if (path / STATE).exists():
-        damage = Checkpoint(path).damage(skip="optimizer")
+        damage = Checkpoint(path).find_damage(skip="optimizer")
         if damage:
             raise UserError(f"{path} is damaged: {damage}. Use another checkpoint.")
     if (path / "config.json").is_file():
@@ -35,7 +35,7 @@ def locate_model(name: str | Path, *, weights: bool) -> Path:
 
 def _find_newest_intact_checkpoint(run: RunFolder) -> Path:
     for checkpoint in reversed(list_checkpoints(run.checkpoints)):
-        damage = checkpoint.damage(skip="optimizer")
+        damage = checkpoint.find_damage(skip="optimizer")
         if damage is None:
             console.say(f"{run.path} has no finished model yet, so {checkpoint.path.name} is used.")
             return checkpoint.path

@@ -5,7 +5,7 @@ from torch import Tensor
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.build import stored_tensors
 from kilnlm.models.protocol import LanguageModel
-from kilnlm.runs.loading import LocalShard, copy_tensors, find_model
+from kilnlm.runs.saved_model import LocalShard, copy_tensors, find_model
 
 
 def load_pretrained(model: LanguageModel, config: ModelConfig, local_shard: LocalShard) -> None:

@@ -39,7 +39,7 @@ def warn(text: str) -> None:
     say(f"Warning: {text}")
 
 
-def count(number: float) -> str:
+def format_count(number: float) -> str:
     """1234567 as 1.23M."""
     for unit, suffix in _COUNT_UNITS:
         if number >= unit * _ROUNDS_UP_TO_ONE:
@@ -47,7 +47,7 @@ def count(number: float) -> str:
     return f"{number:.3g}"
 
 
-def size(number: float) -> str:
+def format_bytes(number: float) -> str:
     """A number of bytes, in decimal units: 1234567 as 1.23 MB."""
     for unit, suffix in _BYTE_UNITS:
         if number >= unit * _ROUNDS_UP_TO_ONE:
@@ -55,7 +55,7 @@ def size(number: float) -> str:
     return f"{number:.0f} B"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """In the two largest units: 3725 as 1h 02m."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
@@ -119,7 +119,7 @@ class _TimeLeft:
         if done <= 0:
             return ""
         seconds_left = (now - self.first_time) * (1 - fraction) / done
-        return f"  {duration(seconds_left)} left"
+        return f"  {format_duration(seconds_left)} left"
 
 
 @contextmanager

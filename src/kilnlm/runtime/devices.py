@@ -162,7 +162,7 @@ def seed_dropout(device: torch.device, seed: int) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def tune(device: torch.device, threads: int) -> None:
+def configure_torch(device: torch.device, threads: int) -> None:
     """Set this process up for speed: its threads, TF32 matmuls on CUDA, and else the allocator."""
     torch.set_num_threads(threads)
     if device.type == "cuda":

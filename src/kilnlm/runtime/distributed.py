@@ -92,7 +92,8 @@ def join(device_type: str, placement: Placement, timeout: float) -> Iterator[Wor
             raise
         raise KilnError(
             f"Rank {placement.rank} {LOST_CONTACT} with another rank, which died or gave no answer for "
-            f"{console.duration(timeout)} (train.timeout): {first_line(error)}. The same command resumes the run."
+            f"{console.format_duration(timeout)} (train.timeout): {first_line(error)}. "
+            "The same command resumes the run."
         ) from None
 
 

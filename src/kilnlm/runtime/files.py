@@ -83,7 +83,7 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(_temporary_path(path)), ignore_errors=True)
 
 
-def sweep_unfinished(folder: Path) -> None:
+def remove_unfinished(folder: Path) -> None:
     """Delete what killed writers left. The caller must hold the folder's lock."""
     for path in folder.glob(f".*{UNFINISHED}"):
         if path.is_dir():

@@ -49,7 +49,7 @@ class Placement:
     """Where the ranks meet, as an `init_method` of torch.distributed."""
 
 
-def placement() -> Placement | None:
+def find_placement() -> Placement | None:
     """What the launcher of this process says through the environment; None where there is no launcher."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return _torchrun_placement()

@@ -31,7 +31,7 @@ _HEADER_LENGTH_BYTES = 8
 _HEADER_ALIGNMENT = 8
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor's shape and dtype."""
 
     shape: tuple[int, ...]
@@ -44,7 +44,7 @@ class Spec(NamedTuple):
 
 def write_tensors(
     path: Path,
-    specs: Mapping[str, Spec],
+    specs: Mapping[str, TensorSpec],
     fetch: Callable[[str], Tensor],
     metadata: Mapping[str, str] | None = None,
 ) -> str:
@@ -64,7 +64,7 @@ def write_tensors(
     return digest.hexdigest()
 
 
-def _encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
+def _encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for name, spec in specs.items():
@@ -99,7 +99,7 @@ class TensorFiles:
     """
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self.specs: dict[str, Spec] = {}
+        self.specs: dict[str, TensorSpec] = {}
         """Of the whole tensors."""
         self._shards: dict[str, list[_Shard]] = {}
         for path in paths:
@@ -120,7 +120,7 @@ class TensorFiles:
                 shards.append(_Shard(start, start + _row_count(shape), path))
                 if shape:
                     shape = (max(shard.stop for shard in shards), *shape[1:])
-                self.specs[name] = Spec(shape, _DTYPES_BY_CODE.get(stored.get_dtype(), torch.float32))
+                self.specs[name] = TensorSpec(shape, _DTYPES_BY_CODE.get(stored.get_dtype(), torch.float32))
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
         """These rows of a tensor, or all of it, from whichever shards hold them."""
@@ -146,16 +146,16 @@ class TensorFiles:
         return torch.cat(slices)
 
 
-class HeldTensors:
+class InMemoryTensors:
     """Tensors in memory, with the interface of `TensorFiles`."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
-        self.specs = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+        self.specs = {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
         tensor = self._tensors[name]
         return tensor if rows is None else tensor[rows.start : rows.stop]
 
 
-Tensors = TensorFiles | HeldTensors
+Tensors = TensorFiles | InMemoryTensors

@@ -66,7 +66,7 @@ def _load_json_tokenizer(path: Path, spec: str) -> Tokenizer:
     return loaded
 
 
-def is_at_hand(spec: str) -> bool:
+def is_available_offline(spec: str) -> bool:
     """Whether loading needs no network."""
     if spec in BUILT_IN or Path(spec).expanduser().exists() or not _HUB_NAME.fullmatch(spec):
         return True

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from kilnlm.config.values import seconds
+from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.training.pace import NextStep, Pace
 from kilnlm.training.state import State
@@ -42,7 +42,7 @@ class BudgetPace(Pace):
         self._eval_every = eval_every
         self._on_replan = on_replan
         self._spent_before = state.spent
-        self._deadline = _TARGET_FRACTION * seconds(budget) - state.spent - shutdown_seconds
+        self._deadline = _TARGET_FRACTION * parse_duration(budget) - state.spent - shutdown_seconds
 
         self._step_seconds: float | None = None
         self._evaluation_seconds: float | None = None
@@ -92,7 +92,7 @@ class BudgetPace(Pace):
         if evaluation_seconds is None:
             evaluation_seconds = self._evaluation_in_steps * step_seconds
         if isinstance(self._eval_every, str):
-            with_evaluations = step_seconds * (1 + evaluation_seconds / seconds(self._eval_every))
+            with_evaluations = step_seconds * (1 + evaluation_seconds / parse_duration(self._eval_every))
         else:
             with_evaluations = step_seconds + evaluation_seconds / self._eval_every
         seconds_left = self._deadline - evaluation_seconds - now  # the last step is always evaluated

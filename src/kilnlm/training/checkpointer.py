@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from kilnlm.config.resolved import ResolvedConfig
-from kilnlm.config.values import seconds
+from kilnlm.config.values import parse_duration
 from kilnlm.config.yaml_files import write_config
-from kilnlm.inference.evaluation import Score, overall
-from kilnlm.runs.checkpoint_saver import Contents, Saver
-from kilnlm.runs.checkpoints import prune
+from kilnlm.inference.evaluation import Score, combine_scores
+from kilnlm.runs.checkpoint_saver import AsyncCheckpointSaver, CheckpointContents
+from kilnlm.runs.checkpoints import prune_checkpoints
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.loading import model_description
+from kilnlm.runs.saved_model import make_config_json
 from kilnlm.runtime.files import write_json
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.training.engine import Engine
@@ -32,7 +32,7 @@ class Checkpointer:
         self._tokenizer = tokenizer
         self._interval = Interval(config.checkpoint.every)
         self._keeps_best = config.checkpoint.keep_best or config.checkpoint.export == "best"
-        self.saver = Saver(run.checkpoints, engine.world, seconds(config.train.timeout))
+        self.saver = AsyncCheckpointSaver(run.checkpoints, engine.world, parse_duration(config.train.timeout))
         shards = engine.shards_to_save().values()
         self.bytes_per_rank = sum(tensor.nbytes for named in shards for _, tensor in named.values())
 
@@ -44,7 +44,7 @@ class Checkpointer:
             is_regular = is_regular or self._interval.is_due(state.step, clock)
             if self._is_new_best(state, scores):
                 state.best_step = state.step
-                state.best_loss = overall(scores).loss
+                state.best_loss = combine_scores(scores).loss
                 is_extra = self._keeps_best
             if self._decay_starts(state):
                 state.stable_step = state.step
@@ -60,7 +60,7 @@ class Checkpointer:
             on_disk = [state.stable_step, state.best_step, *state.extra_steps[-2:]]
             state.extra_steps = [step for step in state.extra_steps if step in on_disk] + [state.step]
         saved_state = asdict(state)
-        description = model_description(engine.model, tokenizer, config)
+        description = make_config_json(engine.model, tokenizer, config)
 
         def write_small_files(folder: Path) -> None:
             self._run.metrics.flush()
@@ -76,15 +76,19 @@ class Checkpointer:
         keep = config.checkpoint.keep
         limit = None if keep == "all" or is_spiking(state) else keep
         protected = [state.stable_step, state.best_step if self._keeps_best else None]
-        prune_older = partial(prune, self._run.checkpoints, limit, protected, saved_state["extra_steps"])
-        self.saver.save(state.step, Contents(engine.shards_to_save(), write_small_files, prune_older))
+        prune_older = partial(
+            prune_checkpoints, self._run.checkpoints, limit, protected, saved_state["extra_steps"]
+        )
+        self.saver.save(
+            state.step, CheckpointContents(engine.shards_to_save(), write_small_files, prune_older)
+        )
 
     def close(self) -> None:
         self.saver.close()
 
     def _is_new_best(self, state: State, scores: dict[str, Score]) -> bool:
         best_loss = math.inf if state.best_loss is None else state.best_loss
-        return bool(scores) and overall(scores).loss < best_loss
+        return bool(scores) and combine_scores(scores).loss < best_loss
 
     def _decay_starts(self, state: State) -> bool:
         """Whether this is the last step at the peak learning rate, from which the run can later be extended."""

@@ -14,18 +14,18 @@ from torch import Tensor, nn
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
-from kilnlm.kernels.interface import apply_kernels, compile_blocks
+from kilnlm.kernels import apply_kernels, compile_blocks
 from kilnlm.models.build import build_model, stored_tensors
 from kilnlm.models.protocol import Output, model_arguments
-from kilnlm.runs.checkpoint_saver import Rows
+from kilnlm.runs.checkpoint_saver import TensorShard
 from kilnlm.runs.checkpoints import Checkpoint
-from kilnlm.runs.loading import copy_tensors
 from kilnlm.runs.pretrained import load_pretrained
+from kilnlm.runs.saved_model import copy_tensors
 from kilnlm.runtime import clock, devices
 from kilnlm.runtime.distributed import World
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
-from kilnlm.training.parallel import Layout, recompute_blocks
+from kilnlm.training.parallel import Layout, apply_activation_checkpointing
 from kilnlm.training.state import State, StepResult
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
@@ -44,7 +44,7 @@ class Engine:
         self.model = build_model(config.model, seed, self.layout.placer(self.precision))
         apply_kernels(self.model)
         if config.train.recompute and not self.model.recomputes:
-            recompute_blocks(self.model)
+            apply_activation_checkpointing(self.model)
         self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
         self._gradients: dict[str, Tensor] = {}
@@ -180,10 +180,10 @@ class Engine:
         if self.layout.shards > 1:
             self.model.reshard()  # type: ignore[operator]
 
-    def shards_to_save(self) -> dict[str, dict[str, Rows]]:
+    def shards_to_save(self) -> dict[str, dict[str, TensorShard]]:
         """This rank's part of a checkpoint. Replicas take turns, so that each value is written once."""
         layout = self.layout
-        shards: dict[str, dict[str, Rows]] = {kind: {} for kind in self.tensors}
+        shards: dict[str, dict[str, TensorShard]] = {kind: {} for kind in self.tensors}
         for kind, tensors in self.tensors.items():
             for index, (name, tensor) in enumerate(tensors.items()):
                 if index % layout.replicas != layout.replica_of(self.world.rank):

@@ -7,7 +7,7 @@ from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.exporters.huggingface import export_hf
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.loading import SavedModel
+from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError
 from kilnlm.runtime.files import write_json
@@ -30,7 +30,7 @@ def finish(run: RunFolder, config: ResolvedConfig, state: State) -> str:
         if parameters > _WORTH_COLLECTING_PARAMETERS:
             gc.collect()  # frees the trained model, as the export loads it again to check it
         export_hf(SavedModel(checkpoint.path, trusted=True), run.model)
-        run.note("export", checkpoint.step)
+        run.log_event("export", checkpoint.step)
 
     metrics = run.metrics.last()
     results = {
@@ -48,8 +48,8 @@ def finish(run: RunFolder, config: ResolvedConfig, state: State) -> str:
 
     skipped = f", {state.step - state.updates} of them skipped" if state.step > state.updates else ""
     return (
-        f"Trained for {state.step} steps{skipped}: {console.count(state.tokens)} tokens, "
-        f"{metrics.get('epochs', 0):.3g} epochs, in {console.duration(state.seconds)}. "
+        f"Trained for {state.step} steps{skipped}: {console.format_count(state.tokens)} tokens, "
+        f"{metrics.get('epochs', 0):.3g} epochs, in {console.format_duration(state.seconds)}. "
         f"The model of step {checkpoint.step} is in {run.model}, and the report in {run.report}."
     )
 
@@ -57,7 +57,7 @@ def finish(run: RunFolder, config: ResolvedConfig, state: State) -> str:
 def _checkpoint_to_export(run: RunFolder, config: ResolvedConfig, state: State) -> Checkpoint:
     if config.checkpoint.export == "best" and state.best_step:
         best = Checkpoint.at(run.checkpoints, state.best_step)
-        damage = best.damage(skip="optimizer")
+        damage = best.find_damage(skip="optimizer")
         if not damage:
             return best
         console.warn(f"The best checkpoint, {best.path}, cannot be used ({damage}), so the last one is.")

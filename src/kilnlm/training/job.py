@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kilnlm.config.resolved import Choice, Resolution, ResolvedConfig
 from kilnlm.runs.checkpoints import Checkpoint
-from kilnlm.runs.folder import Record, RunFolder
+from kilnlm.runs.folder import RunFolder, RunRecord
 from kilnlm.runtime import console, devices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
@@ -43,7 +43,7 @@ class Job:
 
     def train(self) -> State:
         """To the end of the run. Raises `Stopped` where it saves and stops before that."""
-        devices.tune(self.world.device, self.config.train.threads)
+        devices.configure_torch(self.world.device, self.config.train.threads)
         checkpoint, state = self._starting_point()
         if state.progress >= 1:
             console.say(f"{self.run.path} has finished its {state.step} steps already.")
@@ -122,7 +122,9 @@ class Job:
                 "Out of memory with one sequence at a time. Turn on activation checkpointing with "
                 "--train.recompute, shard over more devices, or choose a smaller model or train.seq_len."
             )
-        self.run.note("out_of_memory", state.step, micro_batch_size=size, hardware=self.resolution.hardware)
+        self.run.log_event(
+            "out_of_memory", state.step, micro_batch_size=size, hardware=self.resolution.hardware
+        )
         return KilnError(
             f"Out of memory in step {state.step + 1}, with a micro batch of {size}. "
             f"This goes on with {size // 2} and the same global batch: {self.run.resume_command()}"
@@ -136,7 +138,7 @@ class Job:
         for key, choice in resolution.choices.items():
             console.say(console.format_choice(key, choice.value, choice.reason))
             reasons[key] = choice.reason
-        record = Record(
+        record = RunRecord(
             given=resolution.given,
             reasons=reasons,
             content=self.data.digests,
@@ -151,7 +153,7 @@ class Job:
         run.events.path.touch()
 
         if self.is_resuming:
-            run.note("resume", state.step, hardware=resolution.hardware)
+            run.log_event("resume", state.step, hardware=resolution.hardware)
         verb = f"Resuming {run.path} from step {state.step}:" if self.is_resuming else "Training"
         hardware = f"{self.world.size} x {resolution.hardware['device']}"
-        console.say(f"{verb} {console.count(resolution.parameters)} parameters on {hardware}.")
+        console.say(f"{verb} {console.format_count(resolution.parameters)} parameters on {hardware}.")

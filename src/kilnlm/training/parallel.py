@@ -99,7 +99,7 @@ class Layout:
             yield
 
 
-def recompute_blocks(model: LanguageModel) -> None:
+def apply_activation_checkpointing(model: LanguageModel) -> None:
     """Activation (gradient) checkpointing: keep each block's input alone, and recompute the rest from it."""
     from torch.utils.checkpoint import checkpoint
 

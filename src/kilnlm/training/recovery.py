@@ -36,7 +36,7 @@ def restore_latest(run: RunFolder, world: World) -> tuple[Checkpoint | None, Sta
     for checkpoint in reversed(checkpoints):
         if damage := _find_damage(checkpoint, world):
             world.on_rank_zero(partial(checkpoint.set_aside, damage))
-            world.on_rank_zero(partial(run.note, "damaged_checkpoint", checkpoint.step, damage=damage))
+            world.on_rank_zero(partial(run.log_event, "damaged_checkpoint", checkpoint.step, damage=damage))
             continue
         state = State.restored(world.on_rank_zero(checkpoint.state))
         later_rollbacks = rollbacks[state.rollbacks :]
@@ -51,7 +51,7 @@ def restore_latest(run: RunFolder, world: World) -> tuple[Checkpoint | None, Sta
 
 def _find_damage(checkpoint: Checkpoint, world: World) -> str | None:
     """Each rank checks its share of the files."""
-    findings = world.all_gather(checkpoint.damage(slice(world.rank, None, world.size)))
+    findings = world.all_gather(checkpoint.find_damage(slice(world.rank, None, world.size)))
     return next((damage for damage in findings if damage), None)
 
 
@@ -87,7 +87,7 @@ def record_rollback(
         state.step <= earlier["step"] + _SAME_DIVERGENCE_STEPS for earlier in events_of(run, "rollback")
     )
     if attempts >= config.guard.rollbacks:
-        run.note("gave_up", state.step, reason=reason)
+        run.log_event("gave_up", state.step, reason=reason)
         raise KilnError(
             f"At step {state.step} {reason}, and {attempts} rollbacks did not help. Most often the learning rate is "
             f"too high: train into a new --out with --optim.lr {config.optim.lr / 3:.2g} or a longer warm-up. "
@@ -100,7 +100,7 @@ def record_rollback(
 
     # The last healthy batch comes first, as its update may have been the cause.
     suspects = range(min(history.good_position, history.streak_position), state.position)
-    run.note(
+    run.log_event(
         "rollback",
         state.step,
         reason=reason,

@@ -4,7 +4,7 @@ import math
 import os
 import timeit
 
-from kilnlm.config.values import seconds
+from kilnlm.config.values import parse_duration
 from kilnlm.runtime import clock
 
 # The end of a job is mostly Python. It takes about as long as this many runs of the sample below.
@@ -24,7 +24,7 @@ class Interval:
 
     def __init__(self, interval: int | str) -> None:
         self._interval = interval
-        self._seconds = seconds(interval) if isinstance(interval, str) else math.inf
+        self._seconds = parse_duration(interval) if isinstance(interval, str) else math.inf
         self._last_time: float | None = None
 
     def is_due(self, step: int, now: float) -> bool:
@@ -52,7 +52,7 @@ class Deadline:
     """`train.time_limit`, or the end of the Slurm job, less the time to save a checkpoint and leave."""
 
     def __init__(self, time_limit: str | None, checkpoint_bytes: int) -> None:
-        limit = seconds(time_limit) if time_limit else math.inf
+        limit = parse_duration(time_limit) if time_limit else math.inf
         slurm_end = os.environ.get("SLURM_JOB_END_TIME", "")
         if slurm_end.isdigit():
             limit = min(limit, int(slurm_end) - clock.started())

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kilnlm.config.data import Source
-from kilnlm.data.readers import PIECE_CHARS, LongText, find_inputs
+from kilnlm.data.readers.discovery import find_inputs
 from kilnlm.data.readers.formats.text_io import zstd
+from kilnlm.data.readers.records import PIECE_CHARS, LongText
 
 TEXTS = [
     "The café opened, at last.",

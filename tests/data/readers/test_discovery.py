@@ -5,7 +5,8 @@ import random
 import pytest
 from data.readers.reading import as_json_lines, as_parquet, inputs, read, rows, write
 
-from kilnlm.data.readers import Skipped, list_files
+from kilnlm.data.readers.discovery import list_files
+from kilnlm.data.readers.records import Skipped
 from kilnlm.runtime.errors import UserError
 
 NOISE = random.Random(0).randbytes(2000)

@@ -19,8 +19,8 @@ from data.readers.reading import (
     write,
 )
 
-from kilnlm.data.readers import PIECE_CHARS, LongText
 from kilnlm.data.readers.formats.text_io import zstd
+from kilnlm.data.readers.records import PIECE_CHARS, LongText
 from kilnlm.runtime.errors import UserError
 
 

@@ -7,7 +7,7 @@ import pytest
 from data.readers.reading import as_json_lines, as_parquet, inputs, read, rows
 from datasets import Dataset, DatasetDict, load_from_disk
 
-from kilnlm.data.readers import is_hub_source
+from kilnlm.data.readers.hf_datasets import is_hub_source
 from kilnlm.runtime.errors import KilnError, UserError
 
 CARD = b"""---

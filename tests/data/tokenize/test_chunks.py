@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from data.kit import EOS, digest_of, documents, epoch, opened, prose, with_eos, write_jsonl
 
-from kilnlm.data.readers import PIECE_CHARS
+from kilnlm.data.readers.records import PIECE_CHARS
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 

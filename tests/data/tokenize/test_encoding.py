@@ -14,7 +14,7 @@ from data.kit import (
     write_jsonl,
 )
 
-from kilnlm.data.readers import PIECE_CHARS
+from kilnlm.data.readers.records import PIECE_CHARS
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from data.kit import TEXTS, checked, digest_of, kill, prose, start_paused, with_eos, write_jsonl
 
-from kilnlm.data.readers import PIECE_CHARS, FileInput
+from kilnlm.data.readers.file_input import FileInput
+from kilnlm.data.readers.records import PIECE_CHARS
 from kilnlm.runtime.files import UNFINISHED
 
 pytestmark = pytest.mark.usefixtures("small_shards", "cache_dir")

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 from kilnlm.kernels import fast_layers
 from kilnlm.kernels.cpu.matmul import custom_gemm
-from kilnlm.training.optim.muon import orthogonalise
+from kilnlm.training.optim.muon import newton_schulz
 
 pytestmark = pytest.mark.usefixtures("gemm_kernel")
 SIZES = st.integers(1, 40) | st.sampled_from([96, 97, 255, 256, 259, 520])
@@ -92,7 +92,7 @@ def test_a_tensor_that_the_kernel_cannot_read_goes_to_torch(gemm_at_any_size):
 
 def test_muon_orthogonalises_alike_with_the_kernel(request, kernel_calls):
     gradients = torch.randn(5, 90, 40)
-    plain = orthogonalise(gradients, torch.float32, 5)
+    plain = newton_schulz(gradients, torch.float32, 5)
     request.getfixturevalue("gemm_at_any_size")
-    torch.testing.assert_close(orthogonalise(gradients, torch.float32, 5), plain, rtol=0, atol=1e-4)
+    torch.testing.assert_close(newton_schulz(gradients, torch.float32, 5), plain, rtol=0, atol=1e-4)
     assert kernel_calls["batched_gemm"]

@@ -11,7 +11,8 @@ from kilnlm.config.shapes import BitShape
 from kilnlm.models.bit import bit_model
 from kilnlm.models.bit.reversible import Tape
 from kilnlm.models.bit.telemetry import compute_telemetry
-from kilnlm.models.build import build_on_meta, count_parameters
+from kilnlm.models.build import build_on_meta
+from kilnlm.models.protocol import count_parameters
 
 SHAPE = {"d_model": 16, "nhead": 2, "num_layers": 2, "dim_feedforward": 24}
 IDS = torch.randint(2, (2, 23), generator=torch.Generator().manual_seed(0))

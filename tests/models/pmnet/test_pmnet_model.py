@@ -5,7 +5,8 @@ from safetensors.torch import load_file
 
 import kilnlm
 from kilnlm.config.model import ModelConfig
-from kilnlm.models.build import build_on_meta, count_parameters
+from kilnlm.models.build import build_on_meta
+from kilnlm.models.protocol import count_parameters
 
 SHAPE = {
     "vocab_size": 20,

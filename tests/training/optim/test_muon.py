@@ -2,7 +2,7 @@ import torch
 from running import weights
 
 import kilnlm
-from kilnlm.training.optim.muon import orthogonalise
+from kilnlm.training.optim.muon import newton_schulz
 
 
 def test_muon_steps_equal_torchs_own(tiny, tmp_path, seen):
@@ -32,6 +32,6 @@ def test_muon_steps_equal_torchs_own(tiny, tmp_path, seen):
 
 def test_newton_schulz_brings_singular_values_near_one():
     for shape in ((3, 20, 50), (3, 50, 20)):
-        values = torch.linalg.svdvals(orthogonalise(1e-6 * torch.randn(shape), torch.float32, 5))
+        values = torch.linalg.svdvals(newton_schulz(1e-6 * torch.randn(shape), torch.float32, 5))
         assert values.min() > 0.6 and values.max() < 1.25
-    assert not orthogonalise(torch.zeros(1, 4, 4), torch.float32, 5).any()
+    assert not newton_schulz(torch.zeros(1, 4, 4), torch.float32, 5).any()

@@ -17,7 +17,7 @@ _MAX_FIXTURE_BYTES = 1 << 20
 
 
 def find_inputs(source: Source, *, validation: bool = False) -> list[Input]:
-    """The files of a `filled` source, in order. The start of each local one has been checked."""
+    """The files of a source with its inherited options, in order. The start of each local one has been checked."""
     if is_hub_source(source.path):
         return list(find_hub_inputs(source, validation))
     root = local_path(source.path)

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from pydantic import ValidationError, model_validator
 
-from kilnlm.config.keys import explain
+from kilnlm.config.keys import explain_validation_error
 from kilnlm.config.values import Count, Section, Whole
 from kilnlm.data.readers.records import Record, TokenRow
 from kilnlm.runtime.errors import UserError
@@ -44,7 +44,9 @@ class CopyPaste:
         try:
             self.task = Task.model_validate({key.strip().replace("-", "_"): value for key, _, value in pairs})
         except ValidationError as error:
-            raise explain(error, [f"{NAME}.{key}" for key in Task.model_fields], within=NAME) from None
+            raise explain_validation_error(
+                error, [f"{NAME}.{key}" for key in Task.model_fields], within=NAME
+            ) from None
         self.name, self._validation = path, validation
         self._rows_read = 0
         self.rows = self.task.rows or (1000 if validation else 100_000)

@@ -10,7 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from kilnlm.config.data import Source
-from kilnlm.data.readers import is_hub_source, list_files, local_path, say_files, say_once
+from kilnlm.data.readers.discovery import list_files, local_path
+from kilnlm.data.readers.hf_datasets import is_hub_source
+from kilnlm.data.readers.reader_messages import say_files, say_once
 from kilnlm.data.store.file_arrays import FilePool
 from kilnlm.data.store.token_formats import (
     TokenFormat,

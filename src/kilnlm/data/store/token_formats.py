@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
-from kilnlm.data.readers import say_once
+from kilnlm.data.readers.reader_messages import say_once
 from kilnlm.data.store.file_arrays import FileArray, FilePool
 from kilnlm.data.store.token_store import Segment
 from kilnlm.runtime.errors import UserError, first_line

@@ -100,14 +100,14 @@ class TokenizedSource:
         if self.store.has_document_index:
             sizes.append(_count_documents(self.store))
         if self.store.text_bytes:
-            sizes.append(console.size(self.store.text_bytes))
-        sizes.append(f"{console.count(self.store.num_tokens)} tokens")
+            sizes.append(console.format_bytes(self.store.text_bytes))
+        sizes.append(f"{console.format_count(self.store.num_tokens)} tokens")
         line = f"{self.name}: {', '.join(sizes)}"
         if unfinished:
             line += " so far"
         if self.val.num_tokens:
             taken = _count_documents(self.val) if self.split.by_hash else "the tail"
-            line += f"; validation split: {taken} ({console.count(self.val.num_tokens)} tokens)"
+            line += f"; validation split: {taken} ({console.format_count(self.val.num_tokens)} tokens)"
         console.say(line)
 
         skipped = self.skipped

@@ -23,7 +23,7 @@ from kilnlm.data.tokenize.duplicates import SeenHashes
 from kilnlm.data.tokenize.encoding import limit_tokenizer_threads
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.files import atomic_folder, sweep_unfinished
+from kilnlm.runtime.files import atomic_folder, remove_unfinished
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from kilnlm.tokenizers.byte_level import MIN_BPE_VOCAB_SIZE, train_bpe
 
@@ -82,7 +82,7 @@ def _load_or_train_bpe(vocab_size: int, sources: list[SourceFiles], data: DataCo
         with explain_write_errors(cache), FileLock(entry / "lock"):  # one rank trains, and the others wait
             if not has_tokenizer(folder):
                 tokenizer = _train_on_sample(vocab_size, sources, weights, data)
-                sweep_unfinished(entry)
+                remove_unfinished(entry)
                 with atomic_folder(folder) as draft:
                     tokenizer.save(draft)
         return load_tokenizer(str(folder))
@@ -95,7 +95,7 @@ def _train_on_sample(
     texts = []
     for source, weight in zip(sources, weights, strict=True):
         texts += sample_training_text(source, data, int(sample_bytes * weight / sum(weights)))
-    size = console.size(sum(len(text.encode()) for text in texts))
+    size = console.format_bytes(sum(len(text.encode()) for text in texts))
     console.say(
         f"Training a BPE tokenizer with a vocabulary size of {vocab_size:,} on {size} of the training text."
     )

@@ -9,7 +9,7 @@ from tempfile import TemporaryFile
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from kilnlm.data.readers import PIECE_CHARS, Input, LongText, Skipped, TokenRow
+from kilnlm.data.readers.records import PIECE_CHARS, Input, LongText, Skipped, TokenRow
 from kilnlm.data.store.shards import ReadPosition
 from kilnlm.data.store.skip_counts import SkipCounts
 from kilnlm.data.tokenize.duplicates import SeenHashes
@@ -156,8 +156,8 @@ class _Chunker:
 
     def _add_token_row(self, row: TokenRow) -> bool:
         content = row.ids.astype("<u4").tobytes()
-        if row.counted is not None:
-            content += row.counted.tobytes()
+        if row.loss_mask is not None:
+            content += row.loss_mask.tobytes()
         content_hash = xxh3_64_intdigest(content)
         if self._seen is not None and not self._seen.add(content_hash):
             return False

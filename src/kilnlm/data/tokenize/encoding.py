@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kilnlm.config.data import DataConfig
-from kilnlm.data.readers import TokenRow
+from kilnlm.data.readers.records import TokenRow
 from kilnlm.data.tokenize.chunks import Chunk
 from kilnlm.data.tokenize.long_text import split_long_text
 from kilnlm.runtime import console
@@ -134,8 +134,8 @@ def _join_token_rows(rows: list[TokenRow], source_name: str) -> ChunkTokens:
             f"{source_name} holds {not_uint32[0]} as a token id. Fix the data: -100 belongs in the labels only."
         )
     loss_mask = None
-    if any(row.counted is not None for row in rows):
-        masks = [np.ones(len(row.ids), bool) if row.counted is None else row.counted for row in rows]
+    if any(row.loss_mask is not None for row in rows):
+        masks = [np.ones(len(row.ids), bool) if row.loss_mask is None else row.loss_mask for row in rows]
         loss_mask = np.concatenate(masks)
     lengths = np.array([len(row.ids) for row in rows], np.int64)
     return ChunkTokens(token_ids, lengths, loss_mask)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from kilnlm.data.readers import PIECE_CHARS
+from kilnlm.data.readers.records import PIECE_CHARS
 from kilnlm.runtime import console
 from kilnlm.tokenizers import Tokenizer
 

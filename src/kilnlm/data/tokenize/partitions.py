@@ -32,7 +32,7 @@ from kilnlm.data.tokenize.duplicates import SeenHashes
 from kilnlm.data.tokenize.encoding import ChunkEncoder
 from kilnlm.data.tokenize.shard_writer import ShardWriter
 from kilnlm.runtime import console
-from kilnlm.runtime.files import sweep_unfinished
+from kilnlm.runtime.files import remove_unfinished
 
 # These three decide which files an entry holds, so they are part of the cache's format.
 PARTITION_BYTES = 32_000_000  # of stored files
@@ -124,7 +124,7 @@ class Partition:
                 if not self._try_lock():
                     self._wanted_path().touch()
                     return False
-                sweep_unfinished(self._folder)
+                remove_unfinished(self._folder)
                 self._writer = self._lock_and_writer.enter_context(closing(self._write_shards()))
                 if self.load_next_shard():  # the previous holder wrote it in the meantime
                     return True
@@ -215,7 +215,7 @@ def _write_missing_shards(partitions: list[Partition], source_name: str) -> None
                 while not partition.is_complete and partition.load_or_write_next_shard():
                     num_tokens += partition.shards[-1].num_tokens
                     fraction = sum(each.source_fraction_done for each in partitions)
-                    show_progress(min(1.0, fraction), f"{console.count(num_tokens)} tokens")
+                    show_progress(min(1.0, fraction), f"{console.format_count(num_tokens)} tokens")
             if all(partition.is_complete for partition in partitions):
                 return
             time.sleep(POLL_SECONDS)  # other processes hold the locks of all that is left

@@ -88,7 +88,7 @@ class TokenStream:
                 fraction = self._progress[-1].source_fraction
                 if train_tokens:
                     fraction = max(fraction, store.num_tokens / train_tokens)
-                show_progress(min(1.0, fraction), f"{console.count(store.num_tokens)} tokens")
+                show_progress(min(1.0, fraction), f"{console.format_count(store.num_tokens)} tokens")
 
             def is_enough(store: TokenStore) -> bool:
                 show(store)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
-from kilnlm.config.values import seconds
+from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.batch import Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
 from kilnlm.models.protocol import LanguageModel
@@ -81,7 +81,7 @@ def estimate_duration(
 def times_due(interval: int | str, steps: int, run_seconds: float) -> int:
     """How often something that happens at this interval, and at the end, happens in a run."""
     if isinstance(interval, str):
-        return int(run_seconds // seconds(interval)) + 1
+        return int(run_seconds // parse_duration(interval)) + 1
     return math.ceil(steps / interval)
 
 

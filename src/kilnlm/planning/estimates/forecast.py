@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
-from kilnlm.config.values import seconds
+from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.prefetch import even_micro_batch_size
-from kilnlm.models.build import build_on_meta, count_parameters
-from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.build import build_on_meta
+from kilnlm.models.protocol import LanguageModel, count_parameters
 from kilnlm.planning.data_probe import EstimatedData
 from kilnlm.planning.estimates import memory
 from kilnlm.planning.estimates.duration import estimate_duration, times_due
@@ -45,7 +45,7 @@ def forecast(
     if epochs is None and steps and sequences_per_epoch:
         epochs = steps * train.batch_size / sequences_per_epoch
 
-    run_seconds = seconds(config.budget) if config.budget else None
+    run_seconds = parse_duration(config.budget) if config.budget else None
     was_timed = False
     ends_before_budget = epochs is not None and epochs >= MAX_EPOCHS
     has_data_or_gpu = unread is None or unread.survey(config) is not None or machine.device is None
@@ -106,8 +106,8 @@ def _warnings(
     warnings = []
     if not plan["fits"]:
         warnings.append(
-            f"The run does not fit: each rank needs {console.size(plan['peak_memory_bytes'])} and has "
-            f"{console.size(_usable_bytes(machine))}. {_how_to_fit(model, config, machine)}"
+            f"The run does not fit: each rank needs {console.format_bytes(plan['peak_memory_bytes'])} and has "
+            f"{console.format_bytes(_usable_bytes(machine))}. {_how_to_fit(model, config, machine)}"
         )
     if plan["epochs"] and plan["epochs"] > _MANY_EPOCHS:
         warnings.append(
@@ -117,14 +117,14 @@ def _warnings(
     enough_tokens = _FEW_TOKENS_PER_PARAMETER * sum(count_parameters(block) for block in model.blocks())
     if plan["tokens"] and plan["tokens"] < enough_tokens and not config.model.init_from:
         warnings.append(
-            f"{console.count(plan['tokens'])} tokens are too few for {console.count(plan['parameters'])} "
+            f"{console.format_count(plan['tokens'])} tokens are too few for {console.format_count(plan['parameters'])} "
             "parameters. A smaller model would be better in the same time; or train for longer."
         )
     free_bytes = _free_disk_bytes(Path(config.out or ".").expanduser().absolute())
     if plan["disk_bytes"] > free_bytes:
         warnings.append(
-            f"The run needs {console.size(plan['disk_bytes'])} of disk, and {console.size(free_bytes)} is free. "
-            "Choose another --out, or lower checkpoint.keep."
+            f"The run needs {console.format_bytes(plan['disk_bytes'])} of disk, and "
+            f"{console.format_bytes(free_bytes)} is free. Choose another --out, or lower checkpoint.keep."
         )
     return warnings
 

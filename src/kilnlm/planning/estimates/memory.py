@@ -5,9 +5,8 @@ The factors are calibrated against `benchmarks/recipes.py` and `benchmarks/budge
 
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.schema import OptimConfig
-from kilnlm.kernels.interface import has_cpu_kernels, has_fused_loss, loss_chunk_size
-from kilnlm.models.build import count_parameters
-from kilnlm.models.protocol import LanguageModel
+from kilnlm.kernels import has_cpu_kernels, has_fused_loss, loss_chunk_size
+from kilnlm.models.protocol import LanguageModel, count_parameters
 from kilnlm.planning.machine import Machine
 
 FLOAT32_BYTES = 4

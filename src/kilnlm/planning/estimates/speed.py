@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from kilnlm.config.schema import Config
-from kilnlm.kernels.interface import matmul
+from kilnlm.kernels import matmul
 from kilnlm.models.registry import architecture
 from kilnlm.planning.machine import Machine
 from kilnlm.runtime import devices
@@ -42,7 +42,7 @@ def measure_speed(machine: Machine, config: Config, threads: int) -> Speed:
         assert rated is not None
         return Speed(machine.ranks * rated, on_cpu=False)
 
-    devices.tune(machine.device, threads)
+    devices.configure_torch(machine.device, threads)
     on_cpu = machine.device_type == "cpu"
     uses_kernels = architecture(config.model.arch).built_in and config.train.compile is not True
     multiply: Callable[..., torch.Tensor] = matmul if uses_kernels else torch.mm

@@ -50,7 +50,7 @@ def adopt_architecture(draft: Draft) -> int:
 
 
 def _adopt_pretrained(draft: Draft, name: str) -> int:
-    from kilnlm.runs.loading import find_model
+    from kilnlm.runs.saved_model import find_model
 
     ours = draft.config.model
     saved = find_model(name, trusted=ours.trust_remote_code, weights=False)
@@ -58,11 +58,11 @@ def _adopt_pretrained(draft: Draft, name: str) -> int:
     if requested_arch == "hf":
         from kilnlm.models import hf
 
-        theirs = hf.from_saved(saved.description, saved.folder, saved.trusted)
+        theirs = hf.from_saved(saved.config_json, saved.folder, saved.trusted)
     else:
         theirs = saved.model_config()
     is_custom = ":" in theirs.arch or ":" in ours.arch
-    if theirs.arch == "hf" and requested_arch == saved.description.get("model_type"):
+    if theirs.arch == "hf" and requested_arch == saved.config_json.get("model_type"):
         ours.model_fields_set.discard("arch")  # the right family, but not one that our own code can run
     elif requested_arch not in (None, theirs.arch) and not is_custom:
         raise UserError(
@@ -72,7 +72,7 @@ def _adopt_pretrained(draft: Draft, name: str) -> int:
         console.say(f"{name} has features that kilnlm's own models lack, so transformers runs it.")
     _merge_model_keys(draft, theirs, name)
 
-    base_vocab_size = theirs.own.get("vocab_size") or saved.description.get("vocab_size") or 0
+    base_vocab_size = theirs.own.get("vocab_size") or saved.config_json.get("vocab_size") or 0
     vocab_size = draft.shape.vocab_size
     if vocab_size is not None and vocab_size < base_vocab_size:
         raise UserError(f"model.vocab_size is below the {base_vocab_size} ids of {name}. Leave it out.")
@@ -104,7 +104,7 @@ def _adopt_tokenizer(draft: Draft, folder: Path, name: str) -> None:
 
 
 def _adopt_hf_definition(draft: Draft) -> int:
-    from kilnlm.runs.loading import find_model
+    from kilnlm.runs.saved_model import find_model
 
     source = draft.config.model.config
     definition: dict[str, Any]
@@ -122,7 +122,7 @@ def _adopt_hf_definition(draft: Draft) -> int:
         raise UserError(f"model.config names {source}, which does not exist. Check the path.")
     else:
         saved = find_model(source, weights=False)
-        definition = dict(saved.description)
+        definition = dict(saved.config_json)
         _adopt_tokenizer(draft, saved.folder, source)
     definition.pop("kilnlm", None)
     # With a pad id, that row of the embedding would never learn, whatever the id means to our tokenizer.
@@ -138,8 +138,8 @@ def _apply_hf_overrides(draft: Draft) -> None:
     if model.overrides:
         assert model.definition is not None
         changes = read_json(Path(model.overrides))
-        definition = hf.overridden(json.loads(model.definition), changes, model)
+        definition = hf.apply_overrides(json.loads(model.definition), changes, model)
         draft.override("model.definition", json.dumps(definition), "with model.overrides")
         if "vocab_size" in changes:
             draft.choose("model.vocab_size", changes["vocab_size"], "model.overrides")
-    hf.settings(model)  # refuses a wrong key before the data is read
+    hf.build_transformers_config(model)  # refuses a wrong key before the data is read

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from kilnlm.config.values import seconds
+from kilnlm.config.values import parse_duration
 from kilnlm.planning.data_probe import BYTES_PER_TOKEN, TOKENIZED_BYTES_PER_SECOND, CorpusSize
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules import scaling
@@ -36,10 +36,10 @@ class Budget:
         return replace(self, elapsed=elapsed)
 
     def refuse_if_spent(self) -> None:
-        if self.elapsed > seconds(self.duration):
+        if self.elapsed > parse_duration(self.duration):
             raise UserError(
-                f"Starting up and preparing the data took {console.duration(self.elapsed)}, which is more than the "
-                f"budget of {self.duration}. The tokens are cached now: run it again, or give more time."
+                f"Starting up and preparing the data took {console.format_duration(self.elapsed)}, which is "
+                f"more than the budget of {self.duration}. The tokens are cached now: run it again, or give more time."
             )
 
     def rough_tokens(self, draft: Draft) -> float:
@@ -48,7 +48,7 @@ class Budget:
 
     def stream_if_large(self, draft: Draft, text_bytes: int | None) -> None:
         if text_bytes:
-            is_slow = text_bytes / TOKENIZED_BYTES_PER_SECOND > _MAX_TOKENIZING_FRACTION * seconds(
+            is_slow = text_bytes / TOKENIZED_BYTES_PER_SECOND > _MAX_TOKENIZING_FRACTION * parse_duration(
                 self.duration
             )
             needed_bytes = self.rough_tokens(draft) * BYTES_PER_TOKEN
@@ -63,7 +63,7 @@ class Budget:
             width = self._widen_for_small_data(draft, width, vocab_size, corpus.tokens)
         tokens = self._tokens_at(draft, width, vocab_size)
         if scaling.has_derived_shape(draft.config.model.arch):
-            reason = f"{self.duration} here buys about {console.count(tokens)} tokens at this width"
+            reason = f"{self.duration} here buys about {console.format_count(tokens)} tokens at this width"
             scaling.choose_width(draft, width, reason)
         return tokens
 
@@ -105,6 +105,6 @@ class Budget:
         return self._flops_left(width) / flops_per_token
 
     def _flops_left(self, width: int) -> float:
-        total = seconds(self.duration)
+        total = parse_duration(self.duration)
         seconds_left = max(total - self.elapsed, _MIN_FRACTION_LEFT * total)
         return seconds_left * _TRAINING_FRACTION * self.speed.training_flops(width)

@@ -69,7 +69,7 @@ def _choose_compile(draft: Draft, machine: Machine, run_flops: float) -> None:
 def _choose_parallelism(draft: Draft, machine: Machine, state_bytes: int) -> None:
     """The least sharding that fits, as it needs the least communication."""
     room = _MAX_STATE_FRACTION * machine.memory_bytes
-    state = f"{console.size(state_bytes)} of training state"
+    state = f"{console.format_bytes(state_bytes)} of training state"
     if machine.ranks == 1:
         parallel, reason = "ddp", "one rank"
     elif state_bytes <= room:

@@ -7,8 +7,7 @@ Llamas of 130M to 1.2B parameters (Wen et al., 2025, arXiv 2509.02046). docs/per
 from pathlib import Path
 
 from kilnlm.data.sampling.batch import Sampler
-from kilnlm.models.build import count_parameters
-from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.protocol import LanguageModel, count_parameters
 from kilnlm.models.registry import architecture
 from kilnlm.planning.draft import Draft, round_significant
 from kilnlm.planning.rules.run_length import RunLength

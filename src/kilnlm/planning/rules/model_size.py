@@ -22,7 +22,7 @@ def choose_model(draft: Draft, tokens: float) -> LanguageModel:
     """Returns the model on the meta device, which has shapes and no storage."""
     if scaling.has_derived_shape(draft.config.model.arch):
         best_width = min(scaling.WIDTHS, key=lambda width: scaling.size_mismatch(width, tokens))
-        width = scaling.choose_width(draft, best_width, f"suits {console.count(tokens)} tokens")
+        width = scaling.choose_width(draft, best_width, f"suits {console.format_count(tokens)} tokens")
         draft.choose("model.num_hidden_layers", scaling.default_depth(width), "suits the width")
         _choose_ffn(draft, width)
         _choose_heads(draft, width)

@@ -2,7 +2,7 @@
 
 import math
 
-from kilnlm.data.readers import is_copy_paste
+from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.planning.data_probe import DataProbe
 from kilnlm.planning.draft import Draft, round_significant
 from kilnlm.planning.rules.run_length import RunLength

@@ -25,7 +25,7 @@ def choose_tokenizer(
     if config.tokenizer:
         _refuse_too_small(draft, bpe_size(config.tokenizer))  # before any time goes into training it
     if survey and not survey.needs_tokenizer:
-        if survey.rows:
+        if survey.synthetic_documents:
             draft.choose("tokenizer", "byt5", "the copy-paste task's")
         return
     origin = config.branch_from or config.model.init_from
@@ -48,9 +48,11 @@ def _text_to_learn_from(text_bytes: int | None, run_tokens: float | None) -> tup
     """In bytes, and in words."""
     limits: list[tuple[float, str]] = []
     if text_bytes:
-        limits.append((text_bytes, f"about {console.size(text_bytes)} of text"))
+        limits.append((text_bytes, f"about {console.format_bytes(text_bytes)} of text"))
     if run_tokens:
-        limits.append((_TEXT_BYTES_PER_RUN_TOKEN * run_tokens, f"about {console.count(run_tokens)} tokens"))
+        limits.append(
+            (_TEXT_BYTES_PER_RUN_TOKEN * run_tokens, f"about {console.format_count(run_tokens)} tokens")
+        )
     return min(limits, default=(_LARGE_CORPUS_BYTES, "a large corpus"))
 
 

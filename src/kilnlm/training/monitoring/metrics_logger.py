@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import Sampler
-from kilnlm.inference.evaluation import Score, overall, perplexity
+from kilnlm.inference.evaluation import Score, combine_scores, perplexity
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
 from kilnlm.runtime import console, devices
@@ -53,17 +53,17 @@ class MetricsLogger:
         self._lr = lr
         if result.skip_reason and self._world.is_rank_zero:
             reason = "fp16 overflowed, so the loss scale is halved" if result.overflow else result.skip_reason
-            self._run.note("skip", state.step, reason=reason, position=positions.start)
+            self._run.log_event("skip", state.step, reason=reason, position=positions.start)
             console.warn(f"Step {state.step} was skipped: {reason}.")
         total_steps = self._total_steps or state.planned_steps
         step = f"step {state.step}/{total_steps}" if total_steps else f"step {state.step}"
-        speed = console.count(self._since_start.tokens_per_second(state))
+        speed = console.format_count(self._since_start.tokens_per_second(state))
         self._show_progress(state.progress, f"{step}  loss {result.loss:.3f}  {speed} tokens/s")
 
     def replanned(self, state: State) -> None:
         if self._world.is_rank_zero:
             spent = round(state.spent, 2)
-            self._run.note(
+            self._run.log_event(
                 "replan", state.step, steps=state.planned_steps, progress=state.progress, seconds_spent=spent
             )
 
@@ -93,8 +93,8 @@ class MetricsLogger:
         if len(source_epochs) > 1:
             row |= {f"epochs/{name}": epochs for name, epochs in source_epochs.items()}
         if scores:
-            row |= _validation_metrics(overall(scores))
-            _announce(state.step, overall(scores))
+            row |= _validation_metrics(combine_scores(scores))
+            _announce(state.step, combine_scores(scores))
         if len(scores) > 1:
             for name, score in scores.items():
                 row |= _validation_metrics(score, suffix=f"/{name}")

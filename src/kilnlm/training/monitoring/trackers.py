@@ -39,7 +39,7 @@ def _wandb(run: RunFolder, config: Config, step: int) -> Iterator[Send]:
     run_id = next((event["id"] for event in run.events if event.get("event") == "wandb"), None)
     if run_id is None:
         run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
-        run.note("wandb", step, id=run_id)
+        run.log_event("wandb", step, id=run_id)
     mode: Any = os.environ.get("WANDB_MODE")
     if mode is None and not _has_wandb_login():  # the client would wait for a key to be typed
         console.say(f"Weights & Biases has no login here, so it logs offline into {run.path / 'wandb'}.")

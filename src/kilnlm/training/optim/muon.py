@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kilnlm.kernels.interface import matmul
+from kilnlm.kernels import matmul
 from kilnlm.training.parallel import Layout
 
 # Each iteration maps a singular value s to a s + b s^3 + c s^5. These are Jordan's coefficients, which raise small
@@ -25,7 +25,7 @@ _GPU_BATCH_VALUES = 2**27
 _EXCHANGED_VALUES_PER_SHARD = 2**27
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype, iterations: int) -> Tensor:
+def newton_schulz(matrices: Tensor, dtype: torch.dtype, iterations: int) -> Tensor:
     """Bring every singular value of each of [count, rows, columns] near 1."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices  # so that the Gram matrix is the smaller one
@@ -90,7 +90,7 @@ def _orthogonalize_in_place(matrices: Sequence[Tensor], dtype: torch.dtype, iter
         limit = _CPU_BATCH_VALUES if alike[0].is_cpu else _GPU_BATCH_VALUES
         for group in _group_by_size([matrix.numel() for matrix in alike], limit):
             batch = alike[group.start : group.stop]
-            torch._foreach_copy_(batch, orthogonalise(torch.stack(batch), dtype, iterations).unbind())
+            torch._foreach_copy_(batch, newton_schulz(torch.stack(batch), dtype, iterations).unbind())
 
 
 def _group_by_size(sizes: Sequence[int], limit: int) -> Iterator[range]:

@@ -23,8 +23,8 @@ def stored_config(checkpoint: Checkpoint) -> ResolvedConfig:
 
 def branch_too_short(origin: Path, state: State) -> UserError:
     return UserError(
-        f"{origin} has {state.step} steps and {console.count(state.tokens)} tokens behind it, and a branch's length "
-        "counts those too. Give a greater one, or none to cool down now."
+        f"{origin} has {state.step} steps and {console.format_count(state.tokens)} tokens behind it, and a "
+        "branch's length counts those too. Give a greater one, or none to cool down now."
     )
 
 
@@ -40,7 +40,7 @@ def branch_progress(config: Config, origin: State, sampler: Sampler, expected_st
 def branch_state(
     origin: Checkpoint, config: ResolvedConfig, data: TrainingData, expected_steps: int
 ) -> State:
-    if damage := origin.damage(skip="optimizer"):
+    if damage := origin.find_damage(skip="optimizer"):
         raise UserError(
             f"{origin.path}, which this run starts from, is gone or damaged: {damage}. Use a new --out."
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kilnlm.data.sampling.prefetch import even_micro_batch_size
-from kilnlm.kernels.interface import loss_chunk_size
+from kilnlm.kernels import loss_chunk_size
 from kilnlm.runtime import devices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 from data.readers.reading import FORMATS, as_parquet, inputs, read, rows, write
 
-from kilnlm.data.readers import Skipped
+from kilnlm.data.readers.records import Skipped
 from kilnlm.runtime.errors import UserError
 
 

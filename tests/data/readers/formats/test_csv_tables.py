@@ -1,8 +1,8 @@
 import pytest
 from data.readers.reading import read, write
 
-from kilnlm.data.readers import Skipped
 from kilnlm.data.readers.formats import csv_tables
+from kilnlm.data.readers.records import Skipped
 from kilnlm.runtime.errors import UserError
 
 

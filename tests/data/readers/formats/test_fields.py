@@ -8,7 +8,7 @@ from kilnlm.runtime.errors import UserError
 
 
 def listed(rows):
-    return [(row.ids.tolist(), None if row.counted is None else row.counted.tolist()) for row in rows]
+    return [(row.ids.tolist(), None if row.loss_mask is None else row.loss_mask.tolist()) for row in rows]
 
 
 @pytest.fixture(params=["saved", "parquet", "arrow file", "jsonl"])

@@ -5,8 +5,8 @@ from data.readers.reading import as_json_lines, read, rows, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kilnlm.data.readers import Skipped
 from kilnlm.data.readers.formats import json_records
+from kilnlm.data.readers.records import Skipped
 from kilnlm.runtime.errors import UserError
 
 GOOD = b'{"text": "good"}\n'

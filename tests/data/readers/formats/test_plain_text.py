@@ -3,8 +3,8 @@ from data.readers.reading import FORMATS, as_json_lines, read, rows, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kilnlm.data.readers import Skipped
 from kilnlm.data.readers.formats import plain_text, text_io
+from kilnlm.data.readers.records import Skipped
 from kilnlm.runtime.errors import UserError
 
 

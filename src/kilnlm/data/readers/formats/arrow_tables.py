@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kilnlm.data.readers.formats.fields import TOKEN_COLUMNS, to_text, to_token_row
-from kilnlm.data.readers.records import IDS, Location, Record
+from kilnlm.data.readers.records import INPUT_IDS, Location, Record
 from kilnlm.runtime.errors import UserError, first_line
 
 _BATCH_BYTES = 1 << 22  # so that long rows come in small batches
@@ -62,7 +62,7 @@ def read_arrow(file: IO[bytes], size: int, field: str, location: Location) -> It
     location.unit = "row"
     location.fraction = lambda: start + (end - start) * (location.number - first_row) / rows
     with _open(file, location.name) as (reader, schema):
-        columns = [name for name in TOKEN_COLUMNS if name in schema.names] if field == IDS else [field]
+        columns = [name for name in TOKEN_COLUMNS if name in schema.names] if field == INPUT_IDS else [field]
         for batch, fraction in batches(reader, columns):
             start, end = end, fraction
             first_row, rows = location.number, max(len(batch), 1)
@@ -71,7 +71,7 @@ def read_arrow(file: IO[bytes], size: int, field: str, location: Location) -> It
                 batch.validate(full=True)  # Arrow trusts the file's offsets, and crashes on damaged ones
             for at in range(0, len(batch), _BATCH_ROWS):
                 part = batch.slice(at, _BATCH_ROWS)
-                yield from _token_rows(part, location) if field == IDS else _texts(part[0], location)
+                yield from _token_rows(part, location) if field == INPUT_IDS else _texts(part[0], location)
 
 
 def _token_rows(batch: pa.RecordBatch, location: Location) -> Iterator[Record]:

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from kilnlm.data.readers.formats.text_io import decode, is_valid
 from kilnlm.data.readers.reader_messages import abbreviate
-from kilnlm.data.readers.records import IDS, Location, Skipped, TokenRow
+from kilnlm.data.readers.records import INPUT_IDS, Location, Skipped, TokenRow
 from kilnlm.runtime.errors import UserError, did_you_mean
 
 USUAL_NAMES = ("text", "content", "raw_content")
 _NEVER_TEXT = ("id", "url", "blob_id", "doc_id", "uuid", "hash", "path")
-TOKEN_COLUMNS = (IDS, "labels", "attention_mask")
+TOKEN_COLUMNS = (INPUT_IDS, "labels", "attention_mask")
 _IGNORED_LABEL = -100  # the convention of transformers
 
 
@@ -32,8 +32,8 @@ def choose_field(holds_text: Mapping[str, bool], wanted: str | None, file: str) 
     if wanted is not None and wanted in holds_text:
         return TextField(wanted)
     matches = matching_names(holds_text, wanted)
-    if wanted is None and IDS in holds_text:
-        return TextField(IDS, ignored_text=next(iter(matches), None))
+    if wanted is None and INPUT_IDS in holds_text:
+        return TextField(INPUT_IDS, ignored_text=next(iter(matches), None))
     matches = [name for name in matches if holds_text[name]] or matches
     if len(matches) == 1:
         return TextField(matches[0])
@@ -72,12 +72,12 @@ def _to_integers(values: object) -> NDArray[np.int64]:
 
 def to_token_row(row: Mapping[str, object], location: Location) -> TokenRow | Skipped:
     # A single number under `labels` is a class, and not a target per token.
-    keys = [key for key in TOKEN_COLUMNS if key == IDS or isinstance(row.get(key), list | np.ndarray)]
+    keys = [key for key in TOKEN_COLUMNS if key == INPUT_IDS or isinstance(row.get(key), list | np.ndarray)]
     try:
         arrays = {key: _to_integers(row.get(key)) for key in keys}
     except ValueError:
         return location.skip("ids that are not a list of whole numbers")
-    ids = arrays[IDS]
+    ids = arrays[INPUT_IDS]
     if "labels" in arrays and len(arrays["labels"]) == len(ids) - 1:
         _refuse_shifted_labels(ids[1:], arrays["labels"], location)
     if any(len(array) != len(ids) for array in arrays.values()):

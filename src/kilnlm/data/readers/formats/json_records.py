@@ -15,7 +15,7 @@ import orjson
 
 from kilnlm.data.readers.formats.fields import to_text, to_token_row
 from kilnlm.data.readers.formats.text_io import CHUNK_BYTES, HEAD_BYTES, TextStream, decode, fix_unicode
-from kilnlm.data.readers.records import IDS, PIECE_CHARS, Location, LongText, Record, Skipped
+from kilnlm.data.readers.records import INPUT_IDS, PIECE_CHARS, Location, LongText, Record, Skipped
 from kilnlm.runtime.errors import UserError
 
 MAX_RECORD_BYTES = 32 << 20
@@ -73,7 +73,7 @@ class JsonReader:
         for value in self.values:
             if type(value) is not dict:
                 yield value if isinstance(value, Skipped) else self._to_text(value)
-            elif field == IDS:
+            elif field == INPUT_IDS:
                 yield to_token_row(value, self._location)
             elif field not in value:
                 yield self._location.skip("no text field")

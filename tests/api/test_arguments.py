@@ -1,7 +1,7 @@
 import pytest
 
 from kilnlm import UserError
-from kilnlm.api.inputs import as_config
+from kilnlm.api.arguments import merge_config
 from kilnlm.cli.options import parse_options
 
 
@@ -13,7 +13,7 @@ def test_the_published_flags_of_nanomind():
         "--global_batch_size 6 --micro_batch_size 3 --lr 0.1 --weight_decay 0.2 --warmup_steps 7 --max_steps 9 "
         "--save_every 4 --clip_grad 2 --bf16 --seed 1"
     )
-    config = as_config("nanomind", parse_options(words.split()))
+    config = merge_config("nanomind", parse_options(words.split()))
     model, train, optim = config.model.own, config.train, config.optim
     assert (config.data.train[0].path, config.out, config.tokenizer, config.data.workers, config.seed) == (
         "d",
@@ -38,8 +38,8 @@ def test_the_published_flags_of_nanomind():
         config.checkpoint.every,
     ) == (8, 6, 3, 9, 4)
     assert (optim.lr, optim.weight_decay, optim.warmup_steps, optim.clip) == (0.1, 0.2, 7, 2)
-    assert as_config("nanomind", {"model_name": "a/b"}).model.model_dump(exclude_unset=True) == {
+    assert merge_config("nanomind", {"model_name": "a/b"}).model.model_dump(exclude_unset=True) == {
         "init_from": "a/b"
     }
     with pytest.raises(UserError, match="Unknown key"):
-        as_config("arc-100m", {"n_layers": 2})
+        merge_config("arc-100m", {"n_layers": 2})

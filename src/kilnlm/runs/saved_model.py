@@ -17,7 +17,7 @@ from kilnlm.runs.checkpoints import MANIFEST, Checkpoint
 from kilnlm.runs.model_location import locate_model
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import check_version, read_json
-from kilnlm.runtime.tensors import HeldTensors, TensorFiles, Tensors
+from kilnlm.runtime.tensors import InMemoryTensors, TensorFiles, Tensors
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ def special_token_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:
     }
 
 
-def model_description(model: LanguageModel, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
+def make_config_json(model: LanguageModel, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
     """The `config.json` to save. Its `kilnlm` entry lets `eval` and `generate` treat text as training did."""
     training = {
         "format_version": FORMAT_VERSION,
@@ -68,7 +68,7 @@ class SavedModel:
     """Code that comes with the model may run (`trust_remote_code`)."""
 
     @cached_property
-    def description(self) -> dict[str, Any]:
+    def config_json(self) -> dict[str, Any]:
         """Its `config.json`."""
         path = self.folder / "config.json"
         description = read_json(path)
@@ -79,7 +79,7 @@ class SavedModel:
     @property
     def training(self) -> dict[str, Any]:
         """The `kilnlm` entry of its `config.json`; empty for another program's model."""
-        return self.description.get("kilnlm", {})
+        return self.config_json.get("kilnlm", {})
 
     @property
     def marks(self) -> str:
@@ -89,15 +89,15 @@ class SavedModel:
     @property
     def context_length(self) -> int:
         """The sequence length it was trained at; for another program's model, the declared one."""
-        declared = self.description.get("max_position_embeddings") or self.description.get("n_positions")
+        declared = self.config_json.get("max_position_embeddings") or self.config_json.get("n_positions")
         return self.training.get("seq_len") or declared or _DEFAULT_CONTEXT_LENGTH
 
     @property
     def needs_kilnlm(self) -> bool:
         """Whether transformers has no class for it."""
-        model_type = str(self.description.get("model_type")).lower()
+        model_type = str(self.config_json.get("model_type")).lower()
         if model_type == "pmnet":
-            return "auto_map" not in self.description  # with one, the folder brings its own class
+            return "auto_map" not in self.config_json  # with one, the folder brings its own class
         return model_type.startswith("kilnlm_")
 
     @cached_property
@@ -122,7 +122,7 @@ class SavedModel:
         return load_tokenizer(str(self.folder)) if has_tokenizer(self.folder) else None
 
     def model_config(self) -> ModelConfig:
-        return config_from_saved(self.description, self.folder, self.trusted)
+        return config_from_saved(self.config_json, self.folder, self.trusted)
 
     def tensors_for(self, config: ModelConfig, names: Collection[str]) -> Tensors:
         """The weights, under the `names` that the model of `config` uses. An unexpected tensor is an error."""
@@ -130,8 +130,8 @@ class SavedModel:
             from kilnlm.models import hf
 
             # transformers renames some tensors as it loads them, so it has to do the loading.
-            saved_config = hf.from_saved(self.description, self.folder, self.trusted)
-            return HeldTensors(hf.pretrained_tensors(saved_config, self.folder))
+            saved_config = hf.from_saved(self.config_json, self.folder, self.trusted)
+            return InMemoryTensors(hf.pretrained_tensors(saved_config, self.folder))
         # Older checkpoints of transformers hold RoPE's `inv_freq`, which follows from the config.
         unexpected = [name for name in self.weights.specs if name not in names and "inv_freq" not in name]
         if unexpected == [_HEAD] and self.weights.read(_HEAD).equal(self.weights.read(_EMBEDDING)):

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.config.keys import flatten
-from kilnlm.config.recipe_keys import given_way, without_aliases
+from kilnlm.config.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.schema import Config, overlay
 from kilnlm.config.yaml_files import is_built_in, read_keys
 from kilnlm.data.in_memory import with_data_stored
-from kilnlm.data.readers import is_copy_paste, is_hub_source
+from kilnlm.data.readers.hf_datasets import is_hub_source
+from kilnlm.data.readers.synthetic import is_copy_paste
 
 Recipe = Config | dict[str, Any] | str | Path | None
 
@@ -18,10 +19,10 @@ _MAYBE_PATH_KEYS = ("tokenizer", "branch_from", "model.init_from", "model.config
 
 
 def parse_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
-    return _with_absolute_paths(as_config(recipe, keys))
+    return _with_absolute_paths(merge_config(recipe, keys))
 
 
-def as_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
+def merge_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     """`keys` laid over a config, a dict of keys, a built-in recipe or a YAML file."""
     keys = flatten(keys)
     if isinstance(recipe, str | Path):
@@ -31,8 +32,8 @@ def as_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     else:
         base = flatten(recipe or {})
     if is_built_in(recipe):
-        keys = without_aliases(str(recipe), keys)
-        base = given_way(str(recipe), base, keys)
+        keys = resolve_aliases(str(recipe), keys)
+        base = drop_overridden_keys(str(recipe), base, keys)
     return Config(**with_data_stored(overlay(base, keys)))
 
 
