@@ -27,7 +27,9 @@ def shakespeare(budget: str, folder: Path) -> None:
     out = folder / f"shakespeare-{budget}"
     run = train({"data": text, "budget": budget, "out": out, "data.cache_dir": folder / f"cache-{budget}"})
     bits = measure("-m", "kilnlm", "eval", out, "--data", test, "--json")["bits_per_byte"]
-    print(f"--budget {budget}: {bits:.3f} bits a byte, {bits * math.log(2):.3f} nats a character ({NANOGPT})")
+    print(
+        f"--budget {budget}: {bits:.3f} bits per byte, {bits * math.log(2):.3f} nats per character ({NANOGPT})"
+    )
     print(f"  {described(run)} ({run['wall'] / parse_duration(budget):.1%} of the allowance)")
     shutil.copy(out / "report.html", OUT / f"{out.name}.html")
 
@@ -48,7 +50,7 @@ def sweep(folder: Path) -> None:
                 {"data": text, "budget": SWEEP_BUDGET, "out": out, "data.cache_dir": f"{out} cache"} | size
             )
             scores.append(measure("-m", "kilnlm", "eval", out, "--data", test, "--json")["bits_per_byte"])
-            print(f"  {scores[-1]:.3f} bits a byte: {described(run)}{'' if size else ' (chosen)'}")
+            print(f"  {scores[-1]:.3f} bits per byte: {described(run)}{'' if size else ' (chosen)'}")
             if not size:
                 chosen = run["config"]["model"]["hidden_size"]
                 others = sorted((48, *WIDTHS), key=lambda width: abs(math.log(width / chosen)))[1:3]

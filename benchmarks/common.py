@@ -112,7 +112,7 @@ def main(parts: dict[str, Callable[[Path], None]], default: list[str] | None = N
 
 
 def engine_for(keys: dict[str, Any], world: Any = None) -> Any:
-    """A model and its optimiser as `kilnlm train` would set them up for these keys."""
+    """A model and its optimizer as `kilnlm train` would set them up for these keys."""
     import torch
 
     from kilnlm import Config

@@ -155,7 +155,7 @@ def speed(folder: Path) -> None:
             runs.append(prepare(path, Path(empty)))
     ours = sorted(runs, key=lambda run: run["wall"])[1]
     loop = in_child(encode_loop, path)
-    print(f"\nTokenising {ours['bytes'] / MB:.0f} MB into {ours['tokens']:,} tokens, from start to exit")
+    print(f"\nTokenizing {ours['bytes'] / MB:.0f} MB into {ours['tokens']:,} tokens, from start to exit")
     for name, run in (("tokenizer.encode loop", loop), ("kilnlm prepare (median of 3)", ours)):
         rate = ours["bytes"] / MB / run["wall"]
         print(f"  {name:<30}{run['wall']:7.2f} s {rate:6.1f} MB/s {run['cpu']:7.1f} s of CPU")

@@ -65,13 +65,13 @@ def data_of(name: str, folder: Path) -> dict[str, Any]:
         )
     from kilnlm.tokenizers.byte_level import train_bpe
 
-    text, held_out = last_tenth_apart("wikitext-2-valid.txt", folder)
+    text, validation = last_tenth_apart("wikitext-2-valid.txt", folder)
     train_bpe([text.read_text("utf-8")], 4096).save(folder / "bpe")
-    return {"data": text, "val": held_out, "tokenizer": folder / "bpe/tokenizer.json"}
+    return {"data": text, "val": validation, "tokenizer": folder / "bpe/tokenizer.json"}
 
 
 def windows(data: dict[str, str], part: str) -> Any:
-    """[rows, LENGTH + 1], with id 0 after each document. No code of kilnlm's takes part."""
+    """[sequences, LENGTH + 1], with id 0 after each document. No code of kilnlm's takes part."""
     import torch
     from tokenizers import Tokenizer
 
@@ -84,25 +84,25 @@ def windows(data: dict[str, str], part: str) -> Any:
     return torch.tensor([one for text in encoded for one in (*text.ids, 0)]).unfold(0, LENGTH + 1, LENGTH)
 
 
-def mean_loss(model: Any, rows: Any) -> Any:
+def mean_loss(model: Any, sequences: Any) -> Any:
     import torch
 
-    logits = model(rows[:, :-1], use_cache=False).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+    logits = model(sequences[:, :-1], use_cache=False).logits
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), sequences[:, 1:].flatten())
 
 
-def validation_loss(model: Any, rows: Any) -> float:
+def validation_loss(model: Any, sequences: Any) -> float:
     import torch
 
     with torch.no_grad():
-        return sum(mean_loss(model, some).item() * len(some) for some in rows.split(4)) / len(rows)
+        return sum(mean_loss(model, some).item() * len(some) for some in sequences.split(4)) / len(sequences)
 
 
 def baseline(name: str, data: dict[str, str], seed: int) -> dict[str, Any]:
     import torch
     import transformers
 
-    case, rows, held_out = CASES[name], windows(data, "data"), windows(data, "val")
+    case, sequences, validation = CASES[name], windows(data, "data"), windows(data, "val")
     torch.manual_seed(seed)
     model, steps = (
         transformers.LlamaForCausalLM(transformers.LlamaConfig(**case.shape)),
@@ -112,22 +112,24 @@ def baseline(name: str, data: dict[str, str], seed: int) -> dict[str, Any]:
         {"params": [p for p in model.parameters() if p.ndim == ndim], "weight_decay": decay}
         for ndim, decay in ((2, 0.1), (1, 0))
     ]
-    optimiser = torch.optim.AdamW(groups, case.lr, betas=(0.9, 0.95), fused=True)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimiser, steps // 10, steps)
-    order = torch.cat([torch.randperm(len(rows)) for _ in range(math.ceil(steps * case.batch / len(rows)))])
+    optimizer = torch.optim.AdamW(groups, case.lr, betas=(0.9, 0.95), fused=True)
+    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
+    order = torch.cat(
+        [torch.randperm(len(sequences)) for _ in range(math.ceil(steps * case.batch / len(sequences)))]
+    )
     seconds, curve = 0.0, []
     for step, chosen in enumerate(order[: steps * case.batch].split(case.batch), 1):
         began = time.perf_counter()
-        mean_loss(model, rows[chosen]).backward()
+        mean_loss(model, sequences[chosen]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
+        optimizer.step()
         schedule.step()
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         seconds += time.perf_counter() - began
         if step % (steps // 12) == 0:
-            sample = held_out[torch.arange(CURVE_WINDOWS) * (len(held_out) + 1) // CURVE_WINDOWS]
+            sample = validation[torch.arange(CURVE_WINDOWS) * (len(validation) + 1) // CURVE_WINDOWS]
             curve.append((seconds, validation_loss(model, sample)))
-    return {"seconds": seconds, "loss": validation_loss(model, held_out), "curve": curve}
+    return {"seconds": seconds, "loss": validation_loss(model, validation), "curve": curve}
 
 
 def scored(folder: str, data: dict[str, str]) -> dict[str, float]:

@@ -31,7 +31,9 @@ def scaling(folder: Path) -> None:
         [speed(*layout, attempt) for layout in ((1, "ddp"), (2, "ddp"), (2, "fsdp"))] for attempt in range(2)
     ]
     alone, ddp, fsdp = map(median, zip(*rounds, strict=True))
-    print(f"\nSmall shape, Muon, 16 x 256 tokens and one thread a rank: one rank does {alone:,.0f} tokens/s")
+    print(
+        f"\nSmall shape, Muon, 16 x 256 tokens and one thread per rank: one rank does {alone:,.0f} tokens/s"
+    )
     print(
         f"  2 ranks: DDP {ddp:,.0f} ({ddp / alone / 2:.0%} efficient), FSDP {fsdp:,.0f} ({fsdp / alone / 2:.0%})"
     )

@@ -11,7 +11,7 @@ BIT_1B_LAYERS = 24
 
 
 def steps(folder: Path) -> None:
-    """Real optimiser steps on the CPU, with a short sequence and batch."""
+    """Real optimizer steps on the CPU, with a short sequence and batch."""
     text = {"data": real_data("wikitext-2-valid.txt"), "data.stream": False, "data.val_fraction": 0}
     llama = text | {
         "tokenizer": real_data("pydocs/tokenizer.json"),

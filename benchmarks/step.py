@@ -162,7 +162,7 @@ def operators(name: str, keys: dict[str, Any]) -> dict[str, Any]:
     time_calls(autograd_functions, "call_kernel", kernel_family)
     time_calls(fused_loss, "call_kernel", lambda *_: "loss")
     engine = engine_for(keys_of(name) | keys)
-    time_calls(engine, "optimizer_step", lambda *_: "optimiser")
+    time_calls(engine, "optimizer_step", lambda *_: "optimizer")
     step = stepper(engine)
     step()
     spent.clear()

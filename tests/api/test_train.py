@@ -10,7 +10,7 @@ from kilnlm import UserError
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model.vocab_size": 100}, "the tokenizer has 257"),
+        ({"model.vocab_size": 100}, "vocabulary size is 257"),
         ({"train.batch_size": 10**5}, "less than one batch"),
         ({"data.text_field": "body"}, "text"),
         ({"checkpoint.export": "best", "data.val_fraction": 0}, "no validation data"),

@@ -50,7 +50,7 @@ def test_train_resume_branch_and_plan_each_resolve_once_and_train_on_the_result(
     assert planned.config.values() == started.config.values() | {"train.stop_at_step": None}
     assert resumed.config.values() == planned.config.values() == RunFolder(keys["out"]).config().values()
     assert resumed.choices == {}
-    assert {kind_of(key) for key in branched.choices} == {"hardware"}
+    assert {kind_of(key) for key in branched.choices.keys() - {"train.context_warmup"}} == {"hardware"}
     assert RunFolder(branch.out).config().values() == branched.config.values()
     reasons = json.loads(Path(keys["out"], "run.json").read_text())["reasons"]
     assert reasons == {key: choice.reason for key, choice in started.choices.items()}

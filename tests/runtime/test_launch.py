@@ -22,7 +22,7 @@ TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE
 RANK_PRELUDE = """
 import os, signal, sys, time
 from kilnlm.runtime import clock, errors, launch
-rank = launch.placement().rank
+rank = launch.find_placement().rank
 def fail(error):
     launch.report_to_launcher(error)
     sys.exit(error.exit_status)
@@ -63,7 +63,7 @@ def launch_two(tmp_path, monkeypatch):
 
 def test_ranks_get_their_place_the_config_and_the_command_s_start(launch_two):
     launch_two(f"""
-        place = launch.placement()
+        place = launch.find_placement()
         assert (place.size, place.local_size, place.local_rank) == (2, 2, rank)
         assert sys.argv[-2] == "train" and open(sys.argv[-1]).read() == "seed: 7\\n"
         clock.start()

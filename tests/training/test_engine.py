@@ -35,7 +35,7 @@ def test_adamw_steps_equal_a_plain_transformers_loop(tiny, tmp_path, seen, micro
         {"params": [p for p in model.parameters() if p.ndim == ndim], "weight_decay": decay}
         for ndim, decay in ((2, 0.1), (1, 0))
     ]
-    optimiser = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))
+    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))
     inputs, targets = (
         torch.tensor(np.concatenate([getattr(batch, part) for batch in seen]))
         for part in ("inputs", "targets")
@@ -44,8 +44,8 @@ def test_adamw_steps_equal_a_plain_transformers_loop(tiny, tmp_path, seen, micro
         loss = torch.nn.functional.cross_entropy(model(x).logits.mT, y)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         assert (row["loss"], row["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
     for name, tensor in weights(run.out).items():
         torch.testing.assert_close(tensor, model.get_parameter(name).data, rtol=0, atol=5e-4)

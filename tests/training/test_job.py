@@ -15,7 +15,7 @@ from kilnlm.training.engine import Engine
 def test_running_out_of_memory_exits_cleanly_and_the_resume_takes_less(tmp_path):
     keys = faulty_keys(tmp_path, "memory")
     done = command("train", *options(keys))
-    assert done.returncode == 1 and "goes on with 3" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1 and "resumes with 3" in done.stderr and "Traceback" not in done.stderr
     healthy = kilnlm.train(faulty_keys(tmp_path, "none", out=str(tmp_path / "healthy")))
     assert losses(kilnlm.train(keys).out) == pytest.approx(losses(healthy.out), abs=1e-3)
 

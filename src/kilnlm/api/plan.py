@@ -34,18 +34,18 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     startup_seconds = clock.elapsed()  # the run will find its tokens cached, so tokenizing them here is free
 
     with ExitStack() as files:
-        data: CountedData | EstimatedData
-        if survey and (survey.all_token_files or (survey.text_bytes or 0) < _MAX_TOKENIZED_BYTES):
+        probe: CountedData | EstimatedData
+        if survey and (survey.all_token_files or survey.text_bytes < _MAX_TOKENIZED_BYTES):
             given = given.updated({"data.stream": False})
-            data, unread = CountedData(files, survey=survey), None
+            probe, unread = CountedData(files, survey=survey), None
         else:
             # A built-in recipe is planned with no network.
             has_recipes_tokenizer = (
                 is_built_in(config) and given.tokenizer == read_keys(str(config))["tokenizer"]
             )
-            data = unread = EstimatedData(survey, may_download=not has_recipes_tokenizer)
+            probe = unread = EstimatedData(survey, may_download=not has_recipes_tokenizer)
         resolution = resolve(
-            given, machine, data, World(torch.device("cpu")), elapsed=lambda: startup_seconds
+            given, machine, probe, World(torch.device("cpu")), elapsed=lambda: startup_seconds
         )
     return forecast(resolution, machine, unread, startup_seconds)
 

@@ -7,8 +7,8 @@ from kilnlm.api.arguments import Recipe, parse_config
 from kilnlm.config.yaml_files import as_yaml
 from kilnlm.planning.data_probe import CountedData
 from kilnlm.planning.draft import Draft
-from kilnlm.planning.rules import architecture, vocabulary
 from kilnlm.planning.rules.budget import Budget
+from kilnlm.planning.rules.vocabulary import choose_vocabulary
 from kilnlm.runtime import console
 from kilnlm.runtime.launch import find_placement, follow_launcher, launch
 
@@ -23,22 +23,20 @@ def prepare(config: Recipe = None, /, **keys: Any) -> dict[str, Any]:
     if this_rank := find_placement():
         console.mute(this_rank.rank > 0)
     elif given.devices and given.devices > 1:
-        launch(
-            "prepare", given.devices, as_yaml(given.given())
-        )  # the ranks share the files, and fill the cache
+        # The ranks share the files, and fill the cache.
+        launch("prepare", given.devices, as_yaml(given.given()))
 
-    # The rules that `resolve` applies up to the vocabulary. They need no torch, unless there is a budget.
+    # The first part of `resolve`, which needs no torch unless there is a budget.
     draft = Draft(given)
     with ExitStack() as files:
-        data = CountedData(files, fallback_vocab_size=_ANY_VOCAB_SIZE)
-        survey = data.survey(given)
+        probe = CountedData(files, fallback_vocab_size=_ANY_VOCAB_SIZE)
+        survey = probe.survey(given)
         budget = _measure_budget(draft, given.budget) if given.budget else None
-        base_vocab_size = architecture.adopt_architecture(draft)
-        vocabulary.choose_tokenizer(draft, survey, budget, base_vocab_size)
-        for key, choice in draft.choices.items():
-            console.say(console.format_choice(key, choice.value, choice.reason))
-        data.measure(draft.config, vocabulary.choose_vocab_size(draft, data, base_vocab_size))
-        return data.corpus.check(given.train.seq_len or _DEFAULT_SEQ_LEN)
+        vocab_size = choose_vocabulary(draft, probe, survey, budget, is_new_run=True)
+        if choice := draft.choices.get("tokenizer"):
+            console.say(console.format_choice("tokenizer", choice.value, choice.reason))
+        probe.measure(draft.config, vocab_size)
+        return probe.corpus.check(given.train.seq_len or _DEFAULT_SEQ_LEN)
 
 
 def _measure_budget(draft: Draft, duration: str) -> Budget:

@@ -9,7 +9,7 @@ from kilnlm.runs.folder import RunFolder
 
 
 def resume(run: str | Path, /, **keys: Any) -> Result:
-    """Go on from a run's stored config. `keys` may change what is not part of the run's identity."""
+    """Resume from a run's stored config. `keys` may change what is not part of the run's identity."""
     given = RunFolder(run).existing().record().given
     lasting = {key: value for key, value in given.items() if key not in ONE_COMMAND_KEYS}
     return train(lasting | {"out": str(run)}, **keys)

@@ -31,6 +31,7 @@ def train(config: Recipe = None, /, **keys: Any) -> Result:
     """Prepare, train and export. The same call again resumes. `keys` are laid over `config`."""
     clock.start()
     follow_launcher()
+    # Parse
     given = parse_config(config, keys)
     if given.out is None:
         given.out = _default_out(given)
@@ -67,10 +68,13 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
             if given.budget:
                 warm_up_report()  # before the time is shared out, as its first use on a machine takes seconds
 
+            # Resolve
             stored = world.on_rank_zero(partial(StoredRun.find, run))
-            corpus = CountedData(files, stored)
-            resolution = resolve(given, Machine.of(world), corpus, world, stored)
-            data = corpus.open(resolution.config)
+            probe = CountedData(files, stored)
+            resolution = resolve(given, Machine.of(world), probe, world, stored)
+            # Open
+            data = probe.open(resolution.config)
+            # Build and loop
             try:
                 state = Job(run, resolution, data, world).train()
             except KilnError as error:
@@ -78,7 +82,8 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
                 if world.is_rank_zero and run.metrics.last() and not isinstance(error, Stopped | UserError):
                     try_write_report(run)
                 raise
-        if world.is_rank_zero:  # the others have left, so a long export times none of them out
+        # Finish. The other ranks have left, so a long export times none of them out.
+        if world.is_rank_zero:
             summary = finish(run, resolution.config, state)
             try_write_report(run)
             console.say(summary)

@@ -32,8 +32,8 @@ def _print(text: str, end: str = "\n") -> None:
 
 def _print_on_rank_zero(text: str) -> None:
     """For the commands that torchrun or srun may start on many ranks."""
-    place = find_placement()
-    if place is None or place.rank == 0:
+    placement = find_placement()
+    if placement is None or placement.rank == 0:
         _print(text)
 
 

@@ -72,8 +72,8 @@ def _report_error(error: KilnError) -> None:
 
     if report_to_launcher(error):
         return
-    place = find_placement()
-    if place is not None and place.rank > 0:
+    placement = find_placement()
+    if placement is not None and placement.rank > 0:
         if isinstance(error, Stopped):
             return
         # Most errors reach every rank, and torchrun or srun ends this one once rank 0 has reported and exited.

@@ -21,12 +21,16 @@ Every config key is an option, and overrides the recipe. `kilnlm keys` lists the
   --train.recompute           activation (gradient) checkpointing: less memory, more compute
   --tokenizer NAME            bpe:N, bytes, a Hub name, a folder or a tokenizer.json
   --devices N                 local ranks to start, for data parallelism (DDP or FSDP)
-  --from CHECKPOINT           branch a run with its full state: cool it down now, or extend it"""
+  --from RUN                  for train: branch a run or a checkpoint, to cool it down now or extend it"""
+_KEYS_HELP = {
+    "resume": "Also takes the config keys of the kinds free and hardware, such as --devices 4.",
+    "eval": "--data PATH is the data to score. Also takes the data.* keys and --tokenizer.",
+}
 
 _VERBS = {
     "train": "prepare, train and export; the same command again resumes",
     "resume": "resume a run from its newest checkpoint, with its stored config",
-    "prepare": "tokenise only, and describe the data",
+    "prepare": "tokenize only, and describe the data",
     "plan": "parameters, tokens, steps, memory, disk and time; trains nothing",
     "eval": "loss, perplexity and bits per byte on the data given by --data PATH",
     "generate": "continue a prompt, by sampling or greedy decoding",
@@ -84,9 +88,8 @@ def _check_first_words(words: Sequence[str], verbs: dict[str, _Parser]) -> None:
         raise UserError(f"There is no command {verb!r}.{did_you_mean(verb, verbs)} See `kilnlm --help`.")
     if verb in _LEADING_POSITIONAL and len(words) > 1 and words[1].startswith("--"):
         option = _with_hyphens(words[1]).partition("=")[0]
-        if (
-            option not in verbs[verb].option_names
-        ):  # a config key, whose value would be taken for the positional
+        # A config key's value would be taken for the positional.
+        if option not in verbs[verb].option_names:
             positional = _LEADING_POSITIONAL[verb]
             raise UserError(f"Put {positional} before the options: kilnlm {verb} {positional} {words[1]} ...")
 
@@ -119,7 +122,7 @@ def _build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
             help=purpose,
             description=purpose,
             usage=f"kilnlm {name} [RECIPE] [options]" if takes_recipe else None,
-            epilog=_RECIPE_HELP if takes_recipe else None,
+            epilog=_RECIPE_HELP if takes_recipe else _KEYS_HELP.get(name),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # or a config key could be read as the start of an option
         )

@@ -1,4 +1,4 @@
-"""The `data` section: the sources, and how they are read, tokenised and packed into sequences."""
+"""The `data` section: the sources, and how they are read, tokenized and packed into sequences."""
 
 import os
 from typing import Annotated, Literal, Self
@@ -38,7 +38,7 @@ class ReadOptions(Section):
     max_bad_fraction: FractionUpToOne = Field(default=0.05, json_schema_extra=FREE)
     """Stop when more than this fraction of a file's records cannot be read."""
     token_dtype: Literal["uint16", "uint32"] | None = None
-    """The dtype of the token ids in pre-tokenised files that do not record it."""
+    """The dtype of the token ids in pre-tokenized files that do not record it."""
     hub_config: str | None = None
     """The named configuration (subset) of a Hub data set."""
     split: str | None = None
@@ -93,13 +93,13 @@ class DataConfig(ReadOptions):
     drop_duplicates: bool = False
     """Exact deduplication: keep only the first of a source's identical documents."""
     stream: bool = False
-    """Streaming: start training once the first shard is tokenised, and read no more than the run needs."""
+    """Streaming: start training once the first shard is tokenized, and read no more than the run needs."""
     shuffle_window: Count = 4_000_000
     """The shuffle buffer of a stream, in tokens."""
     workers: Whole = Field(default=0, json_schema_extra=FREE)
-    """Threads that tokenise. 0 uses every core."""
+    """Threads that tokenize. 0 uses every core."""
     cache_dir: str | None = Field(default=None, json_schema_extra=FREE)
-    """Where tokenised data is cached. By default `KILNLM_CACHE`, else the platform's cache folder."""
+    """Where tokenized data is cached. By default `KILNLM_CACHE`, else the platform's cache folder."""
 
     @model_validator(mode="after")
     def _check_weight_count(self) -> Self:

@@ -55,10 +55,10 @@ class TrainConfig(Section):
     seq_len: Count | None = None
     """The sequence (context) length, in tokens."""
     batch_size: Count | None = None
-    """The global batch size: sequences per optimiser step, over all ranks. A rank whose part of it is larger
+    """The global batch size: sequences per optimizer step, over all ranks. A rank whose part of it is larger
     than `micro_batch_size` uses gradient accumulation."""
     steps: Count | None = None
-    """The length of the run, in optimiser steps."""
+    """The length of the run, in optimizer steps."""
     tokens: Count | None = None
     """The length of the run, in tokens; rounded up to whole steps."""
     epochs: Positive | None = None
@@ -71,11 +71,12 @@ class TrainConfig(Section):
     many training tokens. 0 for random."""
     micro_batch_size: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
     """Sequences per forward and backward pass on one rank. Gradient accumulation makes up the rest of
-    `batch_size`, so this changes memory and speed, but never the batch. By default a trial step finds it."""
+    `batch_size`, so this changes memory and speed, but never the batch. By default it follows from the memory
+    estimate, and is lowered if a trial step does not fit."""
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(default="auto", json_schema_extra=HARDWARE)
     """`auto` takes CUDA, else MPS, else the CPU."""
     precision: Precision = Field(default="auto", json_schema_extra=HARDWARE)
-    """Mixed precision: the dtype of compute, while the weights and the optimiser state stay float32. `auto`
+    """Mixed precision: the dtype of compute, while the weights and the optimizer state stay float32. `auto`
     takes bf16 where it is fast, fp16 with loss scaling on older GPUs, and else fp32."""
     compile: bool | Literal["auto"] = Field(default="auto", json_schema_extra=HARDWARE)
     """Apply `torch.compile` to each block. `auto` does so on a GPU when the run is long enough to repay it."""
@@ -99,7 +100,7 @@ class TrainConfig(Section):
 
 class OptimConfig(Section):
     name: Literal["muon", "adamw"] = "muon"
-    """The optimiser. `muon` trains the hidden matrices with Muon, and the other parameters with AdamW."""
+    """The optimizer. `muon` trains the hidden matrices with Muon, and the other parameters with AdamW."""
     lr: Positive | None = None
     """The peak learning rate: under `muon`, that of the hidden matrices."""
     adam_lr: Positive | None = None
@@ -144,7 +145,8 @@ class CheckpointConfig(Section):
     keep_best: bool = True
     """Also save and keep the checkpoint with the lowest validation loss."""
     export: Literal["last", "best"] | None = None
-    """The checkpoint that becomes `model/`: the `last`, or the `best` by validation loss. By default the last."""
+    """The checkpoint that becomes `model/`: the `last`, or the `best` by validation loss. By default `last`,
+    or `best` under a budget that repeats the data for over 2 epochs."""
 
 
 class EvalConfig(Section):
@@ -196,7 +198,7 @@ class Config(Section):
     """`bpe:N` (trained on the data), `bytes`, `byt5`, `bits`, a Hub name, a folder or a `tokenizer.json`.
     By default `bpe:N`, with the vocabulary size N chosen from the amount of text."""
     branch_from: PathText | None = None
-    """A run or a checkpoint to branch from, with its weights, optimiser state and position in the data;
+    """A run or a checkpoint to branch from, with its weights, optimizer state and position in the data;
     `--from` for short."""
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)

@@ -151,15 +151,6 @@ class PMNetShape(DecoderShape):
             raise ValueError("model.pad_token_id is outside the vocabulary. Lower it, or leave it out.")
         return self
 
-    def windows(self) -> list[int | None]:
-        """The attention window of each layer; None for full attention."""
-        if self.layer_types:
-            is_sliding = [kind == "sliding_attention" for kind in self.layer_types]
-        else:
-            layers = range(self.num_hidden_layers or 0)
-            is_sliding = [self.use_sliding_window and layer >= self.max_window_layers for layer in layers]
-        return [self.sliding_window if sliding else None for sliding in is_sliding]
-
 
 class BitShape(Section):
     vocab_size: Count = 2

@@ -36,12 +36,14 @@ from kilnlm.tokenizers import Tokenizer
 
 __all__ = ["Corpus", "Survey", "open_corpus", "resolve_tokenizer", "survey"]
 
+TRAIN_SOURCE_LABEL = "training source"  # stored in `run.json`, with the source's number
+
 
 @contextmanager
 def open_corpus(
     data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, needed_tokens: int | None = None
 ) -> Iterator["Corpus"]:
-    """Tokenise what the cache lacks, or start to under `data.stream`. Many processes may call it at once.
+    """Tokenize what the cache lacks, or start to under `data.stream`. Many processes may call it at once.
 
     `needed_tokens`, the length of the run where it is known, keeps streams from reading further.
     """
@@ -136,7 +138,7 @@ class Corpus:
         identity = {}
         for number, (files, source) in enumerate(zip(self._train_files, self._train_sources, strict=True), 1):
             digest = self._opener.stream_digest(files) if isinstance(source, TokenStream) else source.digest()
-            identity[f"training source {number}"] = digest
+            identity[f"{TRAIN_SOURCE_LABEL} {number}"] = digest
         for number, source in enumerate(self._val_sources, 1):
             identity[f"validation source {number}"] = source.digest()
         if len(self._weights) > 1:

@@ -10,7 +10,6 @@ from kilnlm.data.readers.records import INPUT_IDS, Input
 from kilnlm.data.readers.synthetic import CopyPaste, is_copy_paste
 from kilnlm.data.store.token_files import find_token_files
 from kilnlm.data.store.token_formats import TokenFormat
-from kilnlm.data.store.token_store import sum_if_known
 
 # Typical of English text. They are for estimates only.
 BYTES_PER_TOKEN = 4
@@ -33,20 +32,17 @@ class SourceFiles:
         if not self.inputs or isinstance(self.inputs[0], CopyPaste):
             return False
         first = self.inputs[0]
-        field = first.layout().field if isinstance(first, FileInput) else None
+        field = first.format().field if isinstance(first, FileInput) else None
         return field is None or field.name != INPUT_IDS
 
-    def estimate_text_bytes(self) -> int | None:
-        """Uncompressed; for token files, the text that they stand for. None where a size is unknown."""
+    def estimate_text_bytes(self) -> int:
+        """Uncompressed; for token files, the text that they stand for."""
         if self.token_files:
             itemsize = 4 if self.options.token_dtype == "uint32" else 2
             return sum(path.stat().st_size for path in self.token_files) * BYTES_PER_TOKEN // itemsize
-        sizes = []
-        for file in self.inputs:
-            if file.size is None:
-                return None
-            sizes.append(file.size * _COMPRESSION_RATIOS.get(PurePath(file.name).suffix, 1))
-        return int(sum(sizes))
+        return int(
+            sum(file.size * _COMPRESSION_RATIOS.get(PurePath(file.name).suffix, 1) for file in self.inputs)
+        )
 
     def changed_read_options(self) -> dict[str, object]:
         """Those not at their defaults, so that adding an option changes no cache key and no digest."""
@@ -77,12 +73,12 @@ def _unique_names(sources: list[Source]) -> list[str]:
 
 @dataclass(frozen=True)
 class Survey:
-    """What planning needs to know before anything is tokenised."""
+    """What planning needs to know before anything is tokenized."""
 
-    text_bytes: int | None
+    text_bytes: int
     """A rough estimate of the training text."""
     needs_tokenizer: bool
-    """False when all training sources are pre-tokenised."""
+    """False when all training sources are pre-tokenized."""
     all_token_files: bool
     """All training sources are token files, which cost nothing to open."""
     synthetic_documents: int | None
@@ -95,7 +91,7 @@ def survey(data: DataConfig) -> Survey:
     val = find_source_files(data, validation=True)
     synthetic_rows = [file.rows for source in train for file in source.inputs if isinstance(file, CopyPaste)]
     return Survey(
-        text_bytes=sum_if_known(source.estimate_text_bytes() for source in train),
+        text_bytes=sum(source.estimate_text_bytes() for source in train),
         needs_tokenizer=any(source.is_text for source in train or val),
         all_token_files=all(source.token_files for source in train),
         synthetic_documents=sum(synthetic_rows) if len(synthetic_rows) == len(train) else None,

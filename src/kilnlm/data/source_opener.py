@@ -43,7 +43,7 @@ class SourceOpener:
         stack.callback(self._file_pool.close)
 
     def open_whole(self, source: SourceFiles) -> TokenizedSource:
-        """Tokenises whatever the cache lacks."""
+        """Tokenizes whatever the cache lacks."""
         if source.token_files:
             return self._open_in_place(source)
         shards = tokenize_all(self._make_job(source))
@@ -77,7 +77,7 @@ class SourceOpener:
             if not Path(file.name).is_file():
                 digest.update(file.stamp.encode())  # on the Hub, where the stamp names the commit
                 continue
-            size = file.size or 0
+            size = file.size
             block_bytes = min(size, _DIGEST_BLOCK_BYTES)
             for offset in evenly_spaced(size - block_bytes, blocks_per_file):
                 digest.update(self._file_pool.read(file.name, offset, block_bytes))
@@ -130,24 +130,15 @@ class SourceOpener:
         disk_bytes_per_token = 2 if vocab_size <= 2**16 else 4
 
         # The stream stops at the end of the source, or a window and a shard beyond what the run needs.
-        token_limits = []
-        text_bytes = source.estimate_text_bytes()
-        if text_bytes is not None:
-            token_limits.append(text_bytes / text_bytes_per_token)
+        tokens = source.estimate_text_bytes() / text_bytes_per_token
         if needed_tokens is not None:
-            token_limits.append(
-                needed_tokens + self._data.shuffle_window + SHARD_BYTES / text_bytes_per_token
+            tokens = min(
+                tokens, needed_tokens + self._data.shuffle_window + SHARD_BYTES / text_bytes_per_token
             )
-        disk_bytes = min(token_limits, default=0) * disk_bytes_per_token
-
-        estimate = (
-            f"up to about {console.format_bytes(disk_bytes)}"
-            if token_limits
-            else f"{disk_bytes_per_token} bytes each"
-        )
+        disk_bytes = tokens * disk_bytes_per_token
         console.say(
             f"Streaming {source.name}, shuffled in windows of {console.format_count(self._data.shuffle_window)} "
-            f"tokens. Its tokens will take {estimate} in {entry.parent}."
+            f"tokens. Its tokens will take up to about {console.format_bytes(disk_bytes)} in {entry.parent}."
         )
         free_bytes = shutil.disk_usage(entry).free
         if disk_bytes > free_bytes:

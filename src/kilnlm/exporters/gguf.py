@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kilnlm.config.model import ModelConfig
-from kilnlm.config.shapes import LlamaShape
 from kilnlm.exporters.gguf_vocabulary import write_vocabulary
 from kilnlm.models.build import build_on_meta, stored_tensors
+from kilnlm.models.llama import LlamaSizes
 from kilnlm.models.registry import architecture
 from kilnlm.models.rope import Rotary
 from kilnlm.runs.saved_model import SavedModel
@@ -44,10 +43,9 @@ def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
             f"{source.folder} has no tokenizer, which GGUF needs. Put its tokenizer.json in that folder."
         )
     gguf = require("gguf", "export --format gguf")
-    shape = LlamaShape(**config.own)
+    shape = LlamaSizes(**config.own)
     if shape.rope_scaling and config.arch != "llama":
         raise UserError("llama.cpp supports this RoPE scaling only for Llama. Use --format hf.")
-    assert shape.vocab_size is not None
     names = list(stored_tensors(build_on_meta(config)))
     weights = source.tensors_for(config, names)
 
@@ -64,7 +62,7 @@ def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
         if shape.rope_scaling:
             writer.add_tensor("rope_freqs.weight", _rope_frequency_divisors(shape).numpy())
             tensor_count += 1
-        unquantized = _add_weights(writer, config, weights, names, _TENSOR_TYPES[dtype])
+        unquantized = _add_weights(writer, config.arch, shape, weights, names, _TENSOR_TYPES[dtype])
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -79,7 +77,7 @@ def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
         )
 
 
-def _add_hyperparameters(writer: "GGUFWriter", shape: LlamaShape) -> None:
+def _add_hyperparameters(writer: "GGUFWriter", shape: LlamaSizes) -> None:
     writer.add_vocab_size(shape.vocab_size)
     writer.add_context_length(shape.max_position_embeddings)
     writer.add_embedding_length(shape.hidden_size)
@@ -94,26 +92,25 @@ def _add_hyperparameters(writer: "GGUFWriter", shape: LlamaShape) -> None:
     writer.add_layer_norm_rms_eps(shape.rms_norm_eps)
 
 
-def _rope_frequency_divisors(shape: LlamaShape) -> Tensor:
+def _rope_frequency_divisors(shape: LlamaSizes) -> Tensor:
     """llama.cpp takes Llama 3's RoPE scaling as a tensor with one divisor for each frequency."""
-    assert shape.head_dim is not None
     unscaled = Rotary(shape.head_dim, shape.rope_theta, None).frequencies()
     scaled = Rotary(shape.head_dim, shape.rope_theta, shape.rope_scaling).frequencies()
     return unscaled / scaled
 
 
 def _add_weights(
-    writer: "GGUFWriter", config: ModelConfig, weights: Tensors, names: list[str], matrix_type: str
+    writer: "GGUFWriter", arch: str, shape: LlamaSizes, weights: Tensors, names: list[str], matrix_type: str
 ) -> int:
     """Returns the number of matrices that could not be quantised."""
     import gguf
 
-    name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.arch.upper()], config.own["num_hidden_layers"])
+    name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], shape.num_hidden_layers)
     unquantized = 0
     for name in names:
         weight = weights.read(name).float()
-        if config.arch == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            weight = _interleave_rope_pairs(weight, config.own["head_dim"])
+        if arch == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = _interleave_rope_pairs(weight, shape.head_dim)
         type_name = "F32" if weight.ndim == 1 else matrix_type  # llama.cpp wants norm weights in float32
         if type_name == "Q8_0" and weight.shape[1] % _Q8_BLOCK_SIZE:
             type_name = "F16"

@@ -79,7 +79,7 @@ def _describe_training(checkpoint: Checkpoint, run: RunFolder) -> dict[str, str]
         "Started from": Path(origin).name if origin else "",
         "Tokens trained on": f"{state['tokens']:,} in {state['step']:,} steps",
         "Epochs": f"{epochs:.3g}",
-        "Optimiser": f"{optim.name}, peak learning rate {optim.lr}, {optim.schedule} schedule",
+        "Optimizer": f"{optim.name}, peak learning rate {optim.lr}, {optim.schedule} schedule",
         "Hardware": f"{record.hardware.get('ranks')} x {record.hardware.get('device')}, {config.train.precision}",
         "Training time": console.format_duration(state["seconds"]),
     }

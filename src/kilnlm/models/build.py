@@ -14,7 +14,7 @@ from kilnlm.config.model import ModelConfig
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.models.registry import architecture
 
-Placer = Callable[[nn.Module], object]
+ShardOrMove = Callable[[nn.Module], object]
 """Moves a block, or at last the whole model, to its device, and may shard it."""
 
 
@@ -32,7 +32,9 @@ def build_on_meta(config: ModelConfig) -> LanguageModel:
         return module.build(config)
 
 
-def build_model(config: ModelConfig, seed: int | None, place: Placer = lambda unit: None) -> LanguageModel:
+def build_model(
+    config: ModelConfig, seed: int | None, shard_or_move: ShardOrMove = lambda unit: None
+) -> LanguageModel:
     """The model with storage. With no seed, the weights are left for a load to fill."""
     model = build_on_meta(config)
     has_initialise = type(model).initialise is not LanguageModel.initialise
@@ -41,7 +43,7 @@ def build_model(config: ModelConfig, seed: int | None, place: Placer = lambda un
         if has_buffers or not has_initialise:  # only its constructor knows those values
             torch.default_generator.manual_seed(0 if seed is None else seed)
             model = _import_architecture(config.arch).build(config)
-        _materialise(model, seed, place)
+        _materialize(model, seed, shard_or_move)
     return model.train()
 
 
@@ -65,8 +67,8 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(unique.values())
 
 
-def _materialise(model: LanguageModel, seed: int | None, place: Placer) -> None:
-    """Give the parameters storage, a block at a time, handing each to `place` before the next is made.
+def _materialize(model: LanguageModel, seed: int | None, shard_or_move: ShardOrMove) -> None:
+    """Give the parameters storage, a block at a time, handing each to `shard_or_move` before the next is made.
 
     A sharded model is thus never whole on one rank. Each module's values depend on `seed` and its name alone,
     so they are the same on any number of ranks.
@@ -79,7 +81,7 @@ def _materialise(model: LanguageModel, seed: int | None, place: Placer) -> None:
                 torch.default_generator.manual_seed(zlib.crc32(f"{seed} {names[module]}".encode()))
                 with torch.no_grad():
                     model.initialise(names[module], module)
-        place(unit)
+        shard_or_move(unit)
 
 
 def _allocate_parameters(unit: nn.Module) -> list[nn.Module]:

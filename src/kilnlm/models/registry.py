@@ -25,4 +25,4 @@ _CUSTOM = Architecture("custom")
 
 def architecture(arch: str) -> Architecture:
     """The record for a value of `model.arch`. Any unknown value names a user's own class."""
-    return _ARCHITECTURES.get(arch, _CUSTOM)
+    return _ARCHITECTURES.get(arch, _CUSTOM)  # `file.py:Class`, or `own` in a saved config

@@ -7,7 +7,7 @@ from typing import Any
 from kilnlm.config.resolved import with_null_as_off
 from kilnlm.config.schema import FORMAT_VERSION, LENGTH_KEYS, Config, kind_of, overlay
 from kilnlm.planning.resuming import ONE_COMMAND_KEYS
-from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints
+from kilnlm.runs.checkpoints import STATE, Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
@@ -68,7 +68,7 @@ def _find_origin(name: str) -> _Origin:
     run = RunFolder(name)
     if not run.exists():
         checkpoint = Checkpoint(run.path)
-        if not (run.path / "state.json").is_file():
+        if not (run.path / STATE).is_file():
             raise UserError(
                 f"--from names {name}, which is no run or checkpoint. For weights alone, use model.init_from."
             )
@@ -83,7 +83,7 @@ def _find_origin(name: str) -> _Origin:
     )
     newest = next(intact, None)
     if newest is None:
-        raise UserError(f"{name} has no whole checkpoint yet. Go on with: {run.resume_command()}")
+        raise UserError(f"{name} has no complete checkpoint yet. Resume it with: {run.resume_command()}")
     state = State.restored(newest.state())
     if state.progress >= 1 and state.stable_step and state.stable_step != state.step:
         before_decay = Checkpoint.at(run.checkpoints, state.stable_step)

@@ -9,15 +9,15 @@ from kilnlm.config.schema import Config
 from kilnlm.config.values import parse_count
 from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
+from kilnlm.data.source_files import BYTES_PER_TOKEN
 from kilnlm.models.registry import architecture
-from kilnlm.planning.resuming import StoredRun
+from kilnlm.planning.resuming import TOKENIZER_LABEL, StoredRun
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, load_tokenizer
 from kilnlm.tokenizers.loading import is_available_offline
 from kilnlm.training.training_data import TrainingData
 
-BYTES_PER_TOKEN = 4  # typical of English text under a BPE tokenizer
 TOKENIZED_BYTES_PER_SECOND = 20e6
 _ASSUMED_VOCAB_SIZE = 32_000  # Llama 2's
 _ASSUMED_TOKENS = 10**9
@@ -130,7 +130,7 @@ class CountedData:
         )
         self._digests = corpus.identity()
         if self.tokenizer:
-            self._digests["the tokenizer"] = self.tokenizer.fingerprint
+            self._digests[TOKENIZER_LABEL] = self.tokenizer.fingerprint
         if self._stored:
             self._stored.refuse_other_content(self._digests)
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Draft:
-    """Rules read `config`, and write through `choose`, which never replaces what the user or a stored run set."""
+    """Rules read `config`, and write through `choose`, which keeps what the user or a stored run set."""
 
     def __init__(self, config: Config) -> None:
         self.config = config.model_copy(deep=True)
@@ -25,11 +25,10 @@ class Draft:
         return getattr(*self._locate(key))
 
     def override(self, key: str, value: Any, reason: str) -> None:
-        """For the few values that cannot stand as they were set."""
+        """For the few values that cannot stand as they were set. The reason is printed like any other."""
         setattr(*self._locate(key), value)
-        self.choices[key] = Choice(
-            list(value) if isinstance(value, tuple) else value, reason
-        )  # as JSON has it
+        as_json = list(value) if isinstance(value, tuple) else value
+        self.choices[key] = Choice(as_json, reason)
 
     def is_set(self, key: str) -> bool:
         section, name = self._locate(key)

@@ -1,8 +1,8 @@
 """The one order of derivation: from what the user gave to a frozen config with every derived key set.
 
 `train`, `resume`, `train --from` and `plan` all come through `resolve`. They differ in what is set at the start, and
-a rule never replaces a value that is set. A resume starts from its stored config, which leaves open only the
-hardware keys, and those only when the hardware has changed.
+a rule keeps a value that is set. A resume starts from its stored config, which leaves open only the hardware
+keys, and those only when the hardware has changed.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,6 @@ from kilnlm.planning.estimates.speed import measure_speed
 from kilnlm.planning.machine import Machine
 from kilnlm.planning.resuming import StoredRun, resumed_config
 from kilnlm.planning.rules import (
-    architecture,
     hardware,
     hyperparameters,
     model_size,
@@ -34,7 +33,7 @@ from kilnlm.runtime.distributed import World
 def resolve(
     given: Config,
     machine: Machine,
-    data: DataProbe,
+    probe: DataProbe,
     world: World,
     stored: StoredRun | None = None,
     elapsed: Callable[[], float] = clock.elapsed,
@@ -43,7 +42,7 @@ def resolve(
     # 1. What is set already: by the user, and by the run that this one resumes or branches from.
     draft = Draft(world.on_rank_zero(partial(_starting_config, given, machine, stored)))
     config = draft.config
-    survey = data.survey(config)
+    survey = probe.survey(config)
 
     # 2. What a time budget buys on this machine.
     threads = hardware.choose_threads(draft, machine)
@@ -53,39 +52,34 @@ def resolve(
         budget = Budget(config.budget, speed, world.on_rank_zero(elapsed))
 
     # 3. The tokenizer and the vocabulary. With those, the data can be tokenized and counted.
-    base_vocab_size = 0
-    if not stored:
-        if not config.branch_from:
-            base_vocab_size = architecture.adopt_architecture(draft)
-        vocabulary.choose_tokenizer(draft, survey, budget, base_vocab_size)
-    vocab_size = vocabulary.choose_vocab_size(draft, data, base_vocab_size)
-    corpus = data.measure(config, vocab_size)
-    draft.choose("data.layout", corpus.layout, "suits the data")
+    vocab_size = vocabulary.choose_vocabulary(draft, probe, survey, budget, is_new_run=stored is None)
+    corpus_size = probe.measure(config, vocab_size)
+    draft.choose("data.layout", corpus_size.layout, "rows for data with labels, else packed")
     if budget:
         budget = budget.after(world.on_rank_zero(elapsed))
         if not stored:
             budget.refuse_if_spent()
 
     # 4. The model and its context, sized for the tokens that it will see.
-    if budget:  # noqa: SIM108
-        tokens = budget.choose_width(draft, corpus, vocab_size)
-    else:
-        tokens = run_length.expected_tokens(draft, corpus)
-    model = model_size.choose_model(draft, tokens)
-    seq_len = model_size.choose_seq_len(draft, model, corpus)
     if budget:
-        tokens = budget.affordable_tokens(model, seq_len, corpus)
+        tokens = budget.choose_width(draft, corpus_size, vocab_size)
+    else:
+        tokens = run_length.expected_tokens(draft, corpus_size)
+    model = model_size.choose_model(draft, tokens)
+    seq_len = model_size.choose_seq_len(draft, model, corpus_size)
+    if budget:
+        tokens = budget.affordable_tokens(model, seq_len, corpus_size)
 
-    # 5. The batch, the steps, and the optimiser's settings for them.
+    # 5. The batch, the steps, and the optimizer's settings for them.
     length = run_length.choose_batch_and_steps(
-        draft, tokens, seq_len, data.sequences_per_epoch(config, seq_len), corpus
+        draft, tokens, seq_len, probe.sequences_per_epoch(config, seq_len), corpus_size
     )
     if config.branch_from and not stored and given.train.context_warmup is None:
-        hyperparameters.continue_seq_len_warmup(draft, data.sampler(config, seq_len), length)
+        hyperparameters.continue_seq_len_warmup(draft, probe.sampler(config, seq_len), length)
     hyperparameters.choose_optimizer(draft, model, length)
 
     # 6. Evaluation and the export.
-    validation_tokens = validation.choose_evaluation(draft, data, length)
+    validation_tokens = validation.choose_evaluation(draft, probe, length)
 
     # 7. The hardware keys, which never change what a step sees.
     hardware.choose_hardware(draft, machine, model, length)

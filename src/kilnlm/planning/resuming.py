@@ -14,6 +14,7 @@ from kilnlm.runs.logs import Row
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 
+TOKENIZER_LABEL = "the tokenizer"  # of its digest in `run.json`
 # These apply to one command, so a resume does not inherit them.
 ONE_COMMAND_KEYS = ("train.time_limit", "train.stop_at_step")
 
@@ -29,7 +30,7 @@ class StoredRun:
     def find(cls, folder: RunFolder) -> "StoredRun | None":
         if not folder.exists():
             return None
-        failures = [event for event in folder.events if event.get("event") == "out_of_memory"]
+        failures = folder.events_of("out_of_memory")
         return cls(folder, record=folder.record(), config=folder.config(), out_of_memory_events=failures)
 
     def load_tokenizer(self, name: str, data: DataConfig) -> Tokenizer:
@@ -39,7 +40,7 @@ class StoredRun:
             tokenizer = resolve_tokenizer(name, data)
         else:
             tokenizer = load_tokenizer(str(self.folder.tokenizer))
-        if tokenizer.fingerprint != self.record.content.get("the tokenizer"):
+        if tokenizer.fingerprint != self.record.content.get(TOKENIZER_LABEL):
             self.refuse([f"the tokenizer ({name}) has changed"])
         return tokenizer
 
@@ -58,8 +59,8 @@ class StoredRun:
     def refuse(self, differences: list[str]) -> None:
         if differences:
             raise UserError(
-                f"{self.folder.path} holds a different run: {'; '.join(differences)}. Choose another --out, or go "
-                f"on with that run as it was set up: {self.folder.resume_command()}"
+                f"{self.folder.path} holds a different run: {'; '.join(differences)}. Choose another --out, or "
+                f"resume that run as it was set up: {self.folder.resume_command()}"
             )
 
 

@@ -84,7 +84,7 @@ def _check_data_loading(history: History) -> str | None:
         return None
     return (
         f"The run spent {console.format_duration(waited)} of {console.format_duration(seconds)} waiting on data. "
-        "Tokenise it first with kilnlm prepare, or put the cache on a faster disk."
+        "Tokenize it first with kilnlm prepare, or put the cache on a faster disk."
     )
 
 

@@ -40,7 +40,7 @@ def write_report(runs: Sequence[RunFolder], page: Path) -> None:
     """The page, and beside it the curves as a PNG of the same name."""
     histories = [read_history(run, name) for run, name in zip(runs, _name_runs(runs), strict=True)]
     png = draw_curves(histories)
-    summaries = [_summarise(history, with_name=len(histories) > 1) for history in histories]
+    summaries = [_summarize(history, with_name=len(histories) > 1) for history in histories]
     html = load_template().render(
         runs=[_make_section(history) for history in histories],
         summary_headings=list(summaries[0]),
@@ -67,7 +67,7 @@ def _name_runs(runs: Sequence[RunFolder]) -> list[str]:
     return [name if names.count(name) == 1 else str(run.path) for run, name in zip(runs, names, strict=True)]
 
 
-def _summarise(history: History, *, with_name: bool) -> dict[str, object]:
+def _summarize(history: History, *, with_name: bool) -> dict[str, object]:
     last = history.last_metrics
     hardware = history.record.hardware
     evaluation = history.evaluations[-1] if history.evaluations else {}

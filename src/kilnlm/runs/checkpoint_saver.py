@@ -1,11 +1,11 @@
 """Asynchronous checkpointing: a background thread writes while training goes on.
 
 Copy-on-write. The usual way is to copy all state to host memory first, which stalls training and doubles the
-memory. But weights and optimiser state change only in the optimiser's step, so here the writer reads the live
+memory. But weights and optimizer state change only in the optimizer's step, so here the writer reads the live
 tensors during the next forward and backward pass. Just before that step the trainer calls `release`, which
 copies only the tensors that the writer has not reached yet:
 
-    trainer   save() | forward, backward ......... | release() | optimiser step | ...
+    trainer   save() | forward, backward ......... | release() | optimizer step | ...
     writer           | writes from the live tensors            | writes from the copies | manifest, rename
 
 Where the copies would not fit in memory, `release` waits for the writer instead.
@@ -41,7 +41,7 @@ from kilnlm.runtime.tensors import TensorSpec, write_tensors
 TensorShard = tuple[int, Tensor]
 """A shard of a tensor along dimension 0: the index of its first row, and its rows."""
 
-_MAX_FRACTION_OF_FREE_MEMORY = 0.5  # for the copies; the optimiser's step needs room as well
+_MAX_FRACTION_OF_FREE_MEMORY = 0.5  # for the copies; the optimizer's step needs room as well
 _RECEIPT_POLL_SECONDS = 0.01
 
 
@@ -163,7 +163,7 @@ class AsyncCheckpointSaver:
             raise KilnError("The save was interrupted.")
         with self._lock:
             tensor = self._unwritten.pop((kind, name))
-            if self._unwritten_are_live:  # the optimiser may step while this tensor is being written
+            if self._unwritten_are_live:  # the optimizer may step while this tensor is being written
                 tensor = _copy_to_host(tensor)
         if tensor.dtype == torch.float32 and not _is_finite(tensor):
             raise _NotFinite(name)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from kilnlm.config.schema import Config
 from kilnlm.config.yaml_files import read_keys, write_config
-from kilnlm.runs.logs import JsonLines
+from kilnlm.runs.logs import JsonLines, Row
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import check_version, read_json, remove_unfinished, write_json
 
@@ -82,6 +82,9 @@ class RunFolder:
         """Append to `events.jsonl`, durably: a resume acts on the rollbacks recorded there."""
         self.events.append({"event": event, "step": step, "time": round(time.time(), 3), **details})
         self.events.flush()
+
+    def events_of(self, kind: str) -> list[Row]:
+        return [event for event in self.events if event.get("event") == kind]
 
     def _refuse_foreign_files(self) -> None:
         """A run writes over these names and deletes within them, so they must be its own."""

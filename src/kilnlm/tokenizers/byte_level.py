@@ -19,7 +19,7 @@ _MIN_PAIR_FREQUENCY = 2
 
 def _make_backend(vocab: dict[str, int]) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
-    # GPT-2's rules and no normaliser: what llama.cpp knows as the `gpt-2` pre-tokeniser.
+    # GPT-2's rules and no normaliser: what llama.cpp knows as the `gpt-2` pre-tokenizer.
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend

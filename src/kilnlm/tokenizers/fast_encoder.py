@@ -106,9 +106,8 @@ def _take_excerpts(texts: list[str], count: int) -> list[str]:
     chosen = texts[:: max(1, len(texts) // count)][:count]
     excerpts = []
     for number, text in enumerate(chosen):
-        start = (
-            len(text) * number // len(chosen)
-        )  # from the start of the first text to near the end of the last
+        # From the start of the first text to near the end of the last.
+        start = len(text) * number // len(chosen)
         excerpts.append(text[start : start + _EXCERPT_CHARS])
     not_ascii_text = next((text for text in texts if not text.isascii()), "")
     match = _NOT_ASCII.search(not_ascii_text)

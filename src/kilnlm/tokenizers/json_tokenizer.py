@@ -48,9 +48,8 @@ class JsonTokenizer:
         self._json: str = backend.to_str()
 
         spec = orjson.loads(self._json)
-        vocab = spec["model"][
-            "vocab"
-        ]  # token to id; for Unigram, a list of [token, score] in the order of the ids
+        # Token to id; for Unigram, a list of [token, score] in the order of the ids.
+        vocab = spec["model"]["vocab"]
         max_model_id = max(vocab.values(), default=-1) if isinstance(vocab, dict) else len(vocab) - 1
         self.vocab_size: int = max(max_model_id, *backend.get_added_tokens_decoder()) + 1
         self._fingerprint = _compute_fingerprint(spec)

@@ -11,6 +11,9 @@ from kilnlm.training.state import State
 # By then repeats teach nothing (Muennighoff et al., 2023, arXiv 2305.16264), so the run ends early.
 MAX_EPOCHS = 40
 _TARGET_FRACTION = 0.99  # of the budget, as ending late is worse than ending early
+# Generous until the speed is known, as a plan that is too short would end before it is corrected.
+_FIRST_PLAN_FACTOR = 2
+_FIRST_PLAN_EXTRA_STEPS = 3
 _MIN_PLAN_CHANGE = 0.01
 _EVALUATION_SPEEDUP = 3.5  # of a forward pass over a step, until an evaluation has been timed
 
@@ -52,8 +55,8 @@ class BudgetPace(Pace):
         self._window_steps = 0
         self._window_seconds = 0.0
         if state.planned_steps is None:
-            # Generous until the speed is known, as a plan that is too short would end before it is corrected.
-            state.planned_steps = state.step + self._limit_epochs(state, 2 * expected_steps + 3)
+            steps = _FIRST_PLAN_FACTOR * expected_steps + _FIRST_PLAN_EXTRA_STEPS
+            state.planned_steps = state.step + self._limit_epochs(state, steps)
 
     def next_step(self, state: State) -> NextStep:
         """The progress that is left is spread evenly over the steps that are left."""

@@ -11,7 +11,7 @@ from kilnlm.config.values import parse_duration
 from kilnlm.config.yaml_files import write_config
 from kilnlm.inference.evaluation import Score, combine_scores
 from kilnlm.runs.checkpoint_saver import AsyncCheckpointSaver, CheckpointContents
-from kilnlm.runs.checkpoints import prune_checkpoints
+from kilnlm.runs.checkpoints import STATE, prune_checkpoints
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.saved_model import make_config_json
 from kilnlm.runtime.files import write_json
@@ -19,7 +19,7 @@ from kilnlm.tokenizers import Tokenizer
 from kilnlm.training.engine import Engine
 from kilnlm.training.monitoring.loss_spikes import is_spiking
 from kilnlm.training.state import State
-from kilnlm.training.timing import Interval
+from kilnlm.training.timing import IntervalTimer
 
 
 class Checkpointer:
@@ -30,7 +30,7 @@ class Checkpointer:
         self._config = config
         self._engine = engine
         self._tokenizer = tokenizer
-        self._interval = Interval(config.checkpoint.every)
+        self._interval = IntervalTimer(config.checkpoint.every)
         self._keeps_best = config.checkpoint.keep_best or config.checkpoint.export == "best"
         self.saver = AsyncCheckpointSaver(run.checkpoints, engine.world, parse_duration(config.train.timeout))
         shards = engine.shards_to_save().values()
@@ -64,7 +64,7 @@ class Checkpointer:
 
         def write_small_files(folder: Path) -> None:
             self._run.metrics.flush()
-            write_json(folder / "state.json", saved_state)
+            write_json(folder / STATE, saved_state)
             write_json(folder / "config.json", description)
             write_config(folder / "config.yaml", config)
             for code in engine.model.code_files():

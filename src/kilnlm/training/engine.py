@@ -1,4 +1,4 @@
-"""A model and its optimiser on their devices, and the two halves of a training step."""
+"""A model and its optimizer on their devices, and the two halves of a training step."""
 
 import math
 import zlib
@@ -25,7 +25,7 @@ from kilnlm.runtime import clock, devices
 from kilnlm.runtime.distributed import World
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
-from kilnlm.training.parallel import Layout, apply_activation_checkpointing
+from kilnlm.training.parallel import ParallelLayout, apply_activation_checkpointing
 from kilnlm.training.state import State, StepResult
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
@@ -38,10 +38,10 @@ class Engine:
         self.config = config
         self.world = world
         self.precision = config.train.precision
-        self.layout = Layout(world, config.train.shard_count(world.size))
+        self.layout = ParallelLayout(world, config.train.shard_count(world.size))
 
         seed = None if checkpoint else config.seed  # weights that will be loaded need no initialisation
-        self.model = build_model(config.model, seed, self.layout.placer(self.precision))
+        self.model = build_model(config.model, seed, self.layout.shard_or_move_fn(self.precision))
         apply_kernels(self.model)
         if config.train.recompute and not self.model.recomputes:
             apply_activation_checkpointing(self.model)

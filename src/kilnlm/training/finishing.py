@@ -11,7 +11,6 @@ from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError
 from kilnlm.runtime.files import write_json
-from kilnlm.training.recovery import events_of
 from kilnlm.training.state import State
 
 RESULTS_VERSION = 1
@@ -24,7 +23,7 @@ def finish(run: RunFolder, config: ResolvedConfig, state: State) -> str:
         raise KilnError(f"Every step was skipped, so nothing was learnt. {run.events.path} says why.")
     parameters = run.record().parameters
     checkpoint = _checkpoint_to_export(run, config, state)
-    exports = events_of(run, "export")
+    exports = run.events_of("export")
     is_exported = run.model.exists() and exports and exports[-1]["step"] == checkpoint.step
     if not is_exported:
         if parameters > _WORTH_COLLECTING_PARAMETERS:

@@ -80,11 +80,10 @@ class Job:
         engine = Engine(self.config, self.world, checkpoint)
         if checkpoint is None:
             if self.config.train.counted_tokens:
+                # It learns from the data, so it counts as training time.
                 started = time.perf_counter()
                 init_embedding_from_bigrams(engine, self.data.sampler)
-                state.seconds += (
-                    time.perf_counter() - started
-                )  # it learns from the data, so it is training time
+                state.seconds += time.perf_counter() - started
             preflight(engine)
         if "train.micro_batch_size" in self.resolution.choices:
             self._try_micro_batch(engine)
@@ -119,7 +118,7 @@ class Job:
         size = min(train.micro_batch_size, ceil_div(train.batch_size, self.world.size))
         if size == 1 or not self.run.exists():
             return KilnError(
-                "Out of memory with one sequence at a time. Turn on activation checkpointing with "
+                f"Out of memory with a micro batch of {size}. Turn on activation checkpointing with "
                 "--train.recompute, shard over more devices, or choose a smaller model or train.seq_len."
             )
         self.run.log_event(
@@ -127,7 +126,7 @@ class Job:
         )
         return KilnError(
             f"Out of memory in step {state.step + 1}, with a micro batch of {size}. "
-            f"This goes on with {size // 2} and the same global batch: {self.run.resume_command()}"
+            f"This resumes with {size // 2} and the same global batch: {self.run.resume_command()}"
         )
 
     def _write_run_files(self, state: State) -> None:

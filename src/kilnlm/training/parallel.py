@@ -26,7 +26,7 @@ def to_local(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """Each run of `shards` consecutive ranks holds one replica of the model, split along each tensor's rows.
 
     One shard is DDP, one replica is FSDP, and several of each is HSDP.
@@ -53,7 +53,7 @@ class Layout:
         rows = self.shard_rows(len(tensor), self.world.rank) if _is_sharded(tensor) else None
         return rows, to_local(tensor)
 
-    def placer(self, precision: str) -> Callable[[nn.Module], object]:
+    def shard_or_move_fn(self, precision: str) -> Callable[[nn.Module], object]:
         """A function that moves or shards a block, and at last the whole model, onto the device."""
         device = self.world.device
         if self.shards == 1:

@@ -25,14 +25,10 @@ class RolledBack(Exception):
     """The rollback is on record; training must be set up again from the run's folder."""
 
 
-def events_of(run: RunFolder, kind: str) -> list[Row]:
-    return [event for event in run.events if event.get("event") == kind]
-
-
 def restore_latest(run: RunFolder, world: World) -> tuple[Checkpoint | None, State]:
     """The newest checkpoint that is intact and not rolled back, with the logs cut back to it."""
     checkpoints = world.on_rank_zero(partial(list_checkpoints, run.checkpoints))
-    rollbacks = world.on_rank_zero(partial(events_of, run, "rollback"))
+    rollbacks = world.on_rank_zero(partial(run.events_of, "rollback"))
     for checkpoint in reversed(checkpoints):
         if damage := _find_damage(checkpoint, world):
             world.on_rank_zero(partial(checkpoint.set_aside, damage))
@@ -61,7 +57,7 @@ def _truncate_logs(run: RunFolder, step: int) -> None:
     if run.samples.path.exists():
         run.samples.keep(lambda row: row.get("step", 0) <= step)
 
-    skipped_to = max((rollback["to_position"] for rollback in events_of(run, "rollback")), default=0)
+    skipped_to = max((rollback["to_position"] for rollback in run.events_of("rollback")), default=0)
 
     def will_not_recur(event: Row) -> bool:
         if event.get("event") not in ("skip", "replan") or event["step"] <= step:
@@ -84,7 +80,7 @@ def record_rollback(
 ) -> None:
     """On rank 0. Each further attempt at the same divergence goes back one more checkpoint."""
     attempts = sum(
-        state.step <= earlier["step"] + _SAME_DIVERGENCE_STEPS for earlier in events_of(run, "rollback")
+        state.step <= earlier["step"] + _SAME_DIVERGENCE_STEPS for earlier in run.events_of("rollback")
     )
     if attempts >= config.guard.rollbacks:
         run.log_event("gave_up", state.step, reason=reason)

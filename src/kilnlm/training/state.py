@@ -14,7 +14,7 @@ class State:
     progress: float = 0.0
     """From 0 to 1. The schedules follow it."""
     updates: int = 0
-    """Optimiser steps that were not skipped."""
+    """Optimizer steps that were not skipped."""
     tokens: int = 0
     seconds: float = 0.0
     """Spent in training steps, waiting for data included."""

@@ -19,7 +19,7 @@ _EXIT_SECONDS = 1
 _SLOW_STEP_MEMORY = 0.9  # how slowly one slow step is forgotten
 
 
-class Interval:
+class IntervalTimer:
     """Every so many steps, or so much time. Give it rank 0's clock, so that all ranks decide alike."""
 
     def __init__(self, interval: int | str) -> None:

@@ -23,9 +23,9 @@ from kilnlm.training.monitoring.loss_spikes import find_divergence
 from kilnlm.training.monitoring.metrics_logger import MetricsLogger
 from kilnlm.training.optim.schedules import lr_factor, warmup_seq_len
 from kilnlm.training.pace import FixedPace, Pace, StreamPace
-from kilnlm.training.recovery import RolledBack, events_of, record_rollback, skip_rolled_back_data
+from kilnlm.training.recovery import RolledBack, record_rollback, skip_rolled_back_data
 from kilnlm.training.state import State, StepResult
-from kilnlm.training.timing import Deadline, Interval, shutdown_seconds
+from kilnlm.training.timing import Deadline, IntervalTimer, shutdown_seconds
 from kilnlm.training.training_data import TrainingData
 
 
@@ -47,7 +47,7 @@ class Trainer:
         self.data = data
         self.state = state
         self.world = world = engine.world
-        self.rollbacks = world.on_rank_zero(partial(events_of, run, "rollback"))
+        self.rollbacks = world.on_rank_zero(partial(run.events_of, "rollback"))
         self.prefetcher = stack.enter_context(
             closing(Prefetcher(data.sampler, world, config.train.micro_batch_size))
         )
@@ -60,8 +60,8 @@ class Trainer:
 
     def train(self) -> None:
         config, state = self.config, self.state
-        log_interval = Interval(config.log.every)
-        eval_interval = Interval(config.eval.every)
+        log_interval = IntervalTimer(config.log.every)
+        eval_interval = IntervalTimer(config.eval.every)
         while state.progress < 1:
             positions, result = self.train_step()
             self._roll_back_if_diverged(positions, result)
@@ -77,12 +77,12 @@ class Trainer:
             if stops:
                 self.checkpointer.saver.wait()
                 raise Stopped(
-                    f"Stopped after step {state.step}, which is saved. To go on: {self.run.resume_command()}"
+                    f"Stopped after step {state.step}, which is saved. To resume: {self.run.resume_command()}"
                 )
         self.checkpointer.saver.wait()
 
     def train_step(self) -> tuple[range, StepResult]:
-        """One optimiser step. Returns the positions of its sequences, and what it measured."""
+        """One optimizer step. Returns the positions of its sequences, and what it measured."""
         config, state = self.config, self.state
         started = time.perf_counter()
         skip_rolled_back_data(state, self.rollbacks)

@@ -95,7 +95,8 @@ def test_one_huge_document_takes_little_memory_and_shows_progress(tmp_path, form
 
 def test_reading_json_lines_imports_nothing_heavy(tmp_path):
     script = (
-        "import sys; from kilnlm.config.data import Source; from kilnlm.data.readers import find_inputs;"
+        "import sys; from kilnlm.config.data import Source;"
+        "from kilnlm.data.readers.discovery import find_inputs;"
         "print(*find_inputs(Source(path=sys.argv[1]))[0].records(),"
         "{'torch', 'pyarrow', 'datasets', 'huggingface_hub'} & set(sys.modules))"
     )

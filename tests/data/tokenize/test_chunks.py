@@ -29,7 +29,7 @@ def test_skips_are_counted_and_shown_on_a_cache_hit_too(tmp_path, capsys):
         assert sum(check["skipped"].values()) == 3 and check["digest"] == digest_of(with_eos(texts[:70]))
         said = capsys.readouterr().err
         assert "1 (too short)" in said and "line 53" in said
-    assert "Tokenising" not in said
+    assert "Tokenizing" not in said
 
 
 def test_max_rows_counts_across_files(tmp_path):

@@ -34,7 +34,7 @@ def test_a_real_run_chooses_all_but_what_is_set_and_resumes(corpus, tmp_path, ca
     assert len(kilnlm.load(run.out).blocks()) == 1
 
 
-def test_a_corpus_too_large_to_tokenise_in_time_is_streamed(tiny, monkeypatch):
+def test_a_corpus_too_large_to_tokenize_in_time_is_streamed(tiny, monkeypatch):
     monkeypatch.setattr("kilnlm.planning.rules.budget.TOKENIZED_BYTES_PER_SECOND", 10)
     monkeypatch.setattr("kilnlm.planning.rules.budget.Budget.rough_tokens", lambda self, draft: 100)
     stopped(tiny | {"train.steps": None, "budget": "1m"}, 1)

@@ -20,11 +20,11 @@ def test_muon_steps_equal_torchs_own(tiny, tmp_path, seen):
         kilnlm.load(start),
     )
     matrices = {name: parameter for name, parameter in model.named_parameters() if "_proj" in name}
-    optimiser = torch.optim.Muon(matrices.values(), lr=0.01, momentum=0.9, weight_decay=0.5)
+    optimizer = torch.optim.Muon(matrices.values(), lr=0.01, momentum=0.9, weight_decay=0.5)
     for batch in seen:
         model.zero_grad()
         model(torch.tensor(batch.inputs), targets=torch.tensor(batch.targets)).loss.backward()
-        optimiser.step()
+        optimizer.step()
     before, ours = weights(start.parent), weights(run.out)
     for name, theirs in matrices.items():  # torch iterates in bf16
         assert (ours[name] - theirs).norm() < 0.15 * (theirs - before[name]).norm(), name

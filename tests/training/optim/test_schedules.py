@@ -20,11 +20,11 @@ def test_schedules():
     assert factors(4, schedule="constant", warmup_fraction=0.5) == [0.5, 1, 1, 1]
     cosine = [(1 + math.cos(math.pi * step / 90)) / 2 for step in range(90)]
     assert factors(100, schedule="cosine", warmup_steps=10)[10:] == pytest.approx(cosine)
-    optimiser = torch.optim.SGD([torch.zeros(1, requires_grad=True)], momentum=0.9)
-    theirs = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1.0, total_steps=100, pct_start=0.1)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], momentum=0.9)
+    theirs = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=100, pct_start=0.1)
     for ours in factors(100, schedule="onecycle", warmup_steps=10, final_lr_fraction=1 / 250_000):
         assert ours == pytest.approx(theirs.get_last_lr()[0])
-        optimiser.step()
+        optimizer.step()
         theirs.step()
 
 

@@ -29,7 +29,7 @@ def find_inputs(source: Source, *, validation: bool = False) -> list[Input]:
     if not shards and paths != [root]:
         files = _select_data_files(files, source)
     for file in files:
-        if problem := file.layout().problem:
+        if problem := file.format().problem:
             raise UserError(problem)
     return list(files)
 
@@ -61,7 +61,10 @@ def list_files(path: str) -> list[Path]:
             elif entry.resolve() not in entered:
                 entered.add(entry.resolve())
                 for child in sorted(entry.iterdir(), reverse=True):
-                    (hidden if child.name.startswith(".") else pending).append(child)
+                    if child.name.startswith("."):
+                        hidden.append(child)
+                    else:
+                        pending.append(child)
     if special == [root]:
         raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
     say_files("Skipped", "hidden file{0} or folder{0}", sorted(hidden))
@@ -82,21 +85,21 @@ def _explain_missing(path: str, root: Path) -> str:
 
 def _select_data_files(found: list[FileInput], source: Source) -> list[FileInput]:
     """A folder is a data set, whose notes are left out, or a tree of texts, whose settings are texts too."""
-    binary = [file for file in found if file.layout().kind == "binary"]
-    texts = [file for file in found if file.layout().kind == "text"]
-    structured = [file for file in found if file.layout().kind not in ("text", "binary")]
+    binary = [file for file in found if file.format().kind == "binary"]
+    texts = [file for file in found if file.format().kind == "text"]
+    structured = [file for file in found if file.format().kind not in ("text", "binary")]
     say_files("Skipped", "binary file{}", binary)
     if len(binary) == len(found):
         raise UserError(f"{source.path} holds only binary files. Unpack archives, or check the path.")
 
     notes = [file for file in texts if re.fullmatch(_NOTES, Path(file.name).name)]
-    unnamed = [file for file in structured if not (field := file.layout().field) or field.guessed]
-    settings = [file for file in unnamed if file.layout().single_value]
+    unnamed = [file for file in structured if not file.format().has_named_field]
+    settings = [file for file in unnamed if file.format().single_value]
     other_texts = sum(file.size > 0 for file in texts) - len(notes)
     as_text, left_out = [], []
     if other_texts > len(structured) and source.text_field is None:  # small tables here are test fixtures
-        as_text = [file for file in unnamed if file.layout().single_value or file.size < _MAX_FIXTURE_BYTES]
-        as_text = [file for file in as_text if file.layout().kind != "arrow"]
+        as_text = [file for file in unnamed if file.format().single_value or file.size < _MAX_FIXTURE_BYTES]
+        as_text = [file for file in as_text if file.format().kind != "arrow"]
     elif other_texts > 0:
         as_text = settings
     elif structured:
@@ -106,7 +109,7 @@ def _select_data_files(found: list[FileInput], source: Source) -> list[FileInput
 
     dropped = {*binary, *left_out}
     chosen = [file for file in found if file not in dropped]
-    not_utf8 = [file for file in chosen if file.layout().other_encoding]
+    not_utf8 = [file for file in chosen if file.format().other_encoding]
     if too_many_bad(len(not_utf8), len(chosen), source.max_bad_fraction):
         raise UserError(
             f"{len(not_utf8):,} of the {len(chosen):,} files in {source.path} are not UTF-8: "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from kilnlm.config.data import Source
-from kilnlm.data.readers.formats.detection import Layout, detect_layout, read_rows
+from kilnlm.data.readers.formats.detection import FileFormat, detect_format, read_rows
 from kilnlm.data.readers.formats.plain_text import ARTICLE_TITLE, gather
 from kilnlm.data.readers.reader_messages import explain_os_errors
 from kilnlm.data.readers.records import PIECE_CHARS, Location, LongText, Record, Skipped, TokenRow
@@ -20,7 +20,7 @@ class FileInput:
     def __init__(self, name: str, size: int, stamp: str, open: Callable[[], IO[bytes]], source: Source):
         self.name, self.size, self.stamp = name, size, stamp
         self._open, self._source = open, source
-        self._layout: Layout | None = None
+        self._format: FileFormat | None = None
         self._limits_bad_records = True
         self._location = Location(name)
 
@@ -35,17 +35,17 @@ class FileInput:
     def __str__(self) -> str:
         return self.name
 
-    def layout(self) -> Layout:
-        if self._layout is None:
+    def format(self) -> FileFormat:
+        if self._format is None:
             with explain_os_errors(self.name), self._open() as file:
-                self._layout = detect_layout(file, self.name, self.size, self._source)
-        return self._layout
+                self._format = detect_format(file, self.name, self.size, self._source)
+        return self._format
 
     def treat_as_text_in_folder(self) -> None:
         """Among other texts, an unreadable one is a skipped document and not an error."""
-        if self.layout().kind != "text":
+        if self.format().kind != "text":
             self.stamp += ":as text"  # decided by its neighbours, which the stamp does not cover
-        self._layout = Layout("text")
+        self._format = FileFormat("text")
         self._limits_bad_records = self._source.max_bad_fraction == 0
 
     def fraction_read(self) -> float:
@@ -58,11 +58,11 @@ class FileInput:
     def _read(self, location: Location, source: Source) -> Iterator[Record]:
         with explain_os_errors(self.name), self._open() as file:
             # Detecting on the open file spares a Hub file a second download of its start.
-            self._layout = self._layout or detect_layout(file, self.name, self.size, source)
-            rows = read_rows(file, self.size, self._layout, source, location)
+            self._format = self._format or detect_format(file, self.name, self.size, source)
+            rows = read_rows(file, self.size, self._format, source, location)
             if self._limits_bad_records:
                 rows = _limit_bad_records(rows, source.max_bad_fraction, self.name)
-            if source.join_articles and self._layout.kind != "text":
+            if source.join_articles and self._format.kind != "text":
                 rows = _join_articles(rows)
             yield from _to_documents(rows, source.min_chars, location)
         location.fraction = lambda: 1.0
@@ -104,7 +104,8 @@ def _join_articles(rows: Iterable[Record]) -> Iterator[Record]:
         article = 0
         for row in rows:
             if isinstance(row, str):
-                article += bool(title.fullmatch(row))
+                if title.fullmatch(row):
+                    article += 1
                 if article > 0 or row.strip():
                     yield article, row if row.endswith("\n") else row + "\n"
             elif isinstance(row, LongText):
@@ -122,7 +123,7 @@ def _join_articles(rows: Iterable[Record]) -> Iterator[Record]:
 def too_many_bad(bad: int, total: int, max_fraction: float) -> bool:
     """One is forgiven in a file too small for the fraction to allow it, unless the fraction is 0."""
     allowed = max(max_fraction * total, 1) if max_fraction > 0 else 0
-    return bad > allowed or bad == total > 0
+    return bad > allowed or (total > 0 and bad == total)
 
 
 def _limit_bad_records(rows: Iterable[Record], max_fraction: float, name: str) -> Iterator[Record]:

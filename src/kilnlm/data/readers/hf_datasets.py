@@ -128,7 +128,7 @@ def _open_hub_file(hub: Any, url: str, name: str, size: int) -> IO[bytes]:
             failure = _HubFailure(error)
             if failure.status in (401, 403):
                 raise UserError(f"The Hub refuses {name} ({failure}). {_ASK_FOR_ACCESS}") from None
-            remedy = "Run the same command again to go on, or supply other data with --data."
+            remedy = "Run the same command again to resume, or supply other data with --data."
             raise KilnError(f"Cannot read {name} from the Hub ({failure}). {remedy}") from None
         return data[start:stop] if len(data) == size else data  # a mirror may ignore the Range header
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PIECE_CHARS = 1 << 20
-INPUT_IDS = "input_ids"  # the field of pre-tokenised rows
+INPUT_IDS = "input_ids"  # the field of pre-tokenized rows
 
 
 class LongText(NamedTuple):
@@ -18,7 +18,7 @@ class LongText(NamedTuple):
 
 
 class TokenRow(NamedTuple):
-    """A pre-tokenised document, which gets no BOS or EOS. It has a loss mask only if it has labels."""
+    """A pre-tokenized document, which gets no BOS or EOS. It has a loss mask only if it has labels."""
 
     ids: NDArray[np.int64]
     loss_mask: NDArray[np.bool_] | None

@@ -51,7 +51,7 @@ class WindowShuffle:
     """For a stream, whose length is unknown until it ends.
 
     The first epoch takes fixed windows of sequences in source order, and permutes each one once all of it is
-    tokenised. Unlike a shuffle buffer, that has no state to save, and does not depend on how fast the stream
+    tokenized. Unlike a shuffle buffer, that has no state to save, and does not depend on how fast the stream
     is read. Later epochs are full shuffles.
     """
 

@@ -1,1 +1,1 @@
-"""Token ids on disk: cached shards, pre-tokenised files, and the validation split."""
+"""Token ids on disk: cached shards, pre-tokenized files, and the validation split."""

@@ -50,7 +50,7 @@ class ShardInfo:
     """What the header says about the shard as a whole."""
 
     input_bytes: int
-    """The size of its documents before tokenising: UTF-8 bytes, or 4 per id where they came as ids."""
+    """The size of its documents before tokenizing: UTF-8 bytes, or 4 per id where they came as ids."""
     max_token_id: int
     hash_sum: int
     """The sum of its documents' hashes, modulo 2**64."""

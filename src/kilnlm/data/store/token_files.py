@@ -1,4 +1,4 @@
-"""Finding and opening a source's pre-tokenised files, and inferring a dtype that they do not record."""
+"""Finding and opening a source's pre-tokenized files, and inferring a dtype that they do not record."""
 
 import re
 from collections.abc import Iterator, Sequence

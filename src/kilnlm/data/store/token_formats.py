@@ -1,4 +1,4 @@
-"""The formats of pre-tokenised files: llm.c, NumPy, Megatron, and raw ids (nanoGPT, OLMo, datatrove).
+"""The formats of pre-tokenized files: llm.c, NumPy, Megatron, and raw ids (nanoGPT, OLMo, datatrove).
 
 Each is opened in place, as a segment.
 """

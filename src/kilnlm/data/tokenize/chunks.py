@@ -18,7 +18,7 @@ from kilnlm.data.tokenize.duplicates import SeenHashes
 # both.
 CHUNK_BYTES = 1 << 20
 _CHUNK_DOCUMENTS = 1 << 14
-_BYTES_PER_TOKEN_ID = 4  # the size of a pre-tokenised document is that of its ids as uint32
+_BYTES_PER_TOKEN_ID = 4  # the size of a pre-tokenized document is that of its ids as uint32
 
 LongTextSplitter = Callable[[Iterator[str]], Iterator[tuple[str, str]]]
 """From the pieces of a long document to (context, fragment) pairs: see `split_long_text`."""
@@ -26,7 +26,7 @@ LongTextSplitter = Callable[[Iterator[str]], Iterator[tuple[str, str]]]
 
 @dataclass
 class Chunk:
-    """Whole documents that are all text or all pre-tokenised, or else one fragment of a long text."""
+    """Whole documents that are all text or all pre-tokenized, or else one fragment of a long text."""
 
     texts: list[str] = field(default_factory=list)
     token_rows: list[TokenRow] = field(default_factory=list)
@@ -54,11 +54,7 @@ class SourceReader:
     def __init__(self, inputs: Sequence[Input], max_documents: int | None) -> None:
         self.inputs = inputs
         self.max_documents = max_documents
-        # Progress is measured in stored bytes, or in inputs where a size is unknown.
-        if all(file.size is not None for file in inputs):
-            weights = [file.size or 1 for file in inputs]
-        else:
-            weights = [1] * len(inputs)
+        weights = [max(file.size, 1) for file in inputs]  # progress is measured in stored bytes
         self._input_offsets = [0, *accumulate(weights)]
 
     def source_fraction(self, input_index: int, input_fraction: float = 0.0) -> float:

@@ -126,7 +126,7 @@ def _encode_after_context(context: str, fragment: str, encode: BulkEncoder) -> N
 
 
 def _join_token_rows(rows: list[TokenRow], source_name: str) -> ChunkTokens:
-    """Pre-tokenised documents are taken as they are, with no BOS or EOS added."""
+    """Pre-tokenized documents are taken as they are, with no BOS or EOS added."""
     token_ids = np.concatenate([np.empty(0, np.int64), *(row.ids for row in rows)])
     not_uint32 = token_ids[(token_ids < 0) | (token_ids >= 2**32)]
     if len(not_uint32):

@@ -1,4 +1,4 @@
-"""Splitting a document that is too long to tokenise at once, without changing its token ids.
+"""Splitting a document that is too long to tokenize at once, without changing its token ids.
 
 Tokens can merge across any position, even a space, and some tokenizers treat the start of a text specially.
 So no rule for cutting holds for all of them, and each cut is tested with the tokenizer itself.

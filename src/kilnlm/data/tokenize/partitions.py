@@ -1,4 +1,4 @@
-"""Tokenising a source into its cache entry, by any number of processes that do not talk to each other.
+"""Tokenizing a source into its cache entry, by any number of processes that do not talk to each other.
 
 The source's files are grouped into partitions. Each has a folder, `part-NNNNNN`, of numbered shards:
 
@@ -43,7 +43,7 @@ POLL_SECONDS = 0.03
 
 @dataclass
 class TokenizeJob:
-    """One source to tokenise into the cache entry at `folder`."""
+    """One source to tokenize into the cache entry at `folder`."""
 
     source_name: str
     folder: Path
@@ -65,7 +65,7 @@ class TokenizeJob:
             if size >= PARTITION_BYTES:
                 starts.append(index)
                 size = 0
-            size += PARTITION_BYTES if file.size is None else file.size
+            size += file.size
         return [Partition(self, start, stop) for start, stop in pairwise([*starts, len(inputs)])]
 
 
@@ -207,7 +207,7 @@ def tokenize_all(job: TokenizeJob) -> list[Shard]:
 
 def _write_missing_shards(partitions: list[Partition], source_name: str) -> None:
     num_tokens = sum(shard.num_tokens for partition in partitions for shard in partition.shards)
-    with console.progress(f"Tokenising {source_name}") as show_progress, ExitStack() as stack:
+    with console.progress(f"Tokenizing {source_name}") as show_progress, ExitStack() as stack:
         for partition in partitions:
             stack.callback(partition.release_lock)
         while True:

@@ -1,4 +1,4 @@
-"""A source that a background thread tokenises during training, a bounded way ahead of the sampler."""
+"""A source that a background thread tokenizes during training, a bounded way ahead of the sampler."""
 
 import threading
 from bisect import bisect_right
@@ -82,7 +82,7 @@ class TokenStream:
 
     def wait_with_progress_bar(self, train_tokens: int | None) -> None:
         """For so many training tokens, or with None for the end of the source."""
-        with console.progress(f"Tokenising {self.name}") as show_progress:
+        with console.progress(f"Tokenizing {self.name}") as show_progress:
 
             def show(store: TokenStore) -> None:
                 fraction = self._progress[-1].source_fraction
@@ -97,7 +97,7 @@ class TokenStream:
             show(self.wait_until(is_enough))
 
     def read_ahead_of(self, train_tokens: int) -> None:
-        """Have the thread tokenise one window beyond this position, but not beyond what the run needs."""
+        """Have the thread tokenize one window beyond this position, but not beyond what the run needs."""
         target = train_tokens + self._read_ahead_tokens
         if self._needed_tokens is not None:
             target = min(target, self._needed_tokens)
@@ -125,7 +125,7 @@ class TokenStream:
         return max(head.train_tokens, 1) / max(head.source_fraction, _TINY_FRACTION)
 
     def snapshot(self) -> TokenizedSource:
-        """What has been tokenised so far, which includes the head."""
+        """What has been tokenized so far, which includes the head."""
         self._wait_for_head()
         with self._changed:
             shards = list(self._shards)

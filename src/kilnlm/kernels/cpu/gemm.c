@@ -34,9 +34,9 @@ typedef struct {
     size batch_stride, row_stride, column_stride;
 } Operand;
 
-/* c = alpha a b + beta plus, where a is m x k and b is k x n. c and plus are row-major; plus may be c, or null. */
+/* c = alpha a b + beta addend, where a is m x k and b is k x n. c and addend are row-major; addend may be c, or null. */
 typedef struct {
-    Operand a, b, c, plus;
+    Operand a, b, c, addend;
     size batch, m, n, k;
     double alpha, beta;
 } Gemm;
@@ -124,7 +124,7 @@ INLINE Prefetch next_a_block(const Gemm *g, size first_row, size row, size colum
 /* Where the micro-kernel's tiles go, and what is added to them. */
 typedef struct {
     float *c;
-    const float *plus;
+    const float *addend;
     size c_stride, plus_stride;
     float alpha, beta;
     Prefetch next_a;
@@ -149,7 +149,7 @@ INLINE void micro_kernel(Epilogue e, const float *a, size a_row_stride, size a_d
     for (size j = 0; j < columns; j += NR) {
         EACH_ROW {
             __builtin_prefetch(e.c + r * e.c_stride + j + NR - 1, 1);
-            if (e.plus) __builtin_prefetch(e.plus + r * e.plus_stride + j + NR - 1);
+            if (e.addend) __builtin_prefetch(e.addend + r * e.plus_stride + j + NR - 1);
             if (e.next_a.data)
                 __builtin_prefetch(e.next_a.data + r * e.next_a.line_stride + j / NR * e.next_a.tile_stride, 0, 2);
         }
@@ -167,9 +167,9 @@ INLINE void micro_kernel(Epilogue e, const float *a, size a_row_stride, size a_d
             EACH_ROW {
                 left[r] *= e.alpha;
                 right[r] *= e.alpha;
-                if (e.plus) {
-                    left[r] += e.beta * VEC(e.plus + r * e.plus_stride + j);
-                    right[r] += e.beta * VEC(e.plus + r * e.plus_stride + j + LANES);
+                if (e.addend) {
+                    left[r] += e.beta * VEC(e.addend + r * e.plus_stride + j);
+                    right[r] += e.beta * VEC(e.addend + r * e.plus_stride + j + LANES);
                 }
                 VEC(e.c + r * e.c_stride + j) = left[r];
                 VEC(e.c + r * e.c_stride + j + LANES) = right[r];
@@ -185,7 +185,7 @@ INLINE void micro_kernel(Epilogue e, const float *a, size a_row_stride, size a_d
         for (size r = 0; r < min_size(rows, MR); r++)
             for (size i = 0; i < min_size(columns - j, NR); i++)
                 e.c[r * e.c_stride + j + i] =
-                    e.plus ? edge[r][i] + e.beta * e.plus[r * e.plus_stride + j + i] : edge[r][i];
+                    e.addend ? edge[r][i] + e.beta * e.addend[r * e.plus_stride + j + i] : edge[r][i];
     }
 }
 
@@ -195,7 +195,7 @@ static void macro_kernel(const Gemm *g, const float *packed_b, size first_row, s
     _Alignas(64) float packed_a[MC / MR * A_PANEL];
     size depth = min_size(KC, g->k - k);
     size l2_columns = L2_FLOATS / depth / NR * NR;
-    Operand plus = k ? g->c : g->plus;
+    Operand addend = k ? g->c : g->addend;
     pack_a(packed_a, g->a.data + first_row * g->a.row_stride + k * g->a.column_stride, g->a.row_stride,
            g->a.column_stride, rows, g->m - first_row, depth);
     depth = round_up(depth, UNROLL);
@@ -203,9 +203,9 @@ static void macro_kernel(const Gemm *g, const float *packed_b, size first_row, s
         for (size i = 0; i < rows; i += MR) {
             Epilogue e = {
                 .c = g->c.data + (first_row + i) * g->c.row_stride + first_column + j,
-                .plus = plus.data ? plus.data + (first_row + i) * plus.row_stride + first_column + j : 0,
+                .addend = addend.data ? addend.data + (first_row + i) * addend.row_stride + first_column + j : 0,
                 .c_stride = g->c.row_stride,
-                .plus_stride = plus.row_stride,
+                .plus_stride = addend.row_stride,
                 .alpha = g->alpha,
                 .beta = k ? 1 : g->beta,
                 .next_a = next_a_block(g, first_row, i, j, k),
@@ -226,7 +226,7 @@ static void single_gemm(Gemm gemm, size index, size threads) {
     gemm.a.data += index * gemm.a.batch_stride;
     gemm.b.data += index * gemm.b.batch_stride;
     gemm.c.data += index * gemm.c.batch_stride;
-    if (gemm.plus.data) gemm.plus.data += index * gemm.plus.batch_stride;
+    if (gemm.addend.data) gemm.addend.data += index * gemm.addend.batch_stride;
     /* The block of B that is packed at a time. A narrow one is several KC deep, so the threads meet less often. */
     size nc = min_size(round_up(g->n, NR), L3_FLOATS / KC);
     size block_depth = L3_FLOATS / nc / KC * KC;

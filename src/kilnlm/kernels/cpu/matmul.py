@@ -50,24 +50,24 @@ def _row_or_column_major(matrices: Tensor) -> Tensor:
 
 
 def custom_gemm(
-    a: Tensor, b: Tensor, plus: Tensor | None, out: Tensor | None, alpha: float, beta: float
+    a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None, alpha: float, beta: float
 ) -> Tensor:
     """`matmul`, always by the kernel."""
     shape = (*a.shape[:-1], b.shape[-1])
     a = _row_or_column_major(a)
     b = _row_or_column_major(b)
-    if plus is not None and plus.stride(-1) != 1:
-        plus = plus.contiguous()
+    if addend is not None and addend.stride(-1) != 1:
+        addend = addend.contiguous()
     if out is None:
         out = a.new_empty(shape)
     assert b.shape[:-1] == (*a.shape[:-2], a.shape[-1])
     assert out.shape == shape and out.stride(-1) == 1
-    assert plus is None or plus.shape == shape
+    assert addend is None or addend.shape == shape
 
     batch = 1 if a.ndim == 2 else len(a)
     m, k = a.shape[-2:]
     n = b.shape[-1]
-    operands = [field for matrices in (a, b, out, plus) for field in _operand_fields(matrices)]
+    operands = [field for matrices in (a, b, out, addend) for field in _operand_fields(matrices)]
     gemm = _GEMM_STRUCT.pack(*operands, batch, m, n, k, alpha, beta)
     call_kernel("batched_gemm", ctypes.create_string_buffer(gemm), torch.get_num_threads())
     return out
@@ -76,20 +76,20 @@ def custom_gemm(
 def matmul(
     a: Tensor,
     b: Tensor,
-    plus: Tensor | None = None,
+    addend: Tensor | None = None,
     *,
     out: Tensor | None = None,
     alpha: float = 1,
     beta: float = 1,
 ) -> Tensor:
-    """`a @ b`, or `alpha * a @ b + beta * plus`, of matrices or of batches of them. `out` may be `plus`.
+    """`a @ b`, or `alpha * a @ b + beta * addend`, of matrices or of batches of them. `out` may be `addend`.
 
     Autograd does not record it.
     """
-    if use_custom_gemm(a.shape[-2], a.numel() * b.shape[-1], a, b, plus, out):
-        return custom_gemm(a, b, plus, out, alpha, beta)
-    if plus is None:
+    if use_custom_gemm(a.shape[-2], a.numel() * b.shape[-1], a, b, addend, out):
+        return custom_gemm(a, b, addend, out, alpha, beta)
+    if addend is None:
         assert alpha == 1
         return torch.matmul(a, b, out=out)
     addmm = torch.addmm if a.ndim == 2 else torch.baddbmm
-    return addmm(plus, a, b, alpha=alpha, beta=beta, out=out)
+    return addmm(addend, a, b, alpha=alpha, beta=beta, out=out)

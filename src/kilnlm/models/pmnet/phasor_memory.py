@@ -17,6 +17,15 @@ PADDING_SEGMENT = -1
 class PMNetSizes(DecoderSizes, PMNetShape):
     """A `PMNetShape` in which every size is known."""
 
+    def windows(self) -> list[int | None]:
+        """The attention window of each layer; None for full attention."""
+        if self.layer_types:
+            is_sliding = [kind == "sliding_attention" for kind in self.layer_types]
+        else:
+            layers = range(self.num_hidden_layers)
+            is_sliding = [self.use_sliding_window and layer >= self.max_window_layers for layer in layers]
+        return [self.sliding_window if sliding else None for sliding in is_sliding]
+
 
 def _to_angles(x: Tensor) -> Tensor:
     return math.pi * x.float().tanh()

@@ -35,7 +35,7 @@ _DECODE_COST_IN_TRAINED_TOKENS = 4
 
 
 @dataclass(frozen=True)
-class Duration:
+class DurationEstimate:
     seconds: float
     """From the end of the start-up to the exit."""
     was_timed: bool
@@ -43,7 +43,7 @@ class Duration:
 
 def estimate_duration(
     model: LanguageModel, resolution: Resolution, machine: Machine, *, may_time: bool
-) -> Duration:
+) -> DurationEstimate:
     config, steps = resolution.config, resolution.expected_steps
     train = config.train
     micro_batch_tokens = train.micro_batch_size * train.seq_len
@@ -75,7 +75,7 @@ def estimate_duration(
     total += _STARTUP_MICRO_BATCHES * micro_batch_tokens * seconds_per_token
     total += _COMPILE_SECONDS if train.compile else 0
     total += shutdown_seconds(memory.checkpoint_bytes(model, config.optim))
-    return Duration(total, was_timed)
+    return DurationEstimate(total, was_timed)
 
 
 def times_due(interval: int | str, steps: int, run_seconds: float) -> int:
@@ -93,7 +93,7 @@ def _fits_beside_this_process(model: LanguageModel, config: ResolvedConfig, mach
 
 
 def _time_steps(config: ResolvedConfig) -> tuple[float, float]:
-    """The median seconds of one micro batch's forward and backward pass, and of an optimiser step."""
+    """The median seconds of one micro batch's forward and backward pass, and of an optimizer step."""
     train = config.train
     alone = ResolvedConfig.of(
         config, {"model.init_from": None, "train.compile": False, "train.parallel": "ddp"}

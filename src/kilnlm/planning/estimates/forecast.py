@@ -5,6 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kilnlm.config.resolved import Resolution, ResolvedConfig
 from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.prefetch import even_micro_batch_size
@@ -96,7 +98,7 @@ def _run_folder_bytes(
     if config.optim.schedule == "wsd" and 0 < config.optim.decay_fraction < 1:
         kept += 1  # the one from before the decay
     kept += 1  # one more is being written, or is the best
-    exported_bytes = memory.FLOAT32_BYTES * count_parameters(model)
+    exported_bytes = torch.float32.itemsize * count_parameters(model)
     return kept * memory.checkpoint_bytes(model, config.optim) + exported_bytes
 
 

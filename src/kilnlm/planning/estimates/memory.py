@@ -1,7 +1,9 @@
 """The peak memory of a rank, from the shapes of a model on the meta device.
 
-The factors are calibrated against `benchmarks/recipes.py` and `benchmarks/budget.py` on a CPU.
+`benchmarks/recipes.py` and `benchmarks/budget.py` check the estimate on a CPU. The CUDA factors are untested.
 """
+
+import torch
 
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.schema import OptimConfig
@@ -9,12 +11,10 @@ from kilnlm.kernels import has_cpu_kernels, has_fused_loss, loss_chunk_size
 from kilnlm.models.protocol import LanguageModel, count_parameters
 from kilnlm.planning.machine import Machine
 
-FLOAT32_BYTES = 4
-_HALF_BYTES = 2
 _MIXED_PRECISION_BYTES = 2.5  # per activation: norms and the residual stream stay float32
-_UNFUSED_BYTES_PER_LOGIT = 10  # the logits, their log-softmax and their gradient
+_UNFUSED_BYTES_PER_LOGIT = 10  # 16-bit logits, and their log-softmax and gradient in float32
 _REVERSIBLE_STREAMS = 6  # two streams, their gradients, and those being rebuilt
-_GRADIENT_OVERLAP = 0.8
+_GRADIENT_OVERLAP = 0.8  # how far gradients can reuse the memory that activations free
 
 _PROCESS_BYTES = 350e6  # Python, torch, the tokenizer and the report
 _TRANSFORMERS_BYTES = 170e6
@@ -24,18 +24,18 @@ _CUDA_ALLOCATOR_SLACK = 1.1
 
 
 def training_state_bytes(model: LanguageModel, optim: OptimConfig) -> int:
-    """Weights, gradients and optimiser state, all float32."""
+    """Weights, gradients and optimizer state, all float32."""
     roles = model.roles()
     values = 0
     for name, parameter in model.named_parameters():
         moments = 1 if optim.name == "muon" and roles[name] == "matrix" else 2
         ema = 1 if optim.average else 0
         values += (2 + moments + ema) * parameter.numel()
-    return FLOAT32_BYTES * values
+    return torch.float32.itemsize * values
 
 
 def checkpoint_bytes(model: LanguageModel, optim: OptimConfig) -> int:
-    gradients = FLOAT32_BYTES * count_parameters(model)
+    gradients = torch.float32.itemsize * count_parameters(model)
     return training_state_bytes(model, optim) - gradients
 
 
@@ -48,19 +48,19 @@ def peak_bytes(model: LanguageModel, config: ResolvedConfig, machine: Machine, m
 
     if micro_batch_size * machine.ranks >= train.batch_size:
         # Without gradient accumulation, the gradients arrive as the activations leave.
-        gradients = FLOAT32_BYTES * parameters / shards
+        gradients = torch.float32.itemsize * parameters / shards
         peak -= _GRADIENT_OVERLAP * min(gradients, activations)
     largest = max(parameter.numel() for parameter in model.parameters())
-    peak += 2 * FLOAT32_BYTES * largest  # working copies
+    peak += 2 * torch.float32.itemsize * largest  # working copies
 
     if shards > 1:
         # FSDP holds the root's weights and two blocks unsharded at a time, with their gradients.
         blocks = model.blocks()
         in_blocks = sum(count_parameters(block) for block in blocks)
         unsharded = parameters - in_blocks + 2 * in_blocks / max(len(blocks), 1)
-        peak += 2 * FLOAT32_BYTES * unsharded
+        peak += 2 * torch.float32.itemsize * unsharded
     elif train.precision != "fp32":
-        peak += _HALF_BYTES * parameters  # autocast's copies of the weights
+        peak += torch.bfloat16.itemsize * parameters  # autocast's copies of the weights
 
     if machine.device_type != "cpu":
         return int(_CUDA_ALLOCATOR_SLACK * peak + _CUDA_CONTEXT_BYTES)
@@ -73,13 +73,13 @@ def _activation_bytes(
     train = config.train
     on_cpu = machine.device_type == "cpu"
     is_fused = train.compile or (on_cpu and train.precision == "fp32" and has_cpu_kernels())
-    value_bytes = FLOAT32_BYTES if train.precision == "fp32" else _MIXED_PRECISION_BYTES
+    value_bytes = torch.float32.itemsize if train.precision == "fp32" else _MIXED_PRECISION_BYTES
     per_block, in_head = model.activations_per_token(train.seq_len, is_fused)
     depth = len(model.blocks())
     if model.recomputes:
         saved = per_block + _REVERSIBLE_STREAMS * model.width
     elif train.recompute:  # activation checkpointing keeps each block's input, in float32
-        saved = per_block + depth * model.width * FLOAT32_BYTES / value_bytes
+        saved = per_block + depth * model.width * torch.float32.itemsize / value_bytes
     else:
         saved = depth * per_block
 
@@ -90,5 +90,5 @@ def _activation_bytes(
         total *= _HEAP_SLACK
     if has_fused_loss(model):
         logits = min(tokens, loss_chunk_size(model.vocab_size, machine.device_type)) * model.vocab_size
-        total += logits * (FLOAT32_BYTES if is_fused else _UNFUSED_BYTES_PER_LOGIT)
+        total += logits * (torch.float32.itemsize if is_fused else _UNFUSED_BYTES_PER_LOGIT)
     return total

@@ -13,7 +13,7 @@ from kilnlm.planning.machine import Machine
 from kilnlm.runtime import devices
 
 ASSUMED_GPU_MFU = 0.4
-_GPU_SATURATING_WIDTH = 768
+_GPU_SATURATING_WIDTH = 768  # a guess, not measured: narrower models are taken to be slower in proportion
 # On a CPU a step reaches at most 90% of a large matmul's speed, and half of that at width 55.
 _MAX_CPU_EFFICIENCY = 0.9
 _CPU_HALF_SPEED_WIDTH = 55

@@ -75,7 +75,9 @@ def _adopt_pretrained(draft: Draft, name: str) -> int:
     base_vocab_size = theirs.own.get("vocab_size") or saved.config_json.get("vocab_size") or 0
     vocab_size = draft.shape.vocab_size
     if vocab_size is not None and vocab_size < base_vocab_size:
-        raise UserError(f"model.vocab_size is below the {base_vocab_size} ids of {name}. Leave it out.")
+        raise UserError(
+            f"model.vocab_size is below that of {name}, which is {base_vocab_size}. Leave it out."
+        )
     _adopt_tokenizer(draft, saved.folder, name)
     if marks := saved.training.get("marks"):
         draft.choose("data.marks", marks, "as the model was trained")

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from kilnlm.config.values import parse_duration
-from kilnlm.planning.data_probe import BYTES_PER_TOKEN, TOKENIZED_BYTES_PER_SECOND, CorpusSize
+from kilnlm.data.source_files import BYTES_PER_TOKEN
+from kilnlm.planning.data_probe import TOKENIZED_BYTES_PER_SECOND, CorpusSize
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules import scaling
 from kilnlm.runtime import console
@@ -46,15 +47,12 @@ class Budget:
         """Before the tokenizer is chosen."""
         return self._tokens_at(draft, self._best_width(draft, _ROUGH_VOCAB_SIZE), _ROUGH_VOCAB_SIZE)
 
-    def stream_if_large(self, draft: Draft, text_bytes: int | None) -> None:
-        if text_bytes:
-            is_slow = text_bytes / TOKENIZED_BYTES_PER_SECOND > _MAX_TOKENIZING_FRACTION * parse_duration(
-                self.duration
-            )
-            needed_bytes = self.rough_tokens(draft) * BYTES_PER_TOKEN
-            if not is_slow or text_bytes <= _MIN_SURPLUS_TO_STREAM * needed_bytes:
-                return
-        draft.choose("data.stream", True, "tokenising it all would take too much of the budget")
+    def stream_if_large(self, draft: Draft, text_bytes: int) -> None:
+        tokenizing_seconds = text_bytes / TOKENIZED_BYTES_PER_SECOND
+        is_slow = tokenizing_seconds > _MAX_TOKENIZING_FRACTION * parse_duration(self.duration)
+        needed_bytes = self.rough_tokens(draft) * BYTES_PER_TOKEN
+        if is_slow and text_bytes > _MIN_SURPLUS_TO_STREAM * needed_bytes:
+            draft.choose("data.stream", True, "tokenizing it all would take too much of the budget")
 
     def choose_width(self, draft: Draft, corpus: CorpusSize, vocab_size: int) -> float:
         """Returns the tokens that the budget buys at that width."""

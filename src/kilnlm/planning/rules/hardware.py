@@ -58,8 +58,10 @@ def _choose_compile(draft: Draft, machine: Machine, run_flops: float) -> None:
     has_tools = not torch.cuda.is_available() or (importlib.util.find_spec("triton") and shutil.which("cc"))
     peak_flops = devices.peak_flops(machine.device_name) or _UNKNOWN_GPU_FLOPS
     run_seconds = run_flops / (ASSUMED_GPU_MFU * peak_flops * machine.ranks)
-    if machine.device_type != "cuda" or not has_tools:
+    if machine.device_type != "cuda":
         draft.choose("train.compile", False, "it gains nothing here")
+    elif not has_tools:
+        draft.choose("train.compile", False, "torch.compile needs Triton and a C compiler")
     elif run_seconds > _COMPILE_REPAID_SECONDS:
         draft.choose("train.compile", True, "the run is long enough to repay it")
     else:

@@ -1,9 +1,10 @@
-"""The optimiser and its schedule, as rules in the model's size, the batch and the run's length.
+"""The optimizer and its schedule, as rules in the model's size, the batch and the run's length.
 
 The small end was tuned on laptop-sized runs. The large end meets the settings that Marin published for Muon on
 Llamas of 130M to 1.2B parameters (Wen et al., 2025, arXiv 2509.02046). docs/performance.md has both.
 """
 
+import math
 from pathlib import Path
 
 from kilnlm.data.sampling.batch import Sampler
@@ -11,6 +12,7 @@ from kilnlm.models.protocol import LanguageModel, count_parameters
 from kilnlm.models.registry import architecture
 from kilnlm.planning.draft import Draft, round_significant
 from kilnlm.planning.rules.run_length import RunLength
+from kilnlm.planning.rules.scaling import PowerLaw
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
@@ -19,16 +21,27 @@ from kilnlm.training.startup.branch_state import branch_progress, branch_too_sho
 from kilnlm.training.state import State
 
 _PRETRAINED_LR_FRACTION = 0.05  # of the learning rate from scratch
-_MAX_WARMUP_STEPS = 2000  # as in Llama
+# The warm-up is a tenth of the run, up to Llama's 2,000 steps.
+_STEPS_PER_WARMUP_STEP = 10
+_MAX_WARMUP_STEPS = 2000
 
-# AdamW: the rate falls as 1 / width (muP, arXiv 2203.03466), and rises slowly with the batch.
-_ADAMW_LR = 2e-3  # at width 128, with 1,024 tokens per batch
+# AdamW. The rate falls as 1 / width (muP, arXiv 2203.03466), and rises slowly with the tokens per batch.
+_ADAMW_LR = 2e-3
+_ADAMW_BY_WIDTH = PowerLaw(128, -1)
+_ADAMW_BY_BATCH = PowerLaw(1024, 0.25)
 _MAX_ADAMW_LR = 3e-3
 
-# Muon: the lowest of a law for small models, a law for large ones, and a cap.
-_MUON_LR = 0.016  # at width 128 with 1,536 tokens per batch, and at 110M parameters with 500k
+# Muon's rate is the lowest of a law tuned on small models, a law that meets Marin's settings, and a cap.
+_MUON_LR = 0.016
+_SMALL_MUON_BY_WIDTH = PowerLaw(128, -0.5)
+_SMALL_MUON_BY_BATCH = PowerLaw(1536, 0.33)
+_LARGE_MUON_BY_PARAMETERS = PowerLaw(1.1e8, -0.55)
+_LARGE_MUON_BY_BATCH = PowerLaw(5e5, 0.25)  # below that batch only
 _MAX_MUON_LR = 0.02
-_EMBEDDING_LR = 0.03  # AdamW's beside Muon, up to 0.8M parameters
+# AdamW's rate beside Muon, for the embedding and the head.
+_EMBEDDING_LR = 0.03
+_EMBEDDING_BY_PARAMETERS = PowerLaw(8e5, -0.44)  # above that size only
+_MOMENTUM_BELOW_PARAMETERS = {2e7: 0.9, 2e8: 0.95, math.inf: 0.98}
 _LARGE_BATCH_TOKENS = 16_384
 # Newton-Schulz takes the same time whatever the batch, so it would dominate a small step.
 _TOKENS_PER_WIDTH_FOR_5_ITERATIONS = 32
@@ -69,7 +82,7 @@ def choose_optimizer(draft: Draft, model: LanguageModel, length: RunLength) -> N
 
 
 def _choose_adamw(draft: Draft, width: int, batch_tokens: int, lr_scale: float) -> None:
-    lr = min(_MAX_ADAMW_LR, _ADAMW_LR * (128 / width) * (batch_tokens / 1024) ** 0.25)
+    lr = min(_MAX_ADAMW_LR, _ADAMW_LR * _ADAMW_BY_WIDTH(width) * _ADAMW_BY_BATCH(batch_tokens))
     draft.choose("optim.lr", round_significant(lr_scale * lr), "from the width and the batch")
     draft.choose("optim.betas", (0.9, 0.95), "usual for AdamW")
     draft.choose("optim.weight_decay", _FULL_WEIGHT_DECAY, "usual for AdamW")
@@ -79,14 +92,17 @@ def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale
     batch_tokens = length.batch_tokens
     parameters = sum(count_parameters(block) for block in model.blocks()) or count_parameters(model)
 
-    small_model_lr = _MUON_LR * (128 / model.width) ** 0.5 * (batch_tokens / 1536) ** 0.33
-    large_model_lr = _MUON_LR * (1.1e8 / parameters) ** 0.55 * min(1, batch_tokens / 5e5) ** 0.25
+    small_model_lr = _MUON_LR * _SMALL_MUON_BY_WIDTH(model.width) * _SMALL_MUON_BY_BATCH(batch_tokens)
+    large_model_lr = (
+        _MUON_LR * _LARGE_MUON_BY_PARAMETERS(parameters) * min(1, _LARGE_MUON_BY_BATCH(batch_tokens))
+    )
     lr = lr_scale * min(small_model_lr, large_model_lr, _MAX_MUON_LR)
     lr = draft.choose("optim.lr", round_significant(lr), "from the model's size and the batch")
-    adam_lr = lr_scale * _EMBEDDING_LR * min(1, 8e5 / parameters) ** 0.44
+    adam_lr = lr_scale * _EMBEDDING_LR * min(1, _EMBEDDING_BY_PARAMETERS(parameters))
     adam_lr = draft.choose("optim.adam_lr", round_significant(adam_lr), "from the model's size")
 
-    draft.choose("optim.momentum", _muon_momentum(parameters), "from the model's size")
+    momentum = next(value for limit, value in _MOMENTUM_BELOW_PARAMETERS.items() if parameters < limit)
+    draft.choose("optim.momentum", momentum, "from the model's size")
     betas = (0.6, 0.995) if batch_tokens < _LARGE_BATCH_TOKENS else (0.8, 0.98)
     draft.choose("optim.betas", betas, "from the batch")
     if batch_tokens >= _TOKENS_PER_WIDTH_FOR_5_ITERATIONS * model.width:
@@ -96,12 +112,6 @@ def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale
 
     _choose_weight_decay(draft, "optim.weight_decay", lr, length)
     _choose_weight_decay(draft, "optim.adam_weight_decay", adam_lr, length)
-
-
-def _muon_momentum(parameters: int) -> float:
-    if parameters < 2e7:
-        return 0.9
-    return 0.95 if parameters < 2e8 else 0.98
 
 
 def _choose_weight_decay(draft: Draft, key: str, lr: float, length: RunLength) -> None:
@@ -141,8 +151,11 @@ def _choose_schedule(draft: Draft, steps: int, needs_warmup: bool) -> None:
     optim = draft.config.optim
     is_one_cycle = optim.schedule == "onecycle"
     if optim.warmup_fraction is None:
-        warmup = min(steps // 10, _MAX_WARMUP_STEPS) if needs_warmup or is_one_cycle else 0
-        draft.choose("optim.warmup_steps", warmup, "suits the optimiser and schedule")
+        if needs_warmup or is_one_cycle:
+            warmup = min(steps // _STEPS_PER_WARMUP_STEP, _MAX_WARMUP_STEPS)
+            draft.choose("optim.warmup_steps", warmup, "from the run's length")
+        else:
+            draft.choose("optim.warmup_steps", 0, "Muon with the tuned initialisation needs none")
     if optim.warmup_steps and 1 < steps <= optim.warmup_steps:
         console.warn(f"The run ends after {steps} steps, within its warm-up. Lower optim.warmup_steps.")
     final_fraction = ONE_CYCLE_FINAL_FRACTION if is_one_cycle else 0.0
@@ -158,4 +171,6 @@ def continue_seq_len_warmup(draft: Draft, sampler: Sampler, length: RunLength) -
     if progress >= 1:
         raise branch_too_short(origin.path, state)
     at_the_same_step = stored_config(origin).train.context_warmup * progress / state.progress
-    draft.config.train.context_warmup = min(at_the_same_step, (1 + progress) / 2)
+    fraction = min(at_the_same_step, (1 + progress) / 2)
+    if fraction != draft.config.train.context_warmup:
+        draft.override("train.context_warmup", fraction, "ends where the origin's warm-up would have")

@@ -22,8 +22,10 @@ def choose_model(draft: Draft, tokens: float) -> LanguageModel:
     """Returns the model on the meta device, which has shapes and no storage."""
     if scaling.has_derived_shape(draft.config.model.arch):
         best_width = min(scaling.WIDTHS, key=lambda width: scaling.size_mismatch(width, tokens))
-        width = scaling.choose_width(draft, best_width, f"suits {console.format_count(tokens)} tokens")
-        draft.choose("model.num_hidden_layers", scaling.default_depth(width), "suits the width")
+        width = scaling.choose_width(
+            draft, best_width, f"compute-optimal for {console.format_count(tokens)} tokens"
+        )
+        draft.choose("model.num_hidden_layers", scaling.default_depth(width), "from the width")
         _choose_ffn(draft, width)
         _choose_heads(draft, width)
         is_small = width < _UNTIED_FROM_WIDTH
@@ -87,7 +89,7 @@ def _default_seq_len(draft: Draft, model: LanguageModel, corpus: CorpusSize) -> 
     if limit and draft.config.model.arch == "bit":
         seq_len, reason = limit, "the model's longest input"
     else:
-        seq_len, reason = scaling.default_seq_len(model.width), "suits the width"
+        seq_len, reason = scaling.default_seq_len(model.width), "from the width"
 
     if corpus.longest_sequence:
         inputs = max(corpus.longest_sequence - 1, 1)  # the last token is only a target

@@ -96,7 +96,7 @@ def _choose_batch_size(draft: Draft, tokens: float, seq_len: int, sequences_per_
     batch_size = max(1, round(ideal / multiple) * multiple)
     if sequences_per_epoch:
         batch_size = min(batch_size, sequences_per_epoch)
-    reason = f"{console.format_count(batch_size * seq_len)} tokens per step suit the run's length"
+    reason = f"{console.format_count(batch_size * seq_len)} tokens per step, from the run's length"
     batch_size = draft.choose("train.batch_size", batch_size, reason)
     if sequences_per_epoch is not None and sequences_per_epoch < batch_size:
         raise UserError(

@@ -1,11 +1,23 @@
 """The family of default models, and which of them suits a number of tokens. docs/performance.md has the rules."""
 
 import math
+from typing import NamedTuple
 
 from kilnlm.config.model import SHAPES
 from kilnlm.config.shapes import DecoderShape
 from kilnlm.planning.draft import Draft
 from kilnlm.runtime.arithmetic import round_up
+
+
+class PowerLaw(NamedTuple):
+    """A factor that is 1 at `reference`."""
+
+    reference: float
+    exponent: float
+
+    def __call__(self, value: float) -> float:
+        return (value / self.reference) ** self.exponent
+
 
 # Multiples of 32, so that heads divide them, and each about a quarter wider than the one before.
 WIDTHS = (
@@ -29,7 +41,7 @@ WIDTHS = (
 _MAX_TOKENS_PER_PARAMETER = 20
 _MIN_TOKENS_PER_PARAMETER = 4
 _TOKENS_PER_PARAMETER_AT_1M = 5
-_TOKENS_PER_PARAMETER_EXPONENT = 0.2
+_RATIO_BY_TOKENS = PowerLaw(1e6, 0.2)
 
 # Depth follows width^0.7 / 7.5, which gives 14 layers at width 768 and 45 at 4096.
 _DEPTH_EXPONENT = 0.7
@@ -60,7 +72,7 @@ def non_embedding_parameters(width: int, depth: int) -> int:
 
 def size_mismatch(width: int, tokens: float) -> float:
     """How far the default model of this width is from the best size for `tokens`, as a log ratio."""
-    ratio = _TOKENS_PER_PARAMETER_AT_1M * (tokens / 1e6) ** _TOKENS_PER_PARAMETER_EXPONENT
+    ratio = _TOKENS_PER_PARAMETER_AT_1M * _RATIO_BY_TOKENS(tokens)
     best_parameters = tokens / min(_MAX_TOKENS_PER_PARAMETER, max(_MIN_TOKENS_PER_PARAMETER, ratio))
     return abs(math.log(non_embedding_parameters(width, default_depth(width)) / best_parameters))
 

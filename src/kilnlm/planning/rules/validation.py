@@ -25,13 +25,13 @@ _PROMPT_WORDS = 4
 _MAX_PROMPT_CHARS = 40
 
 
-def choose_evaluation(draft: Draft, data: DataProbe, length: RunLength) -> int:
+def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength) -> int:
     """Returns the tokens that each evaluation scores."""
     config = draft.config
     max_tokens = draft.choose(
         "eval.max_tokens", _tokens_to_score(draft, length), "enough for a steady figure"
     )
-    validation = data.measure_validation(length.seq_len, max_tokens)
+    validation = probe.measure_validation(length.seq_len, max_tokens)
 
     affordable = math.ceil(_TRAINED_TOKENS_PER_SCORED_TOKEN * validation.tokens / length.batch_tokens)
     interval = round_significant(max(affordable, length.steps / _MAX_EVALUATIONS, _MIN_INTERVAL_STEPS))

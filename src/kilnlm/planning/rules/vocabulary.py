@@ -5,22 +5,35 @@ import math
 from kilnlm.data.corpus import Survey
 from kilnlm.planning.data_probe import DataProbe, bpe_size
 from kilnlm.planning.draft import Draft
+from kilnlm.planning.rules.architecture import adopt_architecture
 from kilnlm.planning.rules.budget import Budget
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
+from kilnlm.tokenizers.byte_level import MIN_BPE_VOCAB_SIZE
 
 _MIN_BPE_SIZE = 512
 _MAX_BPE_SIZE = 32_768
-_BYTES_AND_EOS = 257
 # A run of D tokens gets the vocabulary of at most 64 D bytes of text, however much text there is.
 _TEXT_BYTES_PER_RUN_TOKEN = 64
 _LARGE_CORPUS_BYTES = 10**10  # assumed where nothing is known
 
 
-def choose_tokenizer(
+def choose_vocabulary(
+    draft: Draft, probe: DataProbe, survey: Survey | None, budget: Budget | None, *, is_new_run: bool
+) -> int:
+    """The model to start from, the tokenizer and the vocabulary size. `prepare` stops after this."""
+    base_vocab_size = 0
+    if is_new_run:
+        if not draft.config.branch_from:
+            base_vocab_size = adopt_architecture(draft)
+        _choose_tokenizer(draft, survey, budget, base_vocab_size)
+    return _choose_vocab_size(draft, probe, base_vocab_size)
+
+
+def _choose_tokenizer(
     draft: Draft, survey: Survey | None, budget: Budget | None, base_vocab_size: int
 ) -> None:
-    """For a new run. Leaves it None where the data is token ids."""
+    """Leaves it None where the data is token ids."""
     config = draft.config
     if config.tokenizer:
         _refuse_too_small(draft, bpe_size(config.tokenizer))  # before any time goes into training it
@@ -41,7 +54,7 @@ def choose_tokenizer(
     size = min(max(size, _MIN_BPE_SIZE), _MAX_BPE_SIZE)
     if model_vocab_size := draft.shape.vocab_size or base_vocab_size:
         size = min(size, model_vocab_size)
-    draft.choose("tokenizer", f"bpe:{size}" if size > _BYTES_AND_EOS else "bytes", f"for {described}")
+    draft.choose("tokenizer", f"bpe:{size}" if size > MIN_BPE_VOCAB_SIZE else "bytes", f"for {described}")
 
 
 def _text_to_learn_from(text_bytes: int | None, run_tokens: float | None) -> tuple[float, str]:
@@ -56,9 +69,9 @@ def _text_to_learn_from(text_bytes: int | None, run_tokens: float | None) -> tup
     return min(limits, default=(_LARGE_CORPUS_BYTES, "a large corpus"))
 
 
-def choose_vocab_size(draft: Draft, data: DataProbe, base_vocab_size: int) -> int:
+def _choose_vocab_size(draft: Draft, probe: DataProbe, base_vocab_size: int) -> int:
     """Loads the tokenizer, or trains it."""
-    tokenizer_size = data.tokenizer_size(draft.config)
+    tokenizer_size = probe.tokenizer_size(draft.config)
     _refuse_too_small(draft, tokenizer_size)
 
     if tokenizer_size and tokenizer_size > base_vocab_size:
@@ -68,15 +81,17 @@ def choose_vocab_size(draft: Draft, data: DataProbe, base_vocab_size: int) -> in
         return draft.choose("model.vocab_size", base_vocab_size, "the model's")
     if vocab_size := draft.shape.vocab_size:
         return vocab_size
-    if data.fallback_vocab_size is None:
+    if probe.fallback_vocab_size is None:
         raise UserError("The data is token ids. Give the --tokenizer that made them, or --model.vocab_size.")
-    return draft.choose("model.vocab_size", data.fallback_vocab_size, "assumed, as the tokenizer is not here")
+    return draft.choose(
+        "model.vocab_size", probe.fallback_vocab_size, "assumed, as the tokenizer is not here"
+    )
 
 
 def _refuse_too_small(draft: Draft, tokenizer_size: int | None) -> None:
     vocab_size = draft.shape.vocab_size
     if vocab_size and tokenizer_size and vocab_size < tokenizer_size:
         raise UserError(
-            f"model.vocab_size is {vocab_size}, but the tokenizer has {tokenizer_size} ids. "
+            f"model.vocab_size is {vocab_size}, but the tokenizer's vocabulary size is {tokenizer_size}. "
             f"Raise it to at least {tokenizer_size}, or leave it out."
         )

@@ -36,7 +36,7 @@ def _has_wandb_login() -> bool:
 def _wandb(run: RunFolder, config: Config, step: int) -> Iterator[Send]:
     import wandb
 
-    run_id = next((event["id"] for event in run.events if event.get("event") == "wandb"), None)
+    run_id = next((event["id"] for event in run.events_of("wandb")), None)
     if run_id is None:
         run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         run.log_event("wandb", step, id=run_id)

@@ -1,1 +1,1 @@
-"""The optimisers and the learning-rate schedules."""
+"""The optimizers and the learning-rate schedules."""

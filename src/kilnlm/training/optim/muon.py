@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kilnlm.kernels import matmul
-from kilnlm.training.parallel import Layout
+from kilnlm.training.parallel import ParallelLayout
 
 # Each iteration maps a singular value s to a s + b s^3 + c s^5. These are Jordan's coefficients, which raise small
 # values fastest, at the price of landing between about 0.7 and 1.3 and not on 1.
@@ -42,7 +42,7 @@ def newton_schulz(matrices: Tensor, dtype: torch.dtype, iterations: int) -> Tens
 def orthogonalize_updates(
     shards: Sequence[Tensor],
     shapes: Sequence[torch.Size],
-    layout: Layout,
+    layout: ParallelLayout,
     dtype: torch.dtype,
     iterations: int,
 ) -> None:
@@ -82,9 +82,8 @@ def orthogonalize_updates(
 def _orthogonalize_in_place(matrices: Sequence[Tensor], dtype: torch.dtype, iterations: int) -> None:
     by_shape = defaultdict(list)
     for matrix in matrices:
-        wide = (
-            matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-        )  # a view, so transposes share a batch
+        # A view, so that a matrix and its transpose share a batch.
+        wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
         by_shape[wide.shape].append(wide)
     for alike in by_shape.values():
         limit = _CPU_BATCH_VALUES if alike[0].is_cpu else _GPU_BATCH_VALUES
@@ -105,12 +104,12 @@ def _group_by_size(sizes: Sequence[int], limit: int) -> Iterator[range]:
         yield range(start, len(sizes))
 
 
-def _rows_of(matrix: Tensor, layout: Layout, rank: int) -> Tensor:
+def _rows_of(matrix: Tensor, layout: ParallelLayout, rank: int) -> Tensor:
     rows = layout.shard_rows(len(matrix), rank)
     return matrix[rows.start : rows.stop]
 
 
-def _within_replica(per_rank: list[list[Tensor]], layout: Layout) -> list[list[Tensor]]:
+def _within_replica(per_rank: list[list[Tensor]], layout: ParallelLayout) -> list[list[Tensor]]:
     mine = layout.replica_of(layout.world.rank)
     return [tensors if layout.replica_of(rank) == mine else [] for rank, tensors in enumerate(per_rank)]
 

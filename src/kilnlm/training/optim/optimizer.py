@@ -9,11 +9,13 @@ from torch import Tensor
 from kilnlm.config.resolved import ResolvedMuon, ResolvedOptim
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.training.optim.muon import orthogonalize_updates
-from kilnlm.training.parallel import Layout, to_local
+from kilnlm.training.parallel import ParallelLayout, to_local
 
 
 class Optimizer:
-    def __init__(self, model: LanguageModel, config: ResolvedOptim, layout: Layout, precision: str) -> None:
+    def __init__(
+        self, model: LanguageModel, config: ResolvedOptim, layout: ParallelLayout, precision: str
+    ) -> None:
         self._config = config
         self._layout = layout
         # Newton-Schulz is stable in bf16, but only a GPU is faster at it.

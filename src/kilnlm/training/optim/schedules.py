@@ -57,7 +57,7 @@ def _wsd_decay(optim: ResolvedOptim, progress: float, next_progress: float) -> f
 
 
 def warmup_seq_len(train: ResolvedTrain, progress: float) -> int:
-    """Sequence-length warm-up (Press et al., 2020, arXiv 2012.15832): the length doubles at even intervals.
+    """Sequence-length warm-up (after Press et al., 2020, arXiv 2012.15832). Here the length doubles at even intervals.
 
     The trainer splits each sequence to this length, so a step keeps all of its targets.
     """

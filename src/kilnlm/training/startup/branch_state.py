@@ -5,6 +5,7 @@ from pathlib import Path
 from kilnlm.config.resolved import ResolvedConfig, ResolvedOptim
 from kilnlm.config.schema import Config
 from kilnlm.config.yaml_files import read_keys
+from kilnlm.data.corpus import TRAIN_SOURCE_LABEL
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder
@@ -15,6 +16,7 @@ from kilnlm.training.state import State
 from kilnlm.training.training_data import TrainingData
 
 _DECAYED_LR_FRACTION = 0.1  # going on from below this would learn too little
+_LATE_IN_THE_RUN = 0.5  # before this, a low rate may still be one-cycle's rise
 
 
 def stored_config(checkpoint: Checkpoint) -> ResolvedConfig:
@@ -66,7 +68,7 @@ def branch_state(
 
     old_lr = old.lr_scale * _decay_factor(old_config.optim, old.step, old.progress)
     new_lr = _decay_factor(config.optim, state.step, state.progress)
-    if old_lr < _DECAYED_LR_FRACTION and old.progress > 0.5:
+    if old_lr < _DECAYED_LR_FRACTION and old.progress > _LATE_IN_THE_RUN:
         console.warn(
             f"The learning rate of {origin.path} had decayed, so it jumps back up. An earlier checkpoint avoids that."
         )
@@ -87,7 +89,7 @@ def _has_same_data(origin: Checkpoint, old_config: Config, config: Config, data:
     if not run.exists():
         return config.data.train == old_config.data.train
     theirs = run.record().content
-    labels = [label for label in theirs.keys() | data.digests.keys() if "train" in label]
+    labels = [label for label in theirs.keys() | data.digests.keys() if label.startswith(TRAIN_SOURCE_LABEL)]
     return all(theirs.get(label) == data.digests.get(label) for label in labels)
 
 

@@ -16,9 +16,8 @@ from kilnlm.training.parallel import to_local
 USABLE_MEMORY_FRACTION = 0.85
 _BACKWARD_OVERHEAD = 1.5  # a backward pass needs about half as much again as the forward pass saves
 _PROBE_SEQ_LEN = 64
-_FLOAT32_BYTES = 4
-_COPIES_OF_LARGEST_WEIGHT = 4  # it and its gradient unsharded, and the optimiser's working copies
-_COPIES_OF_LOGITS = 3  # the logits, their log-softmax and their gradient
+_COPIES_OF_LARGEST_WEIGHT = 4  # it and its gradient unsharded, and the optimizer's working copies
+_COPIES_OF_LOGITS = 3  # at worst the logits, their log-softmax and their gradient are all float32
 
 
 def fitting_micro_batch_size(engine: Engine) -> int:
@@ -47,9 +46,11 @@ def _extrapolated_size(engine: Engine) -> int:
     # What is not allocated yet: the gradients (twice with DDP's buckets), working copies, and a chunk of logits.
     gradient_copies = 2 if engine.layout.replicas > 1 else 1
     free_bytes -= gradient_copies * sum(to_local(weight).nbytes for weight in weights)
-    free_bytes -= _COPIES_OF_LARGEST_WEIGHT * _FLOAT32_BYTES * max(weight.numel() for weight in weights)
+    free_bytes -= (
+        _COPIES_OF_LARGEST_WEIGHT * torch.float32.itemsize * max(weight.numel() for weight in weights)
+    )
     chunk_size = min(loss_chunk_size(model.vocab_size, world.device.type), train.batch_size * train.seq_len)
-    free_bytes -= _COPIES_OF_LOGITS * _FLOAT32_BYTES * chunk_size * model.vocab_size
+    free_bytes -= _COPIES_OF_LOGITS * torch.float32.itemsize * chunk_size * model.vocab_size
 
     # The difference leaves out what does not grow with the batch, such as saved weights.
     probe_len = min(train.seq_len, _PROBE_SEQ_LEN)
@@ -57,7 +58,7 @@ def _extrapolated_size(engine: Engine) -> int:
     per_sequence = per_probe_sequence * train.seq_len / probe_len
     if train.recompute or model.recomputes:  # the block that is being recomputed saves its activations too
         per_block, _ = model.activations_per_token(train.seq_len, lean=False)
-        per_sequence += _FLOAT32_BYTES * train.seq_len * per_block
+        per_sequence += torch.float32.itemsize * train.seq_len * per_block
     return max(1, int(free_bytes / max(per_sequence * _BACKWARD_OVERHEAD, 1)))
 
 

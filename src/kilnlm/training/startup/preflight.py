@@ -21,6 +21,10 @@ Ids = NDArray[np.int64]
 
 _SEQ_LEN = 40
 _MIN_SEQ_LEN_TO_JUDGE_LOSS = 9  # on fewer targets, a low loss may be luck
+# The initial loss, in multiples of ln(vocab_size) + 1 or + 2, which leaves room for tiny vocabularies.
+_WARN_ABOVE = 2
+_REFUSE_ABOVE = 10
+_MAX_GAP_RATIO = 2  # loose, as a model with dropout may draw other masks when it has targets
 _CONSTANT_RANGE = 1e-3
 # A change in a logit counts as a leak above this fraction of the largest change.
 _FP32_TOLERANCE = 1e-3
@@ -91,9 +95,8 @@ class _Probe:
 def _perturbing_constant_weights(engine: Engine) -> Iterator[None]:
     """Noise on the tensors that start at one value, as a zero-initialised projection would hide what feeds it."""
     engine.reshard()
-    generator = torch.Generator().manual_seed(
-        engine.world.rank % engine.layout.shards
-    )  # alike in each replica
+    # Seeded by the shard, so that all replicas get the same noise.
+    generator = torch.Generator().manual_seed(engine.world.rank % engine.layout.shards)
     originals: list[tuple[Tensor, Tensor]] = []
     for parameter in engine.optimizer.parameters.values():
         shard = to_local(parameter)
@@ -101,9 +104,8 @@ def _perturbing_constant_weights(engine: Engine) -> Iterator[None]:
             continue
         low, high = torch.aminmax(shard)
         if high - low < _CONSTANT_RANGE:
-            originals.append(
-                (shard, low.clone() if low == high else shard.clone())
-            )  # a scalar spares the copy
+            is_constant = low == high  # then one value restores it, and no copy is needed
+            originals.append((shard, low.clone() if is_constant else shard.clone()))
             fan_in = math.prod(parameter.shape[1:])
             std = 0.5 / math.sqrt(fan_in) if parameter.ndim > 1 else 0.1
             shard.add_(torch.randn(shard.shape, generator=generator).to(shard.device), alpha=std)
@@ -116,20 +118,20 @@ def _perturbing_constant_weights(engine: Engine) -> Iterator[None]:
 
 
 def _check_initial_loss(probe: _Probe) -> None:
-    """On random targets no honest model beats ln(vocab_size), and a well initialised one is near it."""
+    """On random targets no causal model beats ln(vocab_size), and a well initialised one is near it."""
     loss = probe.loss(probe.targets).item() / probe.seq_len
     if math.isfinite(loss) and probe.engine.config.model.init_from:
         return
-    chance = math.log(probe.vocab_size)
-    finding = f"The first loss on random ids is {loss:.3g}, where guessing gives {chance:.3g}."
-    if loss < chance / 2 and probe.seq_len >= _MIN_SEQ_LEN_TO_JUDGE_LOSS:
+    uniform = math.log(probe.vocab_size)
+    finding = f"The initial loss on random ids is {loss:.3g}, where a uniform prediction gives {uniform:.3g}."
+    if loss < uniform / 2 and probe.seq_len >= _MIN_SEQ_LEN_TO_JUDGE_LOSS:
         raise UserError(
             f"{finding} The model must return the sum over its targets, and must not look at them."
         )
-    if math.isnan(loss) or loss >= 10 * chance + 20:
+    if math.isnan(loss) or loss >= _REFUSE_ABOVE * (uniform + 2):
         raise UserError(f"{finding} Start the output head with smaller weights, or raise train.precision.")
-    if loss > 2 * chance + 2:
-        console.warn(f"{finding} Smaller first weights in the output head would learn sooner.")
+    if loss > _WARN_ABOVE * (uniform + 1):
+        console.warn(f"{finding} A smaller initialisation of the output head would learn sooner.")
 
 
 def _check_causal(probe: _Probe, logits: Tensor) -> None:
@@ -157,8 +159,8 @@ def _check_loss_matches_logits(probe: _Probe, logits: Tensor) -> None:
     own_gap = probe.loss(worst.cpu().numpy()).item() - probe.loss(best.cpu().numpy()).item()
     best_loss = F.cross_entropy(logits[0], best[0], reduction="sum").item()
     worst_loss = F.cross_entropy(logits[0], worst[0], reduction="sum").item()
-    # Loose, as a model with dropout may draw other masks when it has targets.
-    if not 0.5 < (own_gap + 1e-6) / (worst_loss - best_loss + 1e-6) < 2:
+    ratio = (own_gap + 1e-6) / (worst_loss - best_loss + 1e-6)
+    if not 1 / _MAX_GAP_RATIO < ratio < _MAX_GAP_RATIO:
         raise UserError(
             "The model's loss is not the summed cross-entropy of its logits. "
             "The targets are shifted already: score position t against targets[t]."

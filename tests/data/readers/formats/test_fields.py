@@ -1,4 +1,4 @@
-"""The text field, and pre-tokenised rows."""
+"""The text field, and pre-tokenized rows."""
 
 import pytest
 from data.readers.reading import FORMATS, read, write

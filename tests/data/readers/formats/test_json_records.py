@@ -129,7 +129,7 @@ metadata = st.recursive(
 def test_chunk_boundaries_change_nothing(tmp_path_factory, records, chunk, escaped, lines):
     data = "\n".join(json.dumps(one, ensure_ascii=escaped) for one in (records if lines else [records]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "CHUNK_BYTES", chunk)
+        patch.setattr(json_records, "READ_BYTES", chunk)
         patch.setattr(json_records, "_MAX_LINE_BYTES", 12)
         patch.setattr(json_records, "PIECE_CHARS", 8)
         path = write(tmp_path_factory.getbasetemp() / "chunks.json", data)

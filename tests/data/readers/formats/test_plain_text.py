@@ -57,8 +57,8 @@ def test_separator_lines_split_a_text(tmp_path, separator, text, expected):
 def test_chunk_boundaries_change_nothing(tmp_path_factory, documents, chunk):
     data = "\n=-=\n".join(documents).replace("\n", "\r\n").encode("utf-16")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plain_text, "CHUNK_BYTES", chunk)
-        patch.setattr(text_io, "CHUNK_BYTES", chunk + 95)
+        patch.setattr(plain_text, "READ_BYTES", chunk)
+        patch.setattr(text_io, "READ_BYTES", chunk + 95)
         assert read(write(tmp_path_factory.getbasetemp() / "chunks.txt", data), separator="=-=") == documents
 
 

@@ -3,11 +3,12 @@
 import csv
 import io
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from statistics import mode
 from typing import NamedTuple
 
 from kilnlm.data.readers.formats.fields import USUAL_NAMES, matching_names
@@ -45,7 +46,7 @@ def _parse_sample(text: str, delimiter: str, wanted: str | None) -> Table | None
         rows.update((reader.line_num, row) for row in islice(reader, _SAMPLE_ROWS) if "".join(row).strip())
     if not rows:
         return None
-    width = Counter(map(len, reversed(rows.values()))).most_common(1)[0][0]  # a tie goes to the later rows
+    width = mode(len(row) for row in reversed(rows.values()))  # a tie goes to the later rows
     full = [line for line, row in rows.items() if len(row) == width]
     # The header is the first full row with two cells filled: a spreadsheet pads a title with empty ones.
     top = next((line for line in full if sum(map(bool, rows[line])) >= min(width, 2)), full[0])

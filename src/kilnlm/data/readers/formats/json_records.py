@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from kilnlm.data.readers.formats.fields import to_text, to_token_row
-from kilnlm.data.readers.formats.text_io import CHUNK_BYTES, HEAD_BYTES, TextStream, decode, fix_unicode
+from kilnlm.data.readers.formats.text_io import HEAD_BYTES, READ_BYTES, TextStream, decode, fix_unicode
 from kilnlm.data.readers.records import INPUT_IDS, PIECE_CHARS, Location, LongText, Record, Skipped
 from kilnlm.runtime.errors import UserError
 
@@ -65,7 +65,7 @@ def is_json_lines(head: bytes, declared: bool) -> bool | None:
 class JsonReader:
     def __init__(self, stream: TextStream, location: Location, *, lines: bool) -> None:
         self._stream, self._location = stream, location
-        self._scanner = _Scanner(stream, iter(partial(stream.read, CHUNK_BYTES), b""))
+        self._scanner = _Scanner(stream, iter(partial(stream.read, READ_BYTES), b""))
         self._validated = True  # the latest value has no placeholder, and orjson has checked its Unicode
         self.values = self._read_lines() if lines else self._read_items()  # a Skipped for an unreadable one
 
@@ -132,7 +132,7 @@ class JsonReader:
 
     def _finish_line(self, chunk: bytes) -> Iterator[bytes]:
         yield chunk
-        while not chunk.endswith(b"\n") and (chunk := self._stream.readline(CHUNK_BYTES)):
+        while not chunk.endswith(b"\n") and (chunk := self._stream.readline(READ_BYTES)):
             yield chunk
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, takewhile
 
 from kilnlm.config.data import ReadOptions
-from kilnlm.data.readers.formats.text_io import CHUNK_BYTES, TextStream, fix_unicode, is_not_utf8, is_valid
+from kilnlm.data.readers.formats.text_io import READ_BYTES, TextStream, fix_unicode, is_not_utf8, is_valid
 from kilnlm.data.readers.records import PIECE_CHARS, Location, LongText, Record, Skipped
 
 ARTICLE_TITLE = r" ?= [^=\n][^\n]{0,500} = ?"  # WikiText's top-level heading
@@ -41,8 +41,8 @@ def _split(stream: TextStream, boundary: re.Pattern[bytes], location: Location) 
     newline = b"\n"
     lines_passed = 0
     in_document = False
-    while block := stream.read(CHUNK_BYTES):
-        block = newline + block + stream.readline(CHUNK_BYTES)
+    while block := stream.read(READ_BYTES):
+        block = newline + block + stream.readline(READ_BYTES)
         newline = b"\n" if block.endswith(b"\n") else b""
         block = block.removesuffix(newline)
         start = 0

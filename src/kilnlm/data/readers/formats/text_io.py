@@ -23,10 +23,11 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-CHUNK_BYTES = 1 << 18
+READ_BYTES = 1 << 18
 HEAD_BYTES = 1 << 16  # the start of a file, by which its format is detected
 _SURROGATE = re.compile("[\ud800-\udfff]")  # undecodable bytes become these, so one test finds all damage
 _MAX_OUTPUT_BYTES = 1 << 22  # per call to a decompressor, as a kilobyte of input can make gigabytes
+_MIN_ASCII_FRACTION = 0.8
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's BOM starts like UTF-16's
 # Like surrogateescape, which refuses the bytes below 128 that occur in damaged UTF-16.
 codecs.register_error("kilnlm-decode", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
@@ -78,7 +79,7 @@ def _read_chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
     for codec, (magic, _, _) in _CODECS.items():
         if re.match(magic, start):
             return _decompress(file, codec, name)
-    return iter(partial(file.read, CHUNK_BYTES), b"")
+    return iter(partial(file.read, READ_BYTES), b"")
 
 
 def _decompress(file: IO[bytes], codec: str, name: str) -> Iterator[bytes]:
@@ -94,7 +95,7 @@ def _decompress(file: IO[bytes], codec: str, name: str) -> Iterator[bytes]:
             except (zlib.error, zstd.ZstdError, lzma.LZMAError, OSError) as error:
                 raise UserError(f"{name} is a damaged {codec} file ({error}). Download it again.") from None
             chunk += output
-            if len(chunk) >= CHUNK_BYTES:
+            if len(chunk) >= READ_BYTES:
                 yield bytes(chunk)
                 chunk.clear()
             if frame.eof:
@@ -120,13 +121,13 @@ def _choose_encoding(start: bytes, declared: str) -> tuple[str, bytes]:
     if b"\0" in start:  # without a BOM, a wide encoding shows by decoding to mostly ASCII
         for encoding in _WIDE_ENCODINGS:
             text = start.decode(encoding, "replace")
-            if len(re.findall(r"[ -~\t\r\n]", text)) > 0.8 * len(text):
+            if len(re.findall(r"[ -~\t\r\n]", text)) > _MIN_ASCII_FRACTION * len(text):
                 return encoding, b""
     encoding = codecs.lookup(declared).name
     return {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(encoding, encoding), b""
 
 
-def _normalise(chunks: Iterator[bytes], declared: str) -> Iterator[bytes]:
+def _normalize(chunks: Iterator[bytes], declared: str) -> Iterator[bytes]:
     """Not io.TextIOWrapper: it would turn a lone CR into LF, and the JSON parser is faster on bytes."""
     first = next(chunks, b"")
     encoding, bom = _choose_encoding(first[:1024], declared)
@@ -152,7 +153,7 @@ class _RawText(io.RawIOBase):
 
     def __init__(self, file: IO[bytes], name: str, encoding: str) -> None:
         self._file, self._name = file, name
-        self._chunks = filter(None, _normalise(_read_chunks(file, name), encoding))
+        self._chunks = filter(None, _normalize(_read_chunks(file, name), encoding))
         self._chunk = io.BytesIO()
         self._offset = 0
         self.text_ends, self.stored_ends = array("d", [0]), array("d", [0])
@@ -177,7 +178,7 @@ class _RawText(io.RawIOBase):
 class TextStream:
     def __init__(self, file: IO[bytes], name: str, size: int, encoding: str | None) -> None:
         self._size = size
-        self._text = io.BufferedReader(_RawText(file, name, encoding or "utf-8"), CHUNK_BYTES)
+        self._text = io.BufferedReader(_RawText(file, name, encoding or "utf-8"), READ_BYTES)
         self.read, self.readline = self._text.read, self._text.readline
         self.head = self._text.peek(HEAD_BYTES)[:HEAD_BYTES]
         self.lookahead = 0  # bytes that a reader has taken but not yet yielded
