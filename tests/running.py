@@ -158,7 +158,7 @@ def random_model(arch="llama", spread=0.2, **keys):
 def resolved_optim(**keys):
     from kilnlm.config.resolved import ResolvedAdamW
 
-    plain = {"lr": 1, "betas": (0.9, 0.95), "weight_decay": 0, "average": 0, "decay_power": 1}
+    plain = {"lr": 1, "betas": (0.9, 0.95), "weight_decay": 0}
     return ResolvedAdamW(name="adamw", **plain | {"final_lr_fraction": 0} | keys)
 
 

@@ -53,3 +53,10 @@ def test_two_jobs_cannot_share_a_run_and_a_strangers_folder_is_safe(tiny, tmp_pa
     (tmp_path / "project/model").mkdir(parents=True)
     with pytest.raises(UserError, match="not a kilnlm run"):
         kilnlm.train(tiny | {"out": str(tmp_path / "project")})
+
+
+def test_repeating_a_finished_run_leaves_its_model_as_it_is(tiny, tmp_path):
+    (tmp_path / "other.txt").write_text("the QUICK BROWN FOX " * 30)
+    run = kilnlm.train(tiny | {"train.steps": 40, "eval.every": 2}, val=tmp_path / "other.txt")
+    kilnlm.resume(run.out, checkpoint={"export": "best"})
+    assert [event["step"] for event in events(run.out, "export")] == [40]

@@ -100,3 +100,9 @@ def test_a_branch_goes_on_at_the_same_token_or_at_the_start_of_other_data(tiny, 
         stopped({"from": tiny["out"], "out": tmp_path / name} | keys, 11)
         state = json.loads((tmp_path / name / "checkpoints/step-00000011/state.json").read_text())
         assert state["position"] == position + 6
+
+
+def test_a_branch_that_validates_on_the_copy_paste_task_scores_it_by_distance(tiny, tmp_path):
+    stopped(tiny | {"tokenizer": "byt5"}, 2)
+    run = kilnlm.train({"from": tiny["out"]}, val="copy-paste:max_len=8,rows=20", out=tmp_path / "branch")
+    assert "val_by_distance" in run.metrics

@@ -1,13 +1,15 @@
 import json
-import re
 from pathlib import Path
 
+import numpy as np
 import pydantic
 import pytest
-from running import stopped
+from faulty import faulty_keys
+from running import chosen, stopped, without_shape
 
 import kilnlm
 from kilnlm import Config
+from kilnlm.config.keys import flatten
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.schema import kind_of
 from kilnlm.planning import resolve as resolving
@@ -59,7 +61,9 @@ def test_train_resume_branch_and_plan_each_resolve_once_and_train_on_the_result(
 def test_the_result_is_frozen_and_has_no_unset_value(resolutions, corpus, tmp_path):
     kilnlm.plan(data=corpus, out=tmp_path, train={"steps": 10**6})
     config = resolutions[0].config
-    values = {key: value for key, value in config.values().items() if not key.startswith("data.")}
+    values = {
+        key: value for key, value in flatten(config.model_dump()).items() if not key.startswith("data.")
+    }
     assert {key for key, value in values.items() if value in (None, "auto")} == MAY_BE_NONE
     sections = [value for _, value in config if isinstance(value, pydantic.BaseModel)]
     assert len(sections) == 8
@@ -84,13 +88,28 @@ def test_a_resume_is_not_moved_by_rules_that_have_changed(tiny, monkeypatch):
         earlier.setattr("kilnlm.planning.rules.hyperparameters._SHORT_RUN_TOKENS", 0)
         earlier.setattr("kilnlm.planning.rules.hyperparameters._MAX_MUON_LR", 0.005)
         stopped(tiny, 4)
-    config_file = Path(tiny["out"], "config.yaml")
-    # Version 1 may say "off" with a null.
-    text, nulls = re.subn(r"(average|context_warmup): 0\.0", r"\1: null", config_file.read_text())
-    assert nulls == 2
-    config_file.write_text(text)
-    config = RunFolder(kilnlm.resume(tiny["out"]).out).config()
-    assert (config.optim.lr, config.optim.average, config.train.context_warmup) == (0.005, 0, 0)
+    before = RunFolder(tiny["out"]).config()
+    after = RunFolder(kilnlm.resume(tiny["out"]).out).config()
+    assert (after.optim.lr, after.train.context_warmup, after.train.counted_tokens) == (0.005, None, None)
+    assert after.optim == before.optim
+
+
+def test_features_that_a_run_left_off_are_open_when_its_config_is_a_recipe(tiny):
+    stopped(tiny | {"train.steps": 10**6}, 1)
+    shorter = chosen(Path(tiny["out"], "config.yaml"), train={"steps": 8})
+    assert shorter["train.context_warmup"] == 0.5 and shorter["train.counted_tokens"] > 0
+
+
+def test_auto_leaves_a_key_open(tiny, trained, tmp_path):
+    np.arange(3000, dtype="<u2").clip(max=99).tofile(tmp_path / "ids.bin")
+    token_ids = {"data": str(tmp_path / "ids.bin"), "data.token_dtype": "uint16", "model.vocab_size": 100}
+    assert "tokenizer" not in chosen(tiny | token_ids | {"tokenizer": "auto"}, gpu="T4")
+    assert (
+        chosen(faulty_keys(tmp_path, "none"), gpu="T4", model={"vocab_size": "auto"})["model.vocab_size"]
+        == 257
+    )
+    pretrained = {"model.init_from": trained, "model.hidden_size": "auto", "tokenizer": None}
+    assert chosen(without_shape(tiny) | pretrained, gpu="T4")["model.hidden_size"] == 32
 
 
 def test_resolving_leaves_the_users_config_as_it_was(tiny):

@@ -46,3 +46,11 @@ def test_a_micro_batch_that_would_exhaust_the_host_is_never_tried(tiny, monkeypa
     monkeypatch.setattr("kilnlm.runtime.devices.free_memory", lambda *_: 12_000_000)
     stopped(tiny | {"train.batch_size": 64}, 1)
     assert 2 < RunFolder(tiny["out"]).config().train.micro_batch_size <= max(tried) < 64
+
+
+def test_the_resume_takes_the_micro_batch_that_the_error_promised(tiny, capsys):
+    stopped(tiny | {"train.batch_size": 12, "train.micro_batch_size": 10}, 1)
+    run = RunFolder(tiny["out"])
+    run.log_event("out_of_memory", 1, micro_batch_size=10, hardware=run.record().hardware)
+    kilnlm.resume(run.path)
+    assert run.config().train.micro_batch_size == 5 and "10 ran out of memory" in capsys.readouterr().err

@@ -84,7 +84,7 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
                 raise
         # Finish. The other ranks have left, so a long export times none of them out.
         if world.is_rank_zero:
-            summary = finish(run, resolution.config, state)
+            summary = finish(run, state)
             try_write_report(run)
             console.say(summary)
 

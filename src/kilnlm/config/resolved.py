@@ -25,19 +25,14 @@ from kilnlm.config.schema import (
 
 _FROZEN = ConfigDict(frozen=True)
 
-# Rules turn these on for some runs only. Stored configs of format version 1 may say "off" with a null.
-_OFF = {
-    "train.context_warmup": 0.0,
-    "train.counted_tokens": 0,
-    "optim.average": 0.0,
-    "optim.decay_power": 1.0,
-    "eval.by_distance": False,
-}
-
-
-def with_null_as_off(keys: dict[str, Any]) -> dict[str, Any]:
-    """The same dotted keys, with each optional feature that is null turned off explicitly."""
-    return {key: _OFF.get(key) if value is None else value for key, value in keys.items()}
+# Rules turn these on for some runs only. They default to off below.
+_OPTIONAL_FEATURES = (
+    "train.context_warmup",
+    "train.counted_tokens",
+    "optim.average",
+    "optim.decay_power",
+    "eval.by_distance",
+)
 
 
 class ResolvedData(DataConfig):
@@ -53,8 +48,8 @@ class ResolvedTrain(TrainConfig):
     model_config = _FROZEN
     seq_len: int
     batch_size: int
-    context_warmup: float
-    counted_tokens: int
+    context_warmup: float = 0.0
+    counted_tokens: int = 0
     micro_batch_size: int
     device: Literal["cpu", "cuda", "mps"]
     precision: Literal["fp32", "bf16", "fp16"]
@@ -75,8 +70,8 @@ class _ResolvedOptim(OptimConfig):
     lr: float
     betas: tuple[float, float]
     weight_decay: float
-    average: float
-    decay_power: float
+    average: float = 0.0
+    decay_power: float = 1.0
     final_lr_fraction: float
 
     def warmup_length(self, total_steps: float) -> float:
@@ -111,7 +106,7 @@ class ResolvedEval(EvalConfig):
     model_config = _FROZEN
     every: int | str
     max_tokens: int
-    by_distance: bool
+    by_distance: bool = False
 
 
 class ResolvedLog(LogConfig):
@@ -137,9 +132,17 @@ class ResolvedConfig(Config):
     @classmethod
     def of(cls, config: Config, changes: dict[str, Any] | None = None) -> "ResolvedConfig":
         """Freeze a config whose derived keys are all set, such as a stored one, with these dotted keys changed."""
-        keys = with_null_as_off(config.values()) | (changes or {})
+        keys = config.values() | (changes or {})
+        keys = {
+            key: value for key, value in keys.items() if value is not None or key not in _OPTIONAL_FEATURES
+        }
         keys["format_version"] = FORMAT_VERSION
         return cls(**keys)
+
+    def values(self) -> dict[str, Any]:
+        """As it is stored. A feature that nothing turned on is null, and so open where the file is used as a recipe."""
+        given = self.given()
+        return super().values() | {key: None for key in _OPTIONAL_FEATURES if key not in given}
 
 
 @dataclass(frozen=True)

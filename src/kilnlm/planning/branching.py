@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from kilnlm.config.resolved import with_null_as_off
 from kilnlm.config.schema import FORMAT_VERSION, LENGTH_KEYS, Config, kind_of, overlay
 from kilnlm.planning.resuming import ONE_COMMAND_KEYS
 from kilnlm.runs.checkpoints import STATE, Checkpoint, list_checkpoints
@@ -93,7 +92,7 @@ def _find_origin(name: str) -> _Origin:
 
 
 def _refuse_fixed_keys(old: dict[str, Any], new: dict[str, Any]) -> None:
-    for key, value in with_null_as_off(new).items():
+    for key, value in new.items():
         if key == "tokenizer" and old[key] is None:  # a run on token ids may be given its tokenizer now
             continue
         if key.startswith(_FIXED_BY_THE_CHECKPOINT) and kind_of(key) != "free" and value != old.get(key):
@@ -107,6 +106,4 @@ def _inherited_keys(old: dict[str, Any], has_other_data: bool) -> dict[str, Any]
     dropped |= {key for key in old if kind_of(key) == "hardware" and key != "train.recompute"}
     if has_other_data:
         dropped |= {"data.weights", "data.layout"}
-        if not old["eval.by_distance"]:
-            dropped.add("eval.by_distance")  # the new data may call for it
     return {key: value for key, value in old.items() if key not in dropped}

@@ -16,6 +16,8 @@ class Draft:
 
     def __init__(self, config: Config) -> None:
         self.config = config.model_copy(deep=True)
+        if not self.is_set("tokenizer"):
+            self.config.tokenizer = None  # it may be given as `auto`
         self.choices: dict[str, Choice] = {}
 
     def choose(self, key: str, value: T, reason: str) -> T:
@@ -26,7 +28,9 @@ class Draft:
 
     def override(self, key: str, value: Any, reason: str) -> None:
         """For the few values that cannot stand as they were set. The reason is printed like any other."""
-        setattr(*self._locate(key), value)
+        section, name = self._locate(key)
+        setattr(section, name, value)
+        section.model_fields_set.add(name)  # pydantic 2.12 does not, for an architecture's own keys
         as_json = list(value) if isinstance(value, tuple) else value
         self.choices[key] = Choice(as_json, reason)
 
@@ -44,7 +48,8 @@ class Draft:
     @property
     def shape(self) -> LlamaShape:
         """The model's sizes that are set so far, under Llama's names. The others read as None."""
-        return LlamaShape.model_construct(**self.config.model.own)
+        own = self.config.model.own
+        return LlamaShape.model_construct(**{name: value for name, value in own.items() if value != "auto"})
 
     def validated_model(self) -> ModelConfig:
         """Raises the config's usual message where derived sizes clash with the user's."""

@@ -42,6 +42,7 @@ def resolve(
     # 1. What is set already: by the user, and by the run that this one resumes or branches from.
     draft = Draft(world.on_rank_zero(partial(_starting_config, given, machine, stored)))
     config = draft.config
+    is_new_run = stored is None
     survey = probe.survey(config)
 
     # 2. What a time budget buys on this machine.
@@ -52,12 +53,12 @@ def resolve(
         budget = Budget(config.budget, speed, world.on_rank_zero(elapsed))
 
     # 3. The tokenizer and the vocabulary. With those, the data can be tokenized and counted.
-    vocab_size = vocabulary.choose_vocabulary(draft, probe, survey, budget, is_new_run=stored is None)
+    vocab_size = vocabulary.choose_vocabulary(draft, probe, survey, budget, is_new_run=is_new_run)
     corpus_size = probe.measure(config, vocab_size)
     draft.choose("data.layout", corpus_size.layout, "rows for data with labels, else packed")
     if budget:
         budget = budget.after(world.on_rank_zero(elapsed))
-        if not stored:
+        if is_new_run:
             budget.refuse_if_spent()
 
     # 4. The model and its context, sized for the tokens that it will see.
@@ -74,9 +75,9 @@ def resolve(
     length = run_length.choose_batch_and_steps(
         draft, tokens, seq_len, probe.sequences_per_epoch(config, seq_len), corpus_size
     )
-    if config.branch_from and not stored and given.train.context_warmup is None:
+    if config.branch_from and is_new_run and given.train.context_warmup is None:
         hyperparameters.continue_seq_len_warmup(draft, probe.sampler(config, seq_len), length)
-    hyperparameters.choose_optimizer(draft, model, length)
+    hyperparameters.choose_optimizer(draft, model, length, is_new_run=is_new_run)
 
     # 6. Evaluation and the export.
     validation_tokens = validation.choose_evaluation(draft, probe, length)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.config.data import DataConfig
-from kilnlm.config.resolved import with_null_as_off
 from kilnlm.config.schema import FORMAT_VERSION, Config, kind_of
 from kilnlm.data.corpus import resolve_tokenizer
 from kilnlm.runs.folder import RunFolder, RunRecord
@@ -67,7 +66,7 @@ class StoredRun:
 def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -> Config:
     """The stored config, with the command's keys laid over it where their kind allows a change."""
     given_now, given_before = given.given(), stored.record.given
-    keys = with_null_as_off(stored.config.values())
+    keys = stored.config.values()
     if given_now.get("tokenizer") == given_before.get("tokenizer"):
         given_now.pop("tokenizer", None)  # keep the stored one, which on a branch is its origin's copy
     stored.refuse(_identity_changes(given, given_before, keys) + _bpe_change(given_now, keys))

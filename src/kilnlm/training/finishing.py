@@ -3,7 +3,7 @@
 import gc
 
 from kilnlm.config.keys import nest
-from kilnlm.config.resolved import ResolvedConfig
+from kilnlm.config.schema import Config
 from kilnlm.exporters.huggingface import export_hf
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder
@@ -17,10 +17,11 @@ RESULTS_VERSION = 1
 _WORTH_COLLECTING_PARAMETERS = 10**7
 
 
-def finish(run: RunFolder, config: ResolvedConfig, state: State) -> str:
+def finish(run: RunFolder, state: State) -> str:
     """From the run's files alone, so that the other ranks need not wait. Returns a summary for the user."""
     if not state.updates:
         raise KilnError(f"Every step was skipped, so nothing was learnt. {run.events.path} says why.")
+    config = run.config()
     parameters = run.record().parameters
     checkpoint = _checkpoint_to_export(run, config, state)
     exports = run.events_of("export")
@@ -41,7 +42,7 @@ def finish(run: RunFolder, config: ResolvedConfig, state: State) -> str:
         "metrics": metrics,
         "model_step": checkpoint.step,
         "samples": [sample for sample in run.samples if sample["step"] == state.step],
-        "config": nest(run.config().values()),
+        "config": nest(config.values()),
     }
     write_json(run.path / "results.json", results)
 
@@ -53,7 +54,7 @@ def finish(run: RunFolder, config: ResolvedConfig, state: State) -> str:
     )
 
 
-def _checkpoint_to_export(run: RunFolder, config: ResolvedConfig, state: State) -> Checkpoint:
+def _checkpoint_to_export(run: RunFolder, config: Config, state: State) -> Checkpoint:
     if config.checkpoint.export == "best" and state.best_step:
         best = Checkpoint.at(run.checkpoints, state.best_step)
         damage = best.find_damage(skip="optimizer")

@@ -92,7 +92,7 @@ def _merge_model_keys(draft: Draft, theirs: ModelConfig, name: str) -> None:
     for key, value in flatten(theirs.model_dump(mode="json", exclude_unset=True), "model.").items():
         if value is None or key in ("model.vocab_size", "model.trust_remote_code"):
             continue
-        if keys.get(key) is None:
+        if keys.get(key) in (None, "auto"):
             keys[key] = value
             draft.choices[key] = Choice(value, "the pretrained model's")
         elif keys[key] != value and not any(part in key for part in _ADJUSTABLE):

@@ -63,7 +63,7 @@ _SEQ_LEN_WARMUP_TOKENS = 1e6
 _MAX_SEQ_LEN_WARMUP = 0.5
 
 
-def choose_optimizer(draft: Draft, model: LanguageModel, length: RunLength) -> None:
+def choose_optimizer(draft: Draft, model: LanguageModel, length: RunLength, *, is_new_run: bool) -> None:
     config = draft.config
     is_pretrained = bool(config.model.init_from)
     lr_scale = _PRETRAINED_LR_FRACTION if is_pretrained else 1
@@ -74,7 +74,9 @@ def choose_optimizer(draft: Draft, model: LanguageModel, length: RunLength) -> N
 
     is_llama = architecture(config.model.arch).is_llama
     is_tuned = config.optim.name == "muon" and is_llama and not is_pretrained
-    if is_tuned and length.tokens < _SHORT_RUN_TOKENS and config.optim.schedule == "wsd":
+    is_short = length.tokens < _SHORT_RUN_TOKENS and config.optim.schedule == "wsd"
+    # Where a stored config leaves these methods null, they were off, and they stay off.
+    if is_tuned and is_short and is_new_run and not config.branch_from:
         _choose_short_run_methods(draft, length.tokens)
     if config.train.counted_tokens and not config.branch_from and (is_pretrained or not is_llama):
         raise UserError("train.counted_tokens is for a Llama or Qwen3 from scratch. Leave it out.")
@@ -172,5 +174,5 @@ def continue_seq_len_warmup(draft: Draft, sampler: Sampler, length: RunLength) -
         raise branch_too_short(origin.path, state)
     at_the_same_step = stored_config(origin).train.context_warmup * progress / state.progress
     fraction = min(at_the_same_step, (1 + progress) / 2)
-    if fraction != draft.config.train.context_warmup:
+    if fraction:
         draft.override("train.context_warmup", fraction, "ends where the origin's warm-up would have")

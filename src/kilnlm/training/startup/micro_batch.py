@@ -24,7 +24,7 @@ def fitting_micro_batch_size(engine: Engine) -> int:
     """The config's micro batch size, or a smaller one where that does not fit on some rank."""
     train, world = engine.config.train, engine.world
     sequences_per_rank = ceil_div(train.batch_size, world.size)
-    size = min(train.micro_batch_size, sequences_per_rank)
+    size = wanted = min(train.micro_batch_size, sequences_per_rank)
     if size > 1:
         size = min(size, *world.all_gather(_extrapolated_size(engine)))
     while not all(world.all_gather(_fits(engine, size))):
@@ -35,7 +35,7 @@ def fitting_micro_batch_size(engine: Engine) -> int:
                 "shard over more devices, or choose a smaller model."
             )
         size //= 2
-    return even_micro_batch_size(sequences_per_rank, size)
+    return train.micro_batch_size if size == wanted else even_micro_batch_size(sequences_per_rank, size)
 
 
 def _extrapolated_size(engine: Engine) -> int:
