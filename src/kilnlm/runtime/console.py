@@ -86,6 +86,8 @@ def _format_value(value: object) -> str:
             return "{...}"
         is_one_word = value.split() == [value]
         return value if is_one_word else repr(value)
+    if isinstance(value, float):
+        return str(float(f"{value:.6g}"))
     return str(value)
 
 
