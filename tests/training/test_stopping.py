@@ -8,12 +8,10 @@ from faulty import faulty_keys
 from running import (
     losses,
     options,
-    saved_steps,
     started,
     wait_for_step,
 )
 
-import kilnlm
 from kilnlm.runs.checkpoints import list_checkpoints
 
 
@@ -52,10 +50,3 @@ def test_a_lost_rank_ends_the_job_with_a_message(tiny, trouble):
     assert process.returncode == 1 and "Traceback" not in said
     assert ("was killed by SIGKILL" if trouble == "dead" else "gave no answer for 8s") in said
     assert not any(rank.is_running() for rank in ranks)
-
-
-def test_the_end_of_a_slurm_job_is_met_with_a_checkpoint(tiny, monkeypatch):
-    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3))
-    with pytest.raises(kilnlm.Stopped):
-        kilnlm.train(tiny | {"train.steps": 5000})
-    assert saved_steps(tiny["out"]) == [len(losses(tiny["out"]))]

@@ -27,6 +27,14 @@ def test_the_time_limit_is_met_with_a_checkpoint_and_holds_for_one_command(tiny,
     assert kilnlm.resume(tiny["out"]).metrics["step"] == 12
 
 
+def test_the_end_of_a_slurm_job_is_met_with_a_checkpoint(tiny, now, monkeypatch):
+    monkeypatch.setattr("kilnlm.runtime.clock.started", lambda: 1000.0)
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "1045")
+    with pytest.raises(kilnlm.Stopped):
+        kilnlm.train(tiny | {"train.steps": 100})
+    assert now == [40] and saved_steps(tiny["out"]) == [len(losses(tiny["out"]))] == [4]
+
+
 def test_intervals_may_be_durations(tiny):
     keys = {"log.every": "50s", "eval.every": "80s", "checkpoint.every": "30s", "optim.schedule": "constant"}
     run = kilnlm.train(tiny | keys, checkpoint={"keep": "all", "keep_best": False})
