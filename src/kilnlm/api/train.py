@@ -14,7 +14,7 @@ from kilnlm.config.yaml_files import as_yaml
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import clock, console
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
-from kilnlm.runtime.launch import Placement, find_placement, follow_launcher, launch
+from kilnlm.runtime.launch import Placement, find_placement, follow_launcher, launch, ranks_to_start
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def train(config: Recipe = None, /, **keys: Any) -> Result:
     run = RunFolder(given.out)
 
     this_rank = find_placement()
-    local_ranks = 1 if this_rank else _ranks_to_start(given)
+    local_ranks = 1 if this_rank else ranks_to_start(given.devices, given.train.device)
     if local_ranks > 1:
         launch("train", local_ranks, as_yaml(given.given()))
     else:
@@ -97,13 +97,3 @@ def _default_out(config: Config) -> str:
     out = f"runs/{name or 'run'}"
     console.say(f"The run's folder is {out}; --out names another.")
     return out
-
-
-def _ranks_to_start(config: Config) -> int:
-    if config.devices:
-        return config.devices
-    if config.train.device not in ("auto", "cuda"):
-        return 1
-    import torch
-
-    return max(1, torch.cuda.device_count())

@@ -9,6 +9,7 @@ from pathlib import Path
 from kilnlm.config.data import DataConfig
 from kilnlm.data.source_files import BYTES_PER_TOKEN, SourceFiles
 from kilnlm.data.store.file_arrays import FilePool
+from kilnlm.data.store.shards import bytes_per_token_id
 from kilnlm.data.store.token_files import open_token_files, take_evenly
 from kilnlm.data.store.token_store import TokenStore, evenly_spaced
 from kilnlm.data.store.tokenized_source import TokenizedSource, join_shards, split_shards_by_hash
@@ -127,7 +128,7 @@ class SourceOpener:
     def _print_disk_estimate(self, source: SourceFiles, needed_tokens: int | None, entry: Path) -> None:
         vocab_size = 2**32 if self._tokenizer is None else self._tokenizer.vocab_size
         text_bytes_per_token = 1 if vocab_size < BYTE_VOCAB_LIMIT else BYTES_PER_TOKEN
-        disk_bytes_per_token = 2 if vocab_size <= 2**16 else 4
+        disk_bytes_per_token = bytes_per_token_id(vocab_size)
 
         # The stream stops at the end of the source, or a window and a shard beyond what the run needs.
         tokens = source.estimate_text_bytes() / text_bytes_per_token

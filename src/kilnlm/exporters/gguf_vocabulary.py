@@ -5,13 +5,13 @@ that matches none of those is refused, as llama.cpp would silently give other id
 """
 
 import json
-import re
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
+from kilnlm.tokenizers.json_tokenizer import BYTE_FALLBACK_TOKEN
 
 if TYPE_CHECKING:  # an optional dependency
     from gguf import GGUFWriter
@@ -32,7 +32,6 @@ _PRE_TOKENIZER_NAMES = {
 }
 # llama.cpp wants at least one merge, and a byte tokenizer has none. The byte 0xFF never occurs in UTF-8.
 _UNUSED_MERGE = "\xff \xff"
-_BYTE_FALLBACK_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 def write_vocabulary(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int, *, add_bos: bool) -> None:
@@ -66,7 +65,7 @@ def _list_tokens(spec: Json, vocab_size: int) -> tuple[list[str], list[int]]:
     tokens = [f"[PAD{token_id}]" for token_id in range(vocab_size)]
     token_types = [TokenType.UNUSED] * vocab_size
     for token, token_id in model["vocab"].items():
-        is_byte = model.get("byte_fallback") and _BYTE_FALLBACK_TOKEN.fullmatch(token)
+        is_byte = model.get("byte_fallback") and BYTE_FALLBACK_TOKEN.fullmatch(token)
         tokens[token_id] = token
         token_types[token_id] = TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in spec["added_tokens"]:

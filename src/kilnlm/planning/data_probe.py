@@ -10,6 +10,7 @@ from kilnlm.config.values import parse_count
 from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
 from kilnlm.data.source_files import BYTES_PER_TOKEN
+from kilnlm.data.store.shards import bytes_per_token_id
 from kilnlm.models.registry import architecture
 from kilnlm.planning.resuming import TOKENIZER_LABEL, StoredRun
 from kilnlm.runtime import console
@@ -182,7 +183,7 @@ class EstimatedData:
         return self._tokens is None and not (config.train.steps or config.train.tokens or config.budget)
 
     def cache_bytes(self, vocab_size: int) -> int:
-        id_bytes = 2 if vocab_size <= 2**16 else 4
+        id_bytes = bytes_per_token_id(vocab_size)
         return self._tokens * id_bytes if self._tokens else 0
 
     def tokenizing_seconds(self) -> float:

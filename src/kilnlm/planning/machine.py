@@ -10,6 +10,7 @@ from kilnlm.config.schema import Config
 from kilnlm.runtime import devices
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError, did_you_mean
+from kilnlm.runtime.launch import ranks_to_start
 
 # What a plan assumes of a node.
 _GPUS_PER_NODE = 8
@@ -52,7 +53,7 @@ class Machine:
     def here(cls, config: Config) -> "Machine":
         """The local ranks that `train` would start for this config, without starting them."""
         device = torch.device(devices.device_type(config.train.device))
-        ranks = config.devices or (torch.cuda.device_count() if device.type == "cuda" else 1)
+        ranks = ranks_to_start(config.devices, device.type)
         return cls.of(World(device, rank=0, size=ranks, local_size=ranks))
 
     @classmethod

@@ -130,6 +130,17 @@ def report_to_launcher(error: KilnError) -> bool:
 # In the launcher.
 
 
+def ranks_to_start(devices: int | None, device: str) -> int:
+    """The number asked for; else one for each GPU, or one in all."""
+    if devices:
+        return devices
+    if device not in ("auto", "cuda"):
+        return 1
+    import torch
+
+    return max(1, torch.cuda.device_count())
+
+
 def launch(verb: str, count: int, config_text: str) -> None:
     """Run `train` or `prepare` on `count` local ranks with this config, and wait for them."""
     with tempfile.TemporaryDirectory(prefix="kilnlm-") as folder, stop_requests() as stop:

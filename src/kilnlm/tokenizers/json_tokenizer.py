@@ -16,7 +16,7 @@ from kilnlm.runtime.files import write_json, write_text
 from kilnlm.tokenizers.base import BulkEncoder
 from kilnlm.tokenizers.fast_encoder import VerifiedFastEncoder
 
-_BYTE_FALLBACK_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+BYTE_FALLBACK_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _SENTENCEPIECE_SPACE = "▁"
 _NONCHARACTER = "\U0010fffe"  # Unicode reserves it for a program's internal use, so text does not hold it
 _UNIGRAM_SCORE_DIGITS = 6  # the last digit of a score can move each time it is parsed
@@ -117,7 +117,7 @@ class JsonTokenizer:
         suffix = getattr(backend.model, "end_of_word_suffix", None)  # such as "</w>"
 
         def decoded_length(token: str) -> int:
-            if _BYTE_FALLBACK_TOKEN.fullmatch(token):
+            if BYTE_FALLBACK_TOKEN.fullmatch(token):
                 return 1
             if prefix:
                 token = token.removeprefix(prefix) if token.startswith(prefix) else f" {token}"

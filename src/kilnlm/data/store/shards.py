@@ -110,6 +110,10 @@ def token_dtype(max_token_id: int) -> str:
     return "<u2" if max_token_id < 2**16 else "<u4"
 
 
+def bytes_per_token_id(vocab_size: int) -> int:
+    return np.dtype(token_dtype(vocab_size - 1)).itemsize
+
+
 def write_shard(
     path: Path,
     train: SectionBuffer,
