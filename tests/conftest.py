@@ -29,6 +29,14 @@ def _no_plots(monkeypatch):
     monkeypatch.setattr("kilnlm.reporting.page.draw_curves", lambda histories: b"")
 
 
+@pytest.fixture(autouse=True)
+def _fresh_notices():
+    """As at the start of a command, for the tests that call below the verbs."""
+    from kilnlm.runtime import notices
+
+    notices.start()
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("KILNLM_TEST_DATA")

@@ -8,6 +8,7 @@ from kilnlm.config.schema import Config
 from kilnlm.data.in_memory import with_data_stored
 from kilnlm.inference.corpus_evaluation import evaluate_corpus
 from kilnlm.inference.inference_model import InferenceModel
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 
 _KEYS_BESIDE_DATA = (
@@ -30,6 +31,7 @@ def evaluate(
     **keys: Any,
 ) -> dict[str, Any]:
     """Score all of `data`, in windows of the trained length. Returns what `kilnlm eval --json` prints."""
+    notices.start()
     if data is not None:
         keys["data"] = data
     keys = with_data_stored(flatten(keys))

@@ -15,7 +15,7 @@ from kilnlm.planning.data_probe import CountedData, EstimatedData, survey_source
 from kilnlm.planning.estimates.forecast import forecast
 from kilnlm.planning.machine import Machine
 from kilnlm.planning.resolve import resolve
-from kilnlm.runtime import clock, console
+from kilnlm.runtime import clock, console, notices
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError
 
@@ -25,6 +25,7 @@ _MAX_TOKENIZED_BYTES = 200e6  # more text than this is estimated, and not read
 def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> dict[str, Any]:
     """Return what `kilnlm plan --json` prints. With `gpu`, an estimate for `devices` of that kind."""
     clock.start()
+    notices.start()
     given = parse_config(config, keys)
     if given.branch_from:
         raise UserError("plan takes no --from. Plan with the run's config.yaml and the new length.")

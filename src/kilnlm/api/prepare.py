@@ -9,7 +9,7 @@ from kilnlm.planning.data_probe import CountedData
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules.budget import Budget
 from kilnlm.planning.rules.vocabulary import choose_vocabulary
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.launch import find_placement, follow_launcher, launch
 
 _DEFAULT_SEQ_LEN = 256
@@ -18,6 +18,7 @@ _ANY_VOCAB_SIZE = 2**31  # token ids can be described without a model
 
 def prepare(config: Recipe = None, /, **keys: Any) -> dict[str, Any]:
     """Tokenize all the data into the cache, and return what `kilnlm prepare --json` prints."""
+    notices.start()
     given = parse_config(config, keys | {"data.stream": False})
     follow_launcher()
     if this_rank := find_placement():

@@ -12,7 +12,7 @@ from kilnlm.config.schema import Config
 from kilnlm.config.values import parse_duration
 from kilnlm.config.yaml_files import as_yaml
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runtime import clock, console
+from kilnlm.runtime import clock, console, notices
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.launch import Placement, find_placement, follow_launcher, launch, ranks_to_start
 
@@ -30,6 +30,7 @@ class Result:
 def train(config: Recipe = None, /, **keys: Any) -> Result:
     """Prepare, train and export. The same call again resumes. `keys` are laid over `config`."""
     clock.start()
+    notices.start()
     follow_launcher()
     # Parse
     given = parse_config(config, keys)

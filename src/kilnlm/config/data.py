@@ -17,6 +17,9 @@ from kilnlm.config.values import (
     parse_comma_list,
 )
 
+FIRST_PIPELINE_VERSION = 1
+PIPELINE_VERSION = 2
+
 
 class ReadOptions(Section):
     """Set under `data` for all sources, or on one source for it alone."""
@@ -45,6 +48,9 @@ class ReadOptions(Section):
     """The split of a Hub data set or a saved `DatasetDict`."""
     revision: str | None = None
     """The branch, tag or commit of a Hub data set."""
+    pipeline_version: int = Field(default=PIPELINE_VERSION, ge=FIRST_PIPELINE_VERSION, le=PIPELINE_VERSION)
+    """The version of the rules by which files become tokens and a validation split. A run keeps the version
+    that it began with, and one that was stored without this key has version 1."""
 
 
 class Source(ReadOptions):

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from kilnlm.config.data import FIRST_PIPELINE_VERSION
 from kilnlm.config.keys import flatten, nest
 from kilnlm.config.schema import FORMAT_VERSION, Config
 from kilnlm.runtime.errors import UserError, did_you_mean
@@ -148,6 +149,11 @@ def read_keys(recipe: str | Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise UserError(f"{name} holds no keys. A config has lines like `seed: 1`; data goes after --data.")
     return flatten(tree)
+
+
+def read_stored_config(path: Path) -> Config:
+    """The `config.yaml` of a run or a checkpoint."""
+    return Config(**{"data.pipeline_version": FIRST_PIPELINE_VERSION} | read_keys(path))
 
 
 def as_yaml(tree: dict[str, Any]) -> str:

@@ -46,7 +46,8 @@ class SourceFiles:
 
     def changed_read_options(self) -> dict[str, object]:
         """Those not at their defaults, so that adding an option changes no cache key and no digest."""
-        return self.options.model_dump(include=set(ReadOptions.model_fields), exclude_defaults=True)
+        names = ReadOptions.model_fields.keys() - {"pipeline_version"}
+        return self.options.model_dump(include=names, exclude_defaults=True)
 
 
 def find_source_files(data: DataConfig, *, validation: bool) -> list[SourceFiles]:

@@ -105,5 +105,5 @@ def _inherited_keys(old: dict[str, Any], has_other_data: bool) -> dict[str, Any]
     dropped = {*LENGTH_KEYS, *ONE_COMMAND_KEYS, "out", "model.trust_remote_code"}
     dropped |= {key for key in old if kind_of(key) == "hardware" and key != "train.recompute"}
     if has_other_data:
-        dropped |= {"data.weights", "data.layout"}
+        dropped |= {"data.weights", "data.layout", "data.pipeline_version"}
     return {key: value for key, value in old.items() if key not in dropped}

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from kilnlm.config.schema import Config
-from kilnlm.config.yaml_files import read_keys, write_config
+from kilnlm.config.yaml_files import read_stored_config, write_config
 from kilnlm.runs.logs import JsonLines, Row
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import check_version, read_json, remove_unfinished, write_json
@@ -35,6 +35,8 @@ class RunRecord:
     data: dict[str, Any] = field(default_factory=dict)
     """Statistics of the data, with those of each source under `sources`."""
     parameters: int = 0
+    notices: list[dict[str, str]] = field(default_factory=list)
+    """The `level` and the `text` of each notice about the input."""
 
 
 class RunFolder:
@@ -67,7 +69,7 @@ class RunFolder:
         return f"kilnlm resume {shlex.quote(str(self.path))}"
 
     def config(self) -> Config:
-        return Config(**read_keys(self.config_file))
+        return read_stored_config(self.config_file)
 
     def record(self) -> RunRecord:
         stored = read_json(self.record_file)

@@ -6,14 +6,14 @@ This is also where running out of memory is dealt with.
 import gc
 import time
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 from kilnlm.config.resolved import Choice, Resolution, ResolvedConfig
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder, RunRecord
-from kilnlm.runtime import console, devices
+from kilnlm.runtime import console, devices, notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import KilnError
@@ -144,6 +144,7 @@ class Job:
             hardware=resolution.hardware,
             data=self.data.summary,
             parameters=resolution.parameters,
+            notices=[asdict(notice) for notice in notices.collected()],
         )
         run.write(self.config, record)
         if tokenizer and not run.tokenizer.exists():

@@ -2,15 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
-from kilnlm.runtime import console
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
-
-
-@cache  # a source is listed and read several times per run
-def say_once(text: str) -> None:
-    console.say(text)
 
 
 def abbreviate(names: Sequence[object], limit: int = 3) -> str:
@@ -22,7 +16,7 @@ def say_files(verb: str, kind: str, names: Sequence[object]) -> None:
     """Such as `Skipped 2 hidden files: a, b`. `kind` has {} where the plural's s goes."""
     if names:
         plural = "s" if len(names) > 1 else ""
-        say_once(f"{verb} {len(names):,} {kind.format(plural)}: {abbreviate(names)}")
+        notices.note(f"{verb} {len(names):,} {kind.format(plural)}: {abbreviate(names)}")
 
 
 @contextmanager

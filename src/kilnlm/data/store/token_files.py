@@ -12,7 +12,7 @@ import numpy as np
 from kilnlm.config.data import Source
 from kilnlm.data.readers.discovery import list_files, local_path
 from kilnlm.data.readers.hf_datasets import is_hub_source
-from kilnlm.data.readers.reader_messages import say_files, say_once
+from kilnlm.data.readers.reader_messages import say_files
 from kilnlm.data.store.file_arrays import FilePool
 from kilnlm.data.store.token_formats import (
     TokenFormat,
@@ -25,6 +25,7 @@ from kilnlm.data.store.token_formats import (
     read_recorded_itemsize,
 )
 from kilnlm.data.store.token_store import Segment, TokenStore
+from kilnlm.runtime import notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
@@ -190,7 +191,7 @@ def _choose_itemsize(paths: list[Path], source: Source, file_pool: FilePool) -> 
             f"Cannot tell whether {source.path} holds uint16 or uint32 ids. Set --data.token_dtype."
         )
     (itemsize,) = example_by_itemsize
-    say_once(f"Reading {source.path} as uint{8 * itemsize} ids, judged by a sample of them.")
+    notices.note(f"Reading {source.path} as uint{8 * itemsize} ids, judged by a sample of them.")
     return itemsize
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
-from kilnlm.data.readers.reader_messages import say_once
 from kilnlm.data.store.file_arrays import FileArray, FilePool
 from kilnlm.data.store.token_store import Segment
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError, first_line
 
 TokenFormat = Literal["llm.c", "npy", "megatron", "raw"]
@@ -218,7 +218,7 @@ def read_recorded_itemsize(path: Path, file_pool: FilePool) -> int | None:
         # The first line is "tokenizer name|bytes per id", or the name alone for 2 bytes.
         line = metadata_path.read_text(errors="replace").partition("\n")[0]
         tokenizer_name, *fields = line.strip().split("|")
-        say_once(f"The token files in {path.parent} were made with the tokenizer {tokenizer_name}.")
+        notices.note(f"The token files in {path.parent} were made with the tokenizer {tokenizer_name}.")
         itemsize = 4 if fields and fields[-1] == "4" else 2
     if index_path := _find_sidecar(path, ".index"):
         document_ends = open_array(index_path, "<u8", file_pool)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kilnlm.config.resolved import ResolvedConfig, ResolvedOptim
 from kilnlm.config.schema import Config
-from kilnlm.config.yaml_files import read_keys
+from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.corpus import TRAIN_SOURCE_LABEL
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.runs.checkpoints import Checkpoint
@@ -20,7 +20,7 @@ _LATE_IN_THE_RUN = 0.5  # before this, a low rate may still be one-cycle's rise
 
 
 def stored_config(checkpoint: Checkpoint) -> ResolvedConfig:
-    return ResolvedConfig.of(Config(**read_keys(checkpoint.path / "config.yaml")))
+    return ResolvedConfig.of(read_stored_config(checkpoint.path / "config.yaml"))
 
 
 def branch_too_short(origin: Path, state: State) -> UserError:

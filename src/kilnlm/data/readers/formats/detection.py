@@ -12,8 +12,8 @@ from kilnlm.data.readers.formats.fields import TextField, choose_field
 from kilnlm.data.readers.formats.json_records import SAMPLE_RECORDS, BrokenJson, JsonReader, is_json_lines
 from kilnlm.data.readers.formats.plain_text import read_plain_text
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, READ_BYTES, TextStream, is_not_utf8, is_valid
-from kilnlm.data.readers.reader_messages import say_once
 from kilnlm.data.readers.records import Location, Record, Skipped
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 
 _ARROW_MAGIC = re.compile(rb"(?s)PAR1[\x00-\x1f]|ARROW1\0\0|\xff{4}..[\0-\3]\0")  # Parquet, IPC file, stream
@@ -116,10 +116,10 @@ def read_rows(
         raise UserError(detected.problem)
     field = detected.field
     if field and field.guessed and field.name != "text":
-        say_once(f"Reading the field {field.name!r} of {source.path}, its only one with text.")
+        notices.note(f"Reading the field {field.name!r} of {source.path}, its only one with text.")
     if field and field.ignored_text:
         hint = f"To tokenize its text instead, set data.text_field to {field.ignored_text}."
-        say_once(f"Reading the {field.name} of {source.path}. {hint}")
+        notices.note(f"Reading the {field.name} of {source.path}. {hint}")
     if field and detected.kind == "arrow":
         from kilnlm.data.readers.formats.arrow_tables import read_arrow
 

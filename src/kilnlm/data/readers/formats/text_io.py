@@ -15,7 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from kilnlm.data.readers.reader_messages import explain_os_errors, say_once
+from kilnlm.data.readers.reader_messages import explain_os_errors
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -67,7 +68,7 @@ def fix_unicode(pieces: Iterable[str], where: str) -> Iterator[str]:
     for piece in pieces:
         if not is_valid(piece):
             hint = "If the file is not UTF-8, set data.encoding."
-            say_once(f"Warning: replaced invalid Unicode with U+FFFD in the document at {where}. {hint}")
+            notices.warn(f"Replaced invalid Unicode with U+FFFD in the document at {where}. {hint}")
             piece = _SURROGATE.sub("\ufffd", piece)
         yield piece
 
