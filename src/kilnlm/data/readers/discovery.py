@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from kilnlm.config.data import Source
+from kilnlm.config.data import PIPELINE_VERSION, Source
 from kilnlm.data.readers.file_input import FileInput, too_many_bad
 from kilnlm.data.readers.hf_datasets import find_hub_inputs, find_saved_shards, is_hub_source
 from kilnlm.data.readers.reader_messages import abbreviate, explain_os_errors, say_files
@@ -38,7 +38,7 @@ def local_path(path: str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises for an unknown user
 
 
-def list_files(path: str) -> list[Path]:
+def list_files(path: str, pipeline_version: int = PIPELINE_VERSION) -> list[Path]:
     """The files that a path, a folder or a glob names, sorted, without the hidden ones in folders."""
     if not path.strip():
         raise UserError("A data path is empty. Give --data a file, a folder or a glob.")
