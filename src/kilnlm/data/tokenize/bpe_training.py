@@ -99,7 +99,7 @@ def _train_on_sample(
     console.say(
         f"Training a BPE tokenizer with a vocabulary size of {vocab_size:,} on {size} of the training text."
     )
-    return train_bpe(texts, vocab_size)
+    return train_bpe(texts, vocab_size, mark_aware=False)
 
 
 def sample_training_text(source: SourceFiles, data: DataConfig, sample_bytes: int) -> list[str]:
