@@ -65,7 +65,7 @@ def draw_curves(histories: Sequence[History]) -> bytes:
         for axes, metric in zip(figure.subplots(2, 3, gridspec_kw=_MARGINS).flat, metrics, strict=True):
             _draw_panel(axes, metric, histories)
         figure.text(0.5, 0.012, "tokens", ha="center")
-        figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
+        figure.savefig(png, format="png", metadata={"Software": "kilnlm"}, pil_kwargs={"compress_level": 3})
     return png.getvalue()
 
 

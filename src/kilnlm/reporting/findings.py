@@ -7,7 +7,8 @@ from collections import Counter
 
 import numpy as np
 
-from kilnlm.reporting.history import History
+from kilnlm.reporting.history import History, read_history
+from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console
 
 # Divergence: the loss curve is cut into segments, and the last one's median is well above the lowest.
@@ -25,6 +26,12 @@ _MAX_WAITING_SECONDS = 1
 
 _MAX_SKIPPED_FRACTION = 0.01
 _EXPECTED_FP16_SKIPS = 20  # dynamic loss scaling starts high, and skips a step each time it halves
+
+
+def warn_about_outcome(run: RunFolder) -> None:
+    """Print the run's warnings at its end, where they are seen."""
+    for finding in list_findings(read_history(run, run.path.name)):
+        console.warn(finding)
 
 
 def list_findings(history: History) -> list[str]:
