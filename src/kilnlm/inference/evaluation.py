@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from kilnlm.data.sampling.batch import IGNORE_INDEX, ValidationSet
+from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch, ValidationSet
 from kilnlm.data.sampling.prefetch import micro_batches
 from kilnlm.inference.recall import RecallAccuracy
-from kilnlm.models.protocol import LanguageModel, model_arguments
+from kilnlm.kernels.fused_loss import has_fused_loss
+from kilnlm.models.protocol import LanguageModel, model_arguments, summed_cross_entropy
 from kilnlm.runtime.console import Progress
 from kilnlm.runtime.distributed import World
 
@@ -58,6 +60,15 @@ def combine_scores(scores: Mapping[str, Score]) -> Score:
     )
 
 
+def batch_cross_entropy(model: LanguageModel, batch: Batch, device: torch.device) -> Tensor:
+    """Summed over the targets. It is taken from the logits, as a model's own loss may hold other terms too."""
+    arguments = model_arguments(batch, device)
+    if has_fused_loss(model):  # plain cross-entropy, and it never holds all the logits
+        return model(**arguments).loss
+    logits = model(**arguments | {"targets": None}).logits
+    return summed_cross_entropy(logits, arguments["targets"])
+
+
 @torch.no_grad()
 def score(
     model: LanguageModel,
@@ -70,18 +81,21 @@ def score(
 ) -> Score:
     """The ranks divide the sequences among them, and each returns the score of the whole set."""
     recall = RecallAccuracy(model, world) if by_distance else None
-    losses = [torch.zeros((), device=world.device)]  # left on the device, so that the loop has no host sync
+    # One sum, on the device so that the loop has no host sync. Nothing else may outlive its batch: malloc puts
+    # a small tensor into the freed buffer of the logits, and the next batch then needs a new buffer.
+    sum_device = world.device if world.device.type == "cuda" else "cpu"  # MPS has no float64
+    nats = torch.zeros((), dtype=torch.float64, device=sum_device)
     tokens = 0
     sequences = range(len(validation_set))
     for positions, padded in micro_batches(validation_set.batch, sequences, world, micro_batch_size):
         batch = padded.trimmed()
-        losses.append(model(**model_arguments(batch, world.device)).loss)
+        nats += batch_cross_entropy(model, batch, world.device).to(sum_device)
         tokens += int((batch.targets != IGNORE_INDEX).sum())
         if recall:
             recall.add(batch)
         if progress:
             progress(positions.stop / len(sequences), "")
-    nats = torch.stack(losses).cpu().double().sum().item()
-    total_nats, total_tokens = world.all_reduce(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
+    totals = torch.tensor([nats.item(), tokens], dtype=torch.float64)
+    total_nats, total_tokens = world.all_reduce(totals).tolist()
     details = recall.compute() if recall else {}
     return Score(total_nats, int(total_tokens), validation_set.text_bytes(), details)

@@ -7,16 +7,20 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from kilnlm.data.sampling.batch import Batch
+from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 
 Role = Literal["matrix", "embedding", "head", "other"]
 """`matrix`: a hidden matrix, for Muon. `other`: norm weights, biases and the like, which get no weight decay."""
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 """The keys of a `config.json` that name a token."""
+
+CROSS_ENTROPY_SUM = "cross_entropy_sum"
+"""The entry of `Output.metrics` by which a model with auxiliary losses gives the cross-entropy alone."""
 
 # The usual count for a forward and a backward pass (PaLM: Chowdhery et al., arXiv 2204.02311, appendix B).
 FLOPS_PER_PARAMETER = 6.0
@@ -45,9 +49,13 @@ class Output(NamedTuple):
     logits: Tensor | None = None
     """[batch, seq_len, vocab_size], when no targets were given."""
     loss: Tensor | None = None
-    """The sum over the counted targets, when targets were given."""
+    """What is trained on, when targets were given: the sum over the counted targets, and any auxiliary terms."""
     metrics: Mapping[str, Tensor] = MappingProxyType({})
-    """Scalars to log: means over the sequences that are not empty."""
+    """Scalars to log: means over the sequences that are not empty.
+
+    Where `loss` has auxiliary terms, such as an MoE's load-balancing loss or a z-loss, `cross_entropy_sum` is the
+    loss without them. That is then logged as `loss`, and the rest as `aux_loss`.
+    """
 
 
 class LanguageModel(nn.Module):
@@ -152,6 +160,16 @@ class LanguageModel(nn.Module):
 
 def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """In float32, over the counted targets. A sequence at a time, so that the logits are never copied whole."""
+    total = logits.new_zeros((), dtype=torch.float32)
+    for sequence_logits, sequence_targets in zip(logits, targets, strict=True):
+        total += F.cross_entropy(
+            sequence_logits.float(), sequence_targets, ignore_index=IGNORE_INDEX, reduction="sum"
+        )
+    return total
 
 
 def model_arguments(batch: Batch, device: torch.device) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
 from kilnlm.kernels import apply_kernels, compile_blocks
 from kilnlm.models.build import build_model, stored_tensors
-from kilnlm.models.protocol import Output, model_arguments
+from kilnlm.models.protocol import CROSS_ENTROPY_SUM, Output, model_arguments
 from kilnlm.runs.checkpoint_saver import TensorShard
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.pretrained import load_pretrained
@@ -84,11 +84,14 @@ class Engine:
                 output = self.forward(batch if train.compile else batch.trimmed())  # graphs want one shape
                 assert output.loss is not None
                 (output.loss * backward_scale).backward()
+            metrics = dict(output.metrics)
             sums["loss"] += output.loss.detach()
+            if CROSS_ENTROPY_SUM in metrics:
+                sums["cross_entropy"] += metrics.pop(CROSS_ENTROPY_SUM).detach()
             sums["targets"] += int((batch.targets != IGNORE_INDEX).sum())
             sums["tokens"] += int(batch.lengths.sum())
             sums["sequences"] += len(positions)
-            for name, value in output.metrics.items():
+            for name, value in metrics.items():
                 sums[_METRIC + name] += value.detach() * len(positions)
 
         self._gradients = self.optimizer.local_gradients()
@@ -213,6 +216,10 @@ def _step_result(totals: dict[str, float], grad_norm: float, loss_scale: float) 
         for name, total in totals.items()
         if name.startswith(_METRIC)
     }
+    if "cross_entropy" in totals and math.isfinite(loss):
+        cross_entropy = totals["cross_entropy"] / totals["targets"]
+        metrics.setdefault("aux_loss", loss - cross_entropy)
+        loss = cross_entropy
     return StepResult(
         loss=loss,
         grad_norm=grad_norm,

@@ -57,6 +57,7 @@ class StepResult:
     """The same on every rank."""
 
     loss: float
+    """The mean cross-entropy. Auxiliary terms are under `metrics`."""
     grad_norm: float
     """Before clipping."""
     tokens: int
