@@ -18,6 +18,7 @@ from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints, prune_checkpoi
 def test_pruning_keeps_the_last_regular_the_protected_and_the_newest(tmp_path, keep, protected, extra, left):
     for step in range(1, 7):
         Checkpoint.at(tmp_path, step).path.mkdir()
+        (Checkpoint.at(tmp_path, step).path / "weights-00000.safetensors").touch()
     prune_checkpoints(tmp_path, keep, protected, extra)
     assert [checkpoint.step for checkpoint in list_checkpoints(tmp_path)] == left
 

@@ -16,11 +16,11 @@ because a collective from this thread could interleave with those of the trainin
 """
 
 import json
-import shutil
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,16 @@ from kilnlm.runtime import console
 from kilnlm.runtime.devices import free_memory
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import KilnError
-from kilnlm.runtime.files import UNFINISHED, checksum, flush, publish_folder, read_json, write_json
+from kilnlm.runtime.files import (
+    UNFINISHED,
+    checksum,
+    flush,
+    publish_folder,
+    read_json,
+    remove_file,
+    remove_folder,
+    write_json,
+)
 from kilnlm.runtime.tensors import TensorSpec, write_tensors
 
 TensorShard = tuple[int, Tensor]
@@ -134,7 +143,8 @@ class AsyncCheckpointSaver:
             if self.world.is_rank_zero:
                 self._publish(draft, path, contents)
         except OSError as error:
-            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):  # another rank may be removing it too
+                remove_folder(draft)
             raise KilnError(
                 f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are whole. "
                 "Free some space or fix the disk; the same command then resumes the run."
@@ -175,15 +185,17 @@ class AsyncCheckpointSaver:
         for receipt in receipts:
             if "not_finite" in receipt:
                 console.warn(f"{path.name} was not saved, as {receipt['not_finite']} is not finite.")
-                shutil.rmtree(draft)
+                remove_folder(draft)
                 return
             checksums |= receipt["files"]
         contents.write_small_files(draft)
-        for file in draft.iterdir():
-            if file.name not in checksums:
+        for file in draft.rglob("*"):
+            name = file.relative_to(draft).as_posix()
+            if name not in checksums and file.is_file():
                 flush(file)
-                checksums[file.name] = checksum(file)
+                checksums[name] = checksum(file)
         write_manifest(draft / MANIFEST, checksums)
+        remove_folder(path)
         publish_folder(draft, path)
         contents.on_published()
 
@@ -196,7 +208,7 @@ class AsyncCheckpointSaver:
                     f"Rank {rank} did not write its part of {draft}. Do all nodes share this folder?"
                 )
         receipt = read_json(path)
-        path.unlink()
+        remove_file(path)
         return receipt
 
 

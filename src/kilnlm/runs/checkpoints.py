@@ -4,8 +4,6 @@ A checkpoint is a folder `step-N` with each rank's `weights-RANK.safetensors` an
 a few small files, and a manifest with the checksum of every one of them.
 """
 
-import re
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +11,13 @@ from typing import Any
 
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.files import check_version, checksum, read_json, remove_folder, write_json
+from kilnlm.runtime.files import check_version, checksum, read_json, remove_folder, set_aside, write_json
+from kilnlm.runtime.ownership import is_checkpoint
 from kilnlm.runtime.tensors import TensorFiles
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE = "state.json"
-_FOLDER_NAME = re.compile(r"step-\d+")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Checkpoint:
 
     def tensors(self, kind: str) -> TensorFiles:
         """`weights` or `optimizer`, joined from the shards of all ranks."""
-        return TensorFiles(sorted(self.path.glob(f"{kind}-*.safetensors")))
+        return TensorFiles(sorted(self.path.glob(f"{kind}-{'[0-9]' * 5}.safetensors")))
 
     def find_damage(self, portion: slice = slice(None), *, skip: str | None = None) -> str | None:
         """Verify the checksums, and say what is wrong, if anything.
@@ -67,7 +65,7 @@ class Checkpoint:
 
     def set_aside(self, damage: str) -> None:
         """Rename a damaged checkpoint, so that its step can be saved again and its files can still be rescued."""
-        renamed = self.path.rename(self.path.with_name(f"damaged-{self.path.name}-{time.time_ns()}"))
+        renamed = set_aside(self.path, "damaged")
         console.warn(f"{self.path} is damaged ({damage}), so it is skipped. It is now {renamed.name}.")
 
 
@@ -84,7 +82,7 @@ def _manifest_checksum(manifest: dict[str, Any]) -> str:
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
     """Oldest first."""
-    checkpoints = [Checkpoint(path) for path in folder.glob("step-*") if _FOLDER_NAME.fullmatch(path.name)]
+    checkpoints = [Checkpoint(path) for path in folder.glob("step-*") if is_checkpoint(path)]
     return sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
 
 

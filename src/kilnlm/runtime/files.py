@@ -1,22 +1,36 @@
-"""Atomic writes: a file or folder is written under a temporary name, fsynced and renamed, so it is whole or absent."""
+"""The one place that replaces, renames and deletes, and does so only to what `ownership.py` knows as kilnlm's.
+
+Writes are atomic: a file or folder is written as a draft, fsynced and renamed, so it is whole or absent.
+"""
 
 import json
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import xxhash
 
+from kilnlm.runtime import console, ownership
 from kilnlm.runtime.errors import UserError, first_line
 
-UNFINISHED = ".unfinished"
-"""The suffix of every temporary name."""
+UNFINISHED = ownership.DRAFT_SUFFIX
 
+_INDEX_FILES = ("manifest.json", "config.json")  # of a checkpoint, and of a model
+_MAX_DRAFT_NAME_CHARS = 50  # so that a draft's name fits in 255 bytes
+_ABANDONED_SECONDS = 24 * 3600
 _CHECKSUM_BLOCK_BYTES = 4 * 2**20
+
+
+class ForeignFile(UserError):
+    """Something that kilnlm did not write has a name that it needs."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} was not written by kilnlm, so it is not replaced. Move it away."
 
 
 def flush(path: Path) -> None:
@@ -30,66 +44,174 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _temporary_path(path: Path) -> Path:
-    """In the same folder, as a rename is atomic only within one file system."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{UNFINISHED}")
+def _draft_path(folder: Path, name: str) -> Path:
+    """`folder` must be on the file system of the target, as a rename is atomic only within one."""
+    return folder / f".{name[:_MAX_DRAFT_NAME_CHARS]}.{uuid.uuid4().hex[:8]}{UNFINISHED}"
+
+
+def _through_link(path: Path) -> Path:
+    """A rename onto a link would replace the link, and not what it points to."""
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+def may_write(path: Path) -> bool:
+    return not os.path.lexists(path) or ownership.is_own_file(path)
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary path for a file, which takes the name `path` only if the block succeeds."""
-    temporary = _temporary_path(path)
+def atomic_path(path: Path, *, named_by_user: bool = False) -> Iterator[Path]:
+    """Yield a draft of a file, which takes the name `path` only if the block succeeds.
+
+    A file that kilnlm did not write is replaced only if the user named it as the output.
+    """
+    if not (named_by_user or may_write(path)):
+        raise ForeignFile(path)
+    target = _through_link(path)
+    draft = _draft_path(target.parent, target.name)
     try:
-        yield temporary
-        flush(temporary)
-        temporary.replace(path)
-        flush(path.parent)
+        yield draft
+        flush(draft)
+        draft.replace(target)
+        flush(target.parent)
     finally:
-        temporary.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """Yield an open file, which takes the name `path` only if the block succeeds."""
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
+def atomic_file(path: Path, *, named_by_user: bool = False) -> Iterator[IO[bytes]]:
+    """As `atomic_path`, with the draft open."""
+    with atomic_path(path, named_by_user=named_by_user) as draft, draft.open("wb") as file:
         yield file
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder that replaces `path` only if the block succeeds."""
-    temporary = _temporary_path(path)
-    temporary.mkdir(parents=True)
+def draft_folder(parent: Path, name: str) -> Iterator[Path]:
+    """Scratch space, which `remove_unfinished` finds if this process is killed."""
+    draft = _draft_path(parent, name)
+    draft.mkdir(parents=True)
     try:
-        yield temporary
-        for file in temporary.iterdir():
-            flush(file)
-        publish_folder(temporary, path)
+        yield draft
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
 
 
-def publish_folder(temporary: Path, path: Path) -> None:
-    """Rename a finished folder to `path`, replacing what is there. Its files must have been flushed."""
-    flush(temporary)
-    remove_folder(path)
-    temporary.rename(path)
-    flush(path.parent)
+@contextmanager
+def atomic_folder(path: Path, *, replaces: Collection[str] = ()) -> Iterator[Path]:
+    """Yield a draft of a folder, which is published at `path` only if the block succeeds."""
+    path = _through_link(path)
+    # A folder that exists stays the same folder: it may be a mount point, or a shell's working directory.
+    with draft_folder(path if path.is_dir() else path.parent, path.name) as draft:
+        yield draft
+        for file in draft.rglob("*"):
+            flush(file)
+        publish_folder(draft, path, replaces)
+
+
+def publish_folder(draft: Path, path: Path, replaces: Collection[str] = ()) -> None:
+    """Give a finished draft its name. Its files must have been flushed.
+
+    If the folder exists, the files are moved into it, and its other files stay. The caller vouches that kilnlm wrote
+    those in `replaces`, which are deleted. Any other file that is in the way is set aside.
+    """
+    flush(draft)
+    if not path.is_dir():
+        if os.path.lexists(path):
+            raise ForeignFile(path)
+        draft.rename(path)
+        flush(path.parent)
+        return
+    names = [file.name for file in draft.iterdir()]
+    in_the_way = [name for name in names if name not in replaces and not may_write(path / name)]
+    if in_the_way:
+        aside = _aside_path(path, "replaced")
+        _move_files(path, in_the_way, aside)
+        console.warn(
+            f"kilnlm did not write {', '.join(in_the_way)} as it is in {path}, so it is kept in {aside}."
+        )
+    for name in sorted({*replaces, *names}, key=_index_first):
+        (path / name).unlink(missing_ok=True)
+    for name in sorted(names, key=_index_first, reverse=True):
+        (draft / name).rename(path / name)
+    flush(path)
+    draft.rmdir()
+
+
+def _index_first(name: str) -> int:
+    """A folder counts as whole by its index, which is therefore the first file to go and the last to come."""
+    return _INDEX_FILES.index(name) if name in _INDEX_FILES else len(_INDEX_FILES)
+
+
+def _aside_path(folder: Path, label: str) -> Path:
+    return folder.with_name(f"{label}-{folder.name}-{time.time_ns()}")
+
+
+def _move_files(folder: Path, names: Collection[str], to: Path) -> None:
+    for name in sorted(names, key=_index_first):
+        (to / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(to / name)
+
+
+def _move_own_files(folder: Path, to: Path) -> None:
+    """In one rename where all are ours, so that a kill never leaves half a folder under its real name."""
+    files = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+    own = [file.relative_to(folder).as_posix() for file in files if ownership.is_own_file(file)]
+    if len(own) == len(files):
+        folder.rename(to)
+    else:
+        _move_files(folder, own, to)
+
+
+def set_aside(folder: Path, label: str) -> Path:
+    """Free the folder's name of kilnlm's files, and keep them beside it."""
+    aside = _aside_path(folder, label)
+    _move_own_files(folder, aside)
+    return aside
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that a kill never leaves half a folder under its real name."""
-    if path.exists():
-        shutil.rmtree(path.rename(_temporary_path(path)), ignore_errors=True)
+    """Delete kilnlm's files in a folder, and the folder unless it holds others. A link is the user's, and stays."""
+    if path.is_dir() and not path.is_symlink():
+        trash = _draft_path(path.parent, path.name)
+        _move_own_files(path, trash)
+        shutil.rmtree(trash, ignore_errors=True)
 
 
-def remove_unfinished(folder: Path) -> None:
-    """Delete what killed writers left. The caller must hold the folder's lock."""
-    for path in folder.glob(f".*{UNFINISHED}"):
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+def remove_file(path: Path) -> None:
+    if ownership.is_own_file(path):
+        path.unlink(missing_ok=True)
+
+
+def move_file(source: Path, path: Path) -> None:
+    """From a draft to its place."""
+    with atomic_path(path) as draft:
+        source.rename(draft)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def remove_unfinished(folder: Path, *, of: str | None = None) -> None:
+    """Delete the drafts that killed writers left. The caller must hold the folder's lock.
+
+    Where there is no lock, `of` limits this to the drafts of one name, and to those that are long abandoned.
+    """
+    for path in filter(ownership.is_draft, folder.glob(f".*{UNFINISHED}")):
+        with suppress(OSError):  # another process may be at the same work
+            if (
+                of is None
+                or _is_draft_of(path, of)
+                or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+            ):
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink()
+
+
+def _is_draft_of(draft: Path, name: str) -> bool:
+    return draft.name.rsplit(".", 2)[0] == f".{name[:_MAX_DRAFT_NAME_CHARS]}"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -127,7 +249,9 @@ def checksum(content: Path | bytes) -> str:
 
 def check_version(found: object, known: int, path: Path) -> None:
     """Refuse a stored format that this release cannot read."""
-    if not isinstance(found, int) or not 1 <= found <= known:
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{path} is damaged: its format version is {found!r:.40}. Fix or replace it.")
+    if found > known:
         raise UserError(
             f"{path} has format version {found}, and this kilnlm reads up to {known}. Upgrade kilnlm."
         )

@@ -1,0 +1,152 @@
+"""What on a disk is kilnlm's own. `files.py` asks here before it replaces or deletes anything.
+
+A name alone proves nothing. A file is ours by the folder that it lies in (a draft, a cache entry, a checkpoint or a
+run, each of which is recognised in turn), or by the bytes that it begins with.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+DRAFT_SUFFIX = ".unfinished"
+RUN_MARKER = ".kilnlm-run"
+"""Shows that a folder is a run before it has a `run.json`, while the data is still being listed."""
+RUN_NAMES = (
+    "run.json",
+    "config.yaml",
+    "checkpoints",
+    "tokenizer",
+    "code",
+    "model",
+    "metrics.jsonl",
+    "events.jsonl",
+    "samples.jsonl",
+    "results.json",
+    "report.html",
+    "report.png",
+)
+"""What a run writes into its folder."""
+KERNEL_CACHE = "kilnlm-kernels"
+CACHE_ENTRY = re.compile(r"(tokens|tokenizer|given)-[0-9a-f]{20}")
+
+_DRAFT = re.compile(rf"\.(.+\.[0-9a-f]{{8}}|step-\d+){re.escape(DRAFT_SUFFIX)}")
+_CHECKPOINT = re.compile(r"step-\d+")
+_TENSOR_FILE = re.compile(r"(weights|optimizer)-\d{5}\.safetensors")
+_CHECKPOINT_FILE = re.compile(rf"{_TENSOR_FILE.pattern}|(manifest|state|config)\.json|config\.yaml")
+_TOKENIZER_FILE = re.compile(r"(bit_)?tokenizer(_config)?\.json")
+_CACHE_FILE = re.compile(
+    rf"entry\.json|lock|user-\w+\.lock|dataset\.parquet|texts\.jsonl|tokenizer/({_TOKENIZER_FILE.pattern})"
+    r"|part-\d+/(lock|\d+\.(shard|wanted))"
+)
+# A run makes these as it starts, so no other file can have had their names. The rest come later.
+_FIRST_RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "events.jsonl", RUN_MARKER)
+_TRACKER_FOLDERS = ("wandb", "tensorboard")
+
+_MAX_DEPTH = 2  # of a file in a cache entry or a checkpoint
+_HEAD_BYTES = 512
+_FIRST_BYTES = {
+    "results.json": b'{\n  "format_version": 1,\n  "parameters": ',
+    "samples.jsonl": b'{"step": ',
+    "bit_tokenizer.json": b'{\n  "format_version": ',
+}
+_REPORT_PAGE = re.compile(
+    rb'\s*<!doctype html>\s*<html lang="en">.*'
+    rb"content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
+    re.DOTALL,
+)
+
+
+def is_own_file(path: Path) -> bool:
+    """Whether kilnlm wrote this file, and so may replace or delete it."""
+    path = path.absolute()
+    if any(is_draft(part) for part in (path, *path.parents)):
+        return True
+    for folder in path.parents[:_MAX_DEPTH]:
+        if CACHE_ENTRY.fullmatch(folder.name):
+            return _CACHE_FILE.fullmatch(path.relative_to(folder).as_posix()) is not None
+        if is_checkpoint(folder):
+            name = path.relative_to(folder).as_posix()
+            is_usual = _CHECKPOINT_FILE.fullmatch(name) or _TOKENIZER_FILE.fullmatch(name)
+            return bool(is_usual) or name in _listed_in_manifest(folder)
+    folder = path.parent
+    if path.name in _FIRST_RUN_FILES:
+        return path.name == RUN_MARKER or has_run_record(folder)
+    if path.name in _FIRST_BYTES:
+        expected = _FIRST_BYTES[path.name]
+        return path.is_file() and expected.startswith(_head(path)[: len(expected)])  # it may be cut short
+    return folder.name == KERNEL_CACHE or _is_report(path)
+
+
+def is_own_output(path: Path) -> bool:
+    """Whether a file or a folder is kilnlm's output as a whole, and so never data. Most cost no more than a stat."""
+    if path.name in (*RUN_NAMES, *_TRACKER_FOLDERS) and _is_run(path.parent):
+        return True
+    if path.is_dir():
+        return bool(CACHE_ENTRY.fullmatch(path.name)) or _is_run(path) or _is_model(path)
+    return _is_report(path) or (path.suffix.lower() == ".gguf" and _head(path).startswith(b"GGUF"))
+
+
+def is_draft(path: Path) -> bool:
+    """A file or a folder that is still being written or deleted, or was when its writer was killed."""
+    return _DRAFT.fullmatch(path.name) is not None
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whole or damaged."""
+    if not _CHECKPOINT.fullmatch(folder.name) or not folder.is_dir():
+        return False
+    has_tensors = any(_TENSOR_FILE.fullmatch(file.name) for file in folder.iterdir())
+    return has_tensors or any(_TENSOR_FILE.fullmatch(name) for name in _listed_in_manifest(folder))
+
+
+def has_run_record(folder: Path) -> bool:
+    """Other tools write a `run.json` too."""
+    return _read_object(folder / "run.json").keys() >= {"format_version", "given", "content", "hardware"}
+
+
+def _is_run(folder: Path) -> bool:
+    return os.path.lexists(folder / RUN_MARKER) or has_run_record(folder)
+
+
+def _is_model(folder: Path) -> bool:
+    """An export of another program's model has no mark of kilnlm, so every model folder counts."""
+    return "model_type" in _read_object(folder / "config.json") and any(folder.glob("*.safetensors"))
+
+
+def _is_report(path: Path) -> bool:
+    """A page, or its curves. Those of release 0.1.0 do not name kilnlm, and are known by the page beside them."""
+    suffix = path.suffix.lower()
+    if suffix in (".html", ".htm"):
+        return _REPORT_PAGE.match(_head(path)) is not None
+    if suffix != ".png":
+        return False
+    head = _head(path)
+    pages = (path.with_suffix(".html"), path.with_suffix(".htm"))
+    return b"Software\0kilnlm" in head or (b"Software\0Matplotlib" in head and any(map(_is_report, pages)))
+
+
+def _listed_in_manifest(checkpoint: Path) -> list[str]:
+    files = _read_object(checkpoint / "manifest.json").get("files")
+    return list(files) if isinstance(files, dict) else []
+
+
+def _head(path: Path) -> bytes:
+    try:
+        if not path.is_file():  # opening a pipe would block
+            return b""
+        with path.open("rb") as file:
+            return file.read(_HEAD_BYTES)
+    except OSError:
+        return b""
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    """Empty where the file holds no JSON object."""
+    if not _head(path).lstrip().startswith(b"{"):
+        return {}
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
