@@ -18,7 +18,8 @@ def test_hub_tokenizers_have_their_special_token_ids(name, expected):
     [
         (["<a>", "</s>"], {"tokenizer_config": {"eos_token": {"content": "<a>"}}}, 100, ""),
         (["<a>", "<b>"], {"config": {"eos_token_id": [101, 100]}}, 101, ""),
-        ([], {"config": {"eos_token_id": 0}}, 0, ""),
+        ([], {"tokenizer_config": {"eos_token": "w0"}}, 0, ""),
+        (["</s>"], {"config": {"eos_token_id": 0}}, 100, "the ordinary text 'w0'"),
         (["<only>"], {}, 100, ""),
         (["<a>", "</s>", "<b>"], {}, 101, ""),
         ([], {}, 100, "added as id 100"),

@@ -36,6 +36,9 @@ class ModelConfig(Section):
     """For `hf`: a JSON file of values to change in that config."""
     definition: str | None = None
     """For `hf`: that config as JSON text. kilnlm fills it in, so that a resume needs neither file."""
+    generation: str | None = None
+    """The stop ids and generation settings of the `init_from` model, as JSON text. kilnlm fills it in, so that
+    checkpoints, branches and exports keep them."""
     trust_remote_code: bool = Field(default=False, json_schema_extra=FREE)
     """Run the Python code that comes with a model."""
 

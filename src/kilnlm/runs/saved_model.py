@@ -1,5 +1,6 @@
 """A saved model: its `config.json`, weights and tokenizer, in a checkpoint or in Hugging Face layout."""
 
+import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from torch import Tensor
 from kilnlm.config.model import ModelConfig
 from kilnlm.config.schema import Config
 from kilnlm.models.build import build_model, config_from_saved, stored_tensors
-from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.protocol import SPECIAL_IDS, LanguageModel
 from kilnlm.runs.checkpoints import MANIFEST, Checkpoint
 from kilnlm.runs.model_location import locate_model
 from kilnlm.runtime.errors import UserError
@@ -24,6 +25,7 @@ FORMAT_VERSION = 1
 """Of the `kilnlm` entry in a `config.json`."""
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 
 LocalShard = Callable[[Tensor], tuple[range | None, Tensor]]
 """Gives the rows of a tensor that this rank holds (None for all of them), and the storage of those rows."""
@@ -42,6 +44,12 @@ def special_token_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:
     }
 
 
+def as_id_list(declared: int | list[int] | None) -> list[int]:
+    """A config gives one id, several or none. Old ones write -1 for none."""
+    ids = declared if isinstance(declared, list) else [declared]
+    return [token_id for token_id in ids if token_id is not None and token_id >= 0]
+
+
 def make_config_json(model: LanguageModel, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
     """The `config.json` to save. Its `kilnlm` entry lets `eval` and `generate` treat text as training did."""
     training = {
@@ -50,9 +58,13 @@ def make_config_json(model: LanguageModel, tokenizer: Tokenizer | None, config: 
         **config.data.model_dump(include={"marks", "layout", "mask_documents", "parse_special_tokens"}),
         "by_distance": config.eval.by_distance,
     }
+    inherited = json.loads(config.model.generation or "{}")
+    declared_ids = inherited.pop("config", {})
+    training |= inherited
     return {
         **model.saved_config(),
         **special_token_ids(tokenizer),
+        **declared_ids,
         "torch_dtype": "float32",  # transformers' older name for `dtype`
         "dtype": "float32",
         "kilnlm": training,
@@ -83,8 +95,33 @@ class SavedModel:
 
     @property
     def marks(self) -> str:
-        """The BOS/EOS convention of its training: a value of `data.marks`."""
+        """Its BOS/EOS convention: a value of `data.marks`. As in transformers, the tokenizer decides on BOS."""
+        if self.readable_tokenizer and self.readable_tokenizer.adds_bos:
+            return "bos_eos"
         return self.training.get("marks", "eos")
+
+    @property
+    def adds_eos(self) -> bool:
+        """Whether its tokenizer appends EOS in transformers."""
+        return bool(
+            self.training.get("add_eos") or (self.readable_tokenizer and self.readable_tokenizer.adds_eos)
+        )
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """Its generation_config.json, which a checkpoint keeps in its `kilnlm` entry."""
+        if (self.folder / GENERATION_CONFIG).is_file():
+            return read_json(self.folder / GENERATION_CONFIG)
+        declared_ids = {key: self.config_json.get(key) for key in SPECIAL_IDS}
+        return self.training.get("generation_config", declared_ids)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids that end generation in transformers, and the tokenizer's EOS, which ends each document."""
+        ids = as_id_list(self.generation_config.get("eos_token_id"))
+        if self.readable_tokenizer:
+            ids += as_id_list(self.readable_tokenizer.eos_id)
+        return list(dict.fromkeys(ids))
 
     @property
     def context_length(self) -> int:
@@ -120,6 +157,14 @@ class SavedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(str(self.folder)) if has_tokenizer(self.folder) else None
+
+    @cached_property
+    def readable_tokenizer(self) -> Tokenizer | None:
+        """None where `tokenizer` raises, for what can do without it, or has been given another."""
+        try:
+            return self.tokenizer
+        except UserError:
+            return None
 
     def model_config(self) -> ModelConfig:
         return config_from_saved(self.config_json, self.folder, self.trusted)

@@ -1,8 +1,8 @@
 """The protocol that every tokenizer implements."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,13 @@ class Tokenizer(Protocol):
     pad_id: int | None
     ids_per_symbol: int
     """Packing cuts, and generation stops, only at a multiple of this many tokens: 9 for bits, else 1."""
+    adds_bos: bool
+    adds_eos: bool
+    """Whether transformers, given this tokenizer's files, puts BOS before a text, and EOS after it."""
+    chat_templates: Mapping[str, str]
+    """Jinja templates by name. The usual one is `default`."""
+    settings: Mapping[str, Any]
+    """The other entries of its tokenizer_config.json that `save` keeps, such as further special tokens."""
 
     @property
     def fingerprint(self) -> str:
@@ -37,5 +44,5 @@ class Tokenizer(Protocol):
     def byte_lengths(self) -> NDArray[np.float64]:
         """The UTF-8 bytes of text that each id stands for, for bits per byte; 0 for a special token."""
 
-    def save(self, folder: Path, *, add_bos: bool = False) -> None:
-        """Write files that transformers 4.57 and 5 load. With `add_bos` they put BOS before a prompt."""
+    def save(self, folder: Path, *, add_bos: bool = False, add_eos: bool = False) -> None:
+        """Write files that transformers 4.57 and 5 load, and with which it adds BOS and EOS as asked here."""

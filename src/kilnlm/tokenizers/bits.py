@@ -1,7 +1,9 @@
 """Text as bits: each byte of UTF-8 is 8 bits, the highest first, and then an even-parity bit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,6 +82,10 @@ class BitTokenizer:
     pad_id: int | None = None
     ids_per_symbol = GROUP
     fingerprint = "bits with even parity"
+    adds_bos = False
+    adds_eos = False
+    chat_templates: Mapping[str, str] = MappingProxyType({})
+    settings: Mapping[str, Any] = MappingProxyType({})
 
     def encode(self, text: str) -> list[int]:
         return encode(text)
@@ -98,7 +104,7 @@ class BitTokenizer:
     def byte_lengths(self) -> NDArray[np.float64]:
         return np.full(2, 1 / GROUP)
 
-    def save(self, folder: Path, *, add_bos: bool = False) -> None:
+    def save(self, folder: Path, *, add_bos: bool = False, add_eos: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / _FILE, {"format_version": FORMAT_VERSION})
 

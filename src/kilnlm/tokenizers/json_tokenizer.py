@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from kilnlm.runtime.files import write_json, write_text
 from kilnlm.tokenizers.base import BulkEncoder
 from kilnlm.tokenizers.fast_encoder import VerifiedFastEncoder
+from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG, chat_template_entry
 
 BYTE_FALLBACK_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _SENTENCEPIECE_SPACE = "▁"
@@ -31,6 +32,10 @@ class JsonTokenizer:
         self.eos_id: int | None = eos_id
         self.bos_id = bos_id
         self.pad_id = pad_id
+        self.adds_bos = False
+        self.adds_eos = False
+        self.chat_templates: Mapping[str, str] = {}
+        self.settings: Mapping[str, Any] = {}
         # A file may carry settings from fine-tuning, which would lose text, add tokens or make the ids
         # random.
         backend.no_truncation()
@@ -135,7 +140,7 @@ class JsonTokenizer:
             lengths[token_id] = 0 if added.special else len(added.content.encode())
         return lengths
 
-    def save(self, folder: Path, *, add_bos: bool = False) -> None:
+    def save(self, folder: Path, *, add_bos: bool = False, add_eos: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         role_ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
         role_tokens = {
@@ -143,22 +148,30 @@ class JsonTokenizer:
             for role, token_id in role_ids.items()
         }
         tokenizer_json = self._json
-        if add_bos and self.bos_id is not None:
+        before = ["bos_token"] if add_bos and self.bos_id is not None else []
+        after = ["eos_token"] if add_eos else []
+        if before or after:
             backend = tokenizers.Tokenizer.from_str(tokenizer_json)
+            first, second = [*before, "$A", *after], [*before, "$B", *after]
             backend.post_processor = tokenizers.processors.TemplateProcessing(
-                single=["bos", "$A"],
-                pair=["bos", "$A", "bos:1", "$B:1"],
-                special_tokens=[{"id": "bos", "ids": [self.bos_id], "tokens": [role_tokens["bos_token"]]}],
+                single=first,
+                pair=first + [f"{piece}:1" for piece in second],
+                special_tokens=[
+                    {"id": role, "ids": [role_ids[role]], "tokens": [role_tokens[role]]}
+                    for role in before + after
+                ],
             )
             tokenizer_json = backend.to_str()
         write_text(folder / "tokenizer.json", tokenizer_json)
         write_json(
-            folder / "tokenizer_config.json",
+            folder / TOKENIZER_CONFIG,
             {
                 "tokenizer_class": "PreTrainedTokenizerFast",
                 **role_tokens,
                 "model_input_names": ["input_ids", "attention_mask"],
                 "clean_up_tokenization_spaces": False,
+                **self.settings,
+                **chat_template_entry(self.chat_templates),
             },
         )
 

@@ -1,21 +1,15 @@
 """Which ids a loaded tokenizer uses for EOS, BOS and padding. A tokenizer.json does not say."""
 
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import tokenizers
 
-from kilnlm.runtime import console
-from kilnlm.runtime.files import read_json
+from kilnlm.runtime import notices
 from kilnlm.tokenizers.byte_level import END_OF_TEXT
-from kilnlm.tokenizers.json_tokenizer import list_special_tokens
-
-TOKENIZER_CONFIG = "tokenizer_config.json"
-CONFIG_FILES = (TOKENIZER_CONFIG, "special_tokens_map.json", "config.json", "generation_config.json")
-"""The files that may declare special tokens. Where they disagree, the earlier one wins."""
+from kilnlm.tokenizers.json_tokenizer import BYTE_FALLBACK_TOKEN, list_special_tokens
+from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG, Configs
 
 _Role = Literal["eos", "bos", "pad"]
-_Configs = dict[str, dict[str, Any]]
 
 # In lower case, and in order of preference.
 _USUAL_NAMES = {
@@ -30,17 +24,15 @@ class SpecialTokenIds(NamedTuple):
     eos_id: int
     bos_id: int | None
     pad_id: int | None
+    adds_bos: bool
+    adds_eos: bool
 
 
 def find_special_token_ids(
-    backend: tokenizers.Tokenizer, config_folder: Path | None, tokenizer_name: str
+    backend: tokenizers.Tokenizer, configs: Configs, tokenizer_name: str
 ) -> SpecialTokenIds:
     """As the config files declare them, or else by their usual names. A missing EOS is added to `backend`."""
-    configs: _Configs = {}
-    if config_folder is not None:
-        for file in CONFIG_FILES:
-            if (config_folder / file).is_file():
-                configs[file] = read_json(config_folder / file)
+    before, after = _ids_around_a_text(backend)
     special_ids = {token.lower(): token_id for token_id, token in list_special_tokens(backend).items()}
 
     def find(role: _Role) -> int | None:
@@ -55,10 +47,33 @@ def find_special_token_ids(
 
     eos_id = find("eos")
     bos_id = find("bos")
+    if len(before) == 1:  # whatever its name, this is the token that the model expects first
+        bos_id = before[0]
     pad_id = find("pad")
     if eos_id is None:
         eos_id = _choose_or_add_eos(backend, special_ids, tokenizer_name)
-    return SpecialTokenIds(eos_id, bos_id, pad_id)
+    if len(before) > 1 or after not in ([], [eos_id]):
+        notices.warn(
+            f"The tokenizer {tokenizer_name} puts the ids {before} before a text and {after} after it. kilnlm adds "
+            "one BOS and one EOS at most, so write the others into the text, and set data.parse_special_tokens."
+        )
+    adds_bos = len(before) == 1
+    if configs.get(TOKENIZER_CONFIG, {}).get("add_bos_token", adds_bos) not in (adds_bos, None):
+        notices.warn(
+            f"In the tokenizer {tokenizer_name}, add_bos_token in {TOKENIZER_CONFIG} disagrees with the "
+            f"post-processor, by which BOS is {'' if adds_bos else 'not '}added. data.marks settles it for a run."
+        )
+    return SpecialTokenIds(eos_id, bos_id, pad_id, adds_bos, adds_eos=after == [eos_id])
+
+
+def _ids_around_a_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """What its post-processor puts before a text, and after it."""
+    if backend.post_processor is None:
+        return [], []
+    text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0})).encode("text")
+    whole = backend.post_processor.process(text)
+    position = whole.special_tokens_mask.index(0)
+    return whole.ids[:position], whole.ids[position + 1 :]
 
 
 def _choose_or_add_eos(
@@ -72,12 +87,14 @@ def _choose_or_add_eos(
     backend.add_special_tokens([END_OF_TEXT])
     eos_id = backend.token_to_id(END_OF_TEXT)
     assert eos_id is not None
-    console.say(f"The tokenizer {tokenizer_name} names no EOS, so {END_OF_TEXT} was {action} as id {eos_id}.")
+    notices.note(
+        f"The tokenizer {tokenizer_name} names no EOS, so {END_OF_TEXT} was {action} as id {eos_id}."
+    )
     return eos_id
 
 
 def _find_declared_id(
-    backend: tokenizers.Tokenizer, configs: _Configs, role: _Role, tokenizer_name: str
+    backend: tokenizers.Tokenizer, configs: Configs, role: _Role, tokenizer_name: str
 ) -> int | None:
     """The first declaration that is in the vocabulary. Warns of those that are not, or that disagree."""
     chosen_id = chosen_file = None
@@ -92,19 +109,37 @@ def _find_declared_id(
             _look_up_id(backend, item) for item in (declared if isinstance(declared, list) else [declared])
         ]
         token_ids = [token_id for token_id in candidates if token_id is not None]
+        is_bare_id = f"{role}_token" not in config
         if not token_ids:
-            console.warn(
+            notices.warn(
                 f"{file} of {tokenizer_name} gives {declared!r} as {role.upper()}, which is not in the vocabulary."
             )
+        elif chosen_id is None and is_bare_id and _is_ordinary_text(backend, token_ids[0]):
+            # Most likely a model class's default, such as Llama's 1 and 2, beside another tokenizer.
+            if role == "eos":
+                notices.warn(
+                    f"{file} of {tokenizer_name} gives id {token_ids[0]} as EOS, which is the ordinary text "
+                    f"{backend.id_to_token(token_ids[0])!r}. To end documents with it, make it the eos_token "
+                    f"in {TOKENIZER_CONFIG}."
+                )
         elif chosen_id is None:
             chosen_id = token_ids[0]
             chosen_file = file
         elif chosen_id not in token_ids:
-            console.warn(
+            notices.warn(
                 f"The files of {tokenizer_name} disagree on {role.upper()}: {chosen_file} gives id {chosen_id} and "
                 f"{file} gives {token_ids[0]}. Using {chosen_id}; make them agree to end this warning."
             )
     return chosen_id
+
+
+def _is_ordinary_text(backend: tokenizers.Tokenizer, token_id: int) -> bool:
+    """A token that gets a role becomes special, so that text is never encoded as it again."""
+    token = backend.id_to_token(token_id) or ""
+    is_bracketed = (
+        len(token) > 2 and token[0] + token[-1] in ("<>", "[]") and not BYTE_FALLBACK_TOKEN.fullmatch(token)
+    )
+    return not is_bracketed and token_id not in list_special_tokens(backend)
 
 
 def _look_up_id(backend: tokenizers.Tokenizer, token_or_id: object) -> int | None:

@@ -1,0 +1,130 @@
+"""Another program's tokenizer, as transformers builds it from whichever files its folder holds."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kilnlm.runtime import notices
+from kilnlm.runtime.errors import UserError, first_line, require
+from kilnlm.runtime.files import read_json
+from kilnlm.tokenizers.tokenizer_config import (
+    SPECIAL_TOKENS_MAP,
+    TOKENIZER_CONFIG,
+    Configs,
+    named_tokens,
+)
+
+TOKENIZER_FILE = "tokenizer.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
+OLDER_VOCABULARY_FILES = ("vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+PROBE_TEXT = " The quick brown fox,  12345 naïve 中文 🙂\n\n    indented(x)"
+"""Holds what tokenizers tend to split differently."""
+
+_GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")  # they run tokenizer.json as it is
+_KEYS_THAT_CHANGE_IDS = {
+    "add_prefix_space",
+    "legacy",
+    "add_bos_token",
+    "add_eos_token",
+    "added_tokens_decoder",
+}
+
+
+def older_vocabulary_files(folder: Path) -> list[Path]:
+    return [path for pattern in OLDER_VOCABULARY_FILES for path in sorted(folder.glob(pattern))]
+
+
+def complete(
+    folder: Path, written: tokenizers.Tokenizer | None, configs: Configs
+) -> tuple[tokenizers.Tokenizer, Configs]:
+    """The backend and the configs that transformers makes of a folder. `written` is its tokenizer.json.
+
+    transformers is optional and takes seconds to import, so it is asked only where that file may not say all.
+    """
+    if written is None:
+        files = ", ".join(path.name for path in older_vocabulary_files(folder))
+        require("transformers", f"The tokenizer in {folder} ({files})")
+        if any(folder.glob("*.model")):
+            require("sentencepiece", f"The SentencePiece tokenizer in {folder}")
+        return _load(folder, configs)
+
+    config = configs.get(TOKENIZER_CONFIG, {})
+    tokenizer_class = config.get("tokenizer_class") or configs.get("config.json", {}).get("tokenizer_class")
+    missing = sorted(_declared_tokens(folder, configs) - added_tokens(written))
+    if tokenizer_class in _GENERIC_CLASSES and not missing and _KEYS_THAT_CHANGE_IDS.isdisjoint(config):
+        return written, configs
+    if any(written.token_to_id(token) is None for token in missing):
+        require("transformers", f"The tokenizer in {folder}, whose {TOKENIZER_FILE} lacks {missing[0]},")
+    if find_spec("transformers") is None:
+        notices.note(f"transformers is not installed, so {folder / TOKENIZER_FILE} is read as it is written.")
+        return written, configs
+
+    try:
+        backend, loaded_configs = _load(folder, configs)
+    except UserError as error:
+        notices.warn(f"{error} Until then, its {TOKENIZER_FILE} is read as it is written.")
+        return written, configs
+    if _probe_ids(backend) != _probe_ids(written):
+        notices.note(
+            f"transformers splits some text in another way than {TOKENIZER_FILE} says, and kilnlm follows "
+            f"transformers. To follow the file, give --tokenizer {folder / TOKENIZER_FILE}."
+        )
+    return backend, loaded_configs
+
+
+def added_tokens(backend: tokenizers.Tokenizer) -> set[str]:
+    return {token.content for token in backend.get_added_tokens_decoder().values()}
+
+
+def _declared_tokens(folder: Path, configs: Configs) -> set[str]:
+    tokens = set(read_json(folder / ADDED_TOKENS_FILE)) if (folder / ADDED_TOKENS_FILE).is_file() else set()
+    by_id = configs.get(TOKENIZER_CONFIG, {}).get("added_tokens_decoder")
+    decoder = {"extra_special_tokens": by_id} if isinstance(by_id, dict) else {}
+    for config in (configs.get(TOKENIZER_CONFIG, {}), configs.get(SPECIAL_TOKENS_MAP, {}), decoder):
+        tokens |= {token for _, token in named_tokens(config)}
+    return tokens
+
+
+def _probe_ids(backend: tokenizers.Tokenizer) -> list[int]:
+    backend.no_truncation()
+    backend.no_padding()
+    return backend.encode(PROBE_TEXT, add_special_tokens=False).ids
+
+
+def _load(folder: Path, configs: Configs) -> tuple[tokenizers.Tokenizer, Configs]:
+    import transformers
+
+    files = [path.name for path in older_vocabulary_files(folder)]
+    files += [file for file in ("merges.txt", ADDED_TOKENS_FILE, *configs) if (folder / file).is_file()]
+    where = f"{folder} ({', '.join(files)})"
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
+    except Exception as error:  # each class and each parser fails in its own way
+        raise UserError(
+            f"transformers cannot load the tokenizer in {where}: {first_line(error)}. "
+            "Restore those files, or give another --tokenizer."
+        ) from None
+    backend = getattr(theirs, "backend_tokenizer", None)
+    if backend is None:
+        raise UserError(
+            f"The tokenizer in {where} is a {type(theirs).__name__}, which the `tokenizers` library cannot run. "
+            f"Give a --tokenizer that has a {TOKENIZER_FILE}."
+        )
+    # transformers 5 answers a file that its class does not read with a vocabulary of the special tokens alone.
+    if backend.get_vocab(with_added_tokens=False).keys() <= added_tokens(backend):
+        raise UserError(
+            f"transformers finds no vocabulary for a {type(theirs).__name__} in {where}. "
+            f"Restore those files, or correct tokenizer_class in {TOKENIZER_CONFIG}."
+        )
+    others = {file: config for file, config in configs.items() if file != SPECIAL_TOKENS_MAP}
+    resolved = others.pop(TOKENIZER_CONFIG, {}) | _special_tokens(theirs)
+    return backend, {TOKENIZER_CONFIG: resolved, **others}
+
+
+def _special_tokens(theirs: Any) -> dict[str, Any]:
+    """With the defaults of its class, such as GPT-2's `<|endoftext|>`."""
+    by_name = {name: token for name, token in theirs.special_tokens_map.items() if isinstance(token, str)}
+    unnamed = [token for token in theirs.all_special_tokens if token not in by_name.values()]
+    return by_name | {"additional_special_tokens": unnamed, "extra_special_tokens": None}
