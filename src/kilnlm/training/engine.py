@@ -126,11 +126,16 @@ class Engine:
         loss_scaling.update(state, result.overflow)
 
     def _update_ema(self, state: State, next_progress: float) -> None:
-        """It decays with progress and not with steps, so it holds when a budget changes the number of steps."""
+        """Its time constant is a fraction of the run's steps: under a budget, of those in the latest plan."""
         time_constant = self.config.optim.average
-        if next_progress <= 1 - _EMA_TIME_CONSTANTS * time_constant:
+        before, after = state.progress, next_progress
+        if (
+            state.planned_steps
+        ):  # progress follows the clock there, and a change of speed would skew the weights
+            before, after = state.step / state.planned_steps, (state.step + 1) / state.planned_steps
+        if not state.averaging and after <= 1 - _EMA_TIME_CONSTANTS * time_constant:
             return
-        weight = -math.expm1((state.progress - next_progress) / time_constant) if state.averaging else 1.0
+        weight = -math.expm1((before - after) / time_constant) if state.averaging else 1.0
         self.optimizer.update_ema(weight)
         state.averaging = True
         if next_progress >= 1:

@@ -18,6 +18,15 @@ _MAX_MARGIN_SECONDS = 60
 _EXIT_SECONDS = 1
 _SLOW_STEP_MEMORY = 0.9  # how slowly one slow step is forgotten
 
+# Work that takes this much longer than it did before was paused: by SIGSTOP, by a laptop's sleep, by a stalled disk.
+_PAUSE_FACTOR = 4
+_MIN_PAUSE_SECONDS = 0.5
+
+
+def longest_without_pause(usual_seconds: float) -> float:
+    """The most that work of this usual length is taken to need. Time beyond it says nothing of the next time."""
+    return _PAUSE_FACTOR * usual_seconds + _MIN_PAUSE_SECONDS
+
 
 class IntervalTimer:
     """Every so many steps, or so much time. Give it rank 0's clock, so that all ranks decide alike."""
@@ -59,11 +68,16 @@ class Deadline:
         margin = min(_MARGIN_FRACTION * limit, _MAX_MARGIN_SECONDS) + _EXIT_SECONDS
         self._last_moment = limit - margin - checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND
         self._last_asked = clock.elapsed()
+        self._longest_interval = 0.0
         self._step_seconds = 0.0
 
     def is_near(self) -> bool:
         """Asked before each step: whether there is time for this step, but not for one more."""
         now = clock.elapsed()
-        self._step_seconds = max(now - self._last_asked, _SLOW_STEP_MEMORY * self._step_seconds)
+        interval = now - self._last_asked
         self._last_asked = now
+        # One long interval may be a pause. It counts in full once another like it follows.
+        step_seconds = min(interval, longest_without_pause(self._longest_interval))
+        self._longest_interval = max(interval, _SLOW_STEP_MEMORY * self._longest_interval)
+        self._step_seconds = max(step_seconds, _SLOW_STEP_MEMORY * self._step_seconds)
         return now + 2 * self._step_seconds > self._last_moment

@@ -67,5 +67,7 @@ def _choose_export(draft: Draft, length: RunLength, has_validation: bool) -> Non
             )
     elif draft.config.budget and length.epochs > _OVERFITTING_EPOCHS:
         draft.choose("checkpoint.export", "best", "repeated data may be overfitted")
+    elif draft.config.budget:
+        draft.choose("checkpoint.export", "best", "a pause or a slowdown may cut the schedule short")
     else:
         draft.choose("checkpoint.export", "last", "the schedule ends at its best")
