@@ -130,12 +130,11 @@ def _choose_weight_decay(draft: Draft, key: str, lr: float, length: RunLength) -
 
 def _choose_short_run_methods(draft: Draft, tokens: int) -> None:
     config = draft.config
-    if not draft.is_set("optim.schedule"):
-        ema_fraction = draft.choose(
-            "optim.average", _EMA_FRACTION, "an EMA of the weights evens out small batches"
-        )
-        if ema_fraction:
-            draft.choose("optim.decay_power", 0.5, "the EMA allows a high learning rate for longer")
+    ema_fraction = draft.choose(
+        "optim.average", _EMA_FRACTION, "an EMA of the weights evens out small batches"
+    )
+    if ema_fraction:
+        draft.choose("optim.decay_power", 0.5, "the EMA allows a high learning rate for longer")
     if config.data.layout == "rows":
         return
     if not draft.shape.initializer_range and not config.data.stream:
