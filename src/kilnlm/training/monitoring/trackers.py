@@ -48,7 +48,7 @@ def _wandb(run: RunFolder, config: Config, step: int) -> Iterator[Send]:
         id=run_id,
         name=os.environ.get("WANDB_NAME") or run.path.absolute().name,
         project=os.environ.get("WANDB_PROJECT") or "kilnlm",
-        dir=run.path,
+        dir=str(run.path),
         config=nest(config.values()),
         resume=None if mode == "offline" else "allow",
         mode=mode,
