@@ -1,25 +1,12 @@
-"""What has gone wrong in a run, in plain words: the warnings at the top of the report.
+"""What has gone wrong in a run, in plain words: the warnings at its end, and at the top of its report.
 
-The thresholds are rules of thumb. They decide only what the report says, never what training does.
+The thresholds are rules of thumb. They decide only what is said, never what training does.
 """
 
-from collections import Counter
-
-import numpy as np
-
 from kilnlm.reporting.history import History, read_history
+from kilnlm.reporting.learning import find_learning_problems
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console
-
-# Divergence: the loss curve is cut into segments, and the last one's median is well above the lowest.
-_MAX_SEGMENTS = 20
-_MIN_SEGMENT_POINTS = 3  # so that a median ignores one spike
-_DIVERGED_BY_NATS = 0.5
-_DIVERGED_BY_FRACTION = 0.2
-
-# Overfitting: the validation loss is above its best, while the training loss has fallen since.
-_OVERFIT_LOSS_RATIO = 1.01
-_RECENT_POINTS = 20
 
 _MAX_WAITING_FRACTION = 0.1
 _MAX_WAITING_SECONDS = 1
@@ -35,53 +22,14 @@ def warn_about_outcome(run: RunFolder) -> None:
 
 
 def list_findings(history: History) -> list[str]:
-    event_counts = Counter(event.get("event") for event in history.events)
     findings = [
-        _check_divergence(history) or _check_overfitting(history),
+        *find_learning_problems(history),
+        *(notice.text for notice in history.notices if notice.level == "warning"),
         _check_data_loading(history),
-        _check_rollbacks(event_counts["rollback"], gave_up=event_counts["gave_up"] > 0),
-        _check_skipped_steps(history, event_counts["skip"]),
+        _check_rollbacks(len(history.events_of("rollback")), gave_up=bool(history.events_of("gave_up"))),
+        _check_skipped_steps(history, len(history.events_of("skip"))),
     ]
     return [finding for finding in findings if finding]
-
-
-def _check_divergence(history: History) -> str | None:
-    if "loss" not in history.series:
-        return None
-    advice = "Lower optim.lr, or lengthen the warm-up."
-    if history.last_metrics.get("loss", 0) is None:
-        return f"The run has diverged: its latest loss is not a number. {advice}"
-    losses = history.series["loss"][:, 1]
-    segment_count = max(1, min(_MAX_SEGMENTS, len(losses) // _MIN_SEGMENT_POINTS))
-    medians = [float(np.median(segment)) for segment in np.array_split(losses, segment_count)]
-    lowest = min(medians)
-    if medians[-1] > lowest + max(_DIVERGED_BY_NATS, _DIVERGED_BY_FRACTION * lowest):
-        return f"The run has diverged: its loss rose from {lowest:.2f} to {medians[-1]:.2f}. {advice}"
-    return None
-
-
-def _check_overfitting(history: History) -> str | None:
-    if not history.evaluations or "loss" not in history.series:
-        return None
-    best = min(history.evaluations, key=lambda row: row["val_loss"])
-    latest = history.evaluations[-1]
-    has_risen = latest["val_loss"] > _OVERFIT_LOSS_RATIO * best["val_loss"]
-    if not has_risen or not _training_loss_fell(history, since_tokens=best["tokens"]):
-        return None
-    return (
-        f"The model is overfitting: its validation loss was lowest at step {best['step']:,} "
-        f"({best['val_loss']:.3f}) and is now {latest['val_loss']:.3f}, while its training loss fell. "
-        "Give more data, train for fewer epochs, or set checkpoint.export to best."
-    )
-
-
-def _training_loss_fell(history: History, since_tokens: float) -> bool:
-    tokens, losses = history.series["loss"].T
-    before = losses[tokens <= since_tokens][-_RECENT_POINTS:]
-    after = losses[tokens > since_tokens][-_RECENT_POINTS:]
-    if len(before) == 0 or len(after) == 0:
-        return False
-    return bool(np.median(after) < np.median(before))
 
 
 def _check_data_loading(history: History) -> str | None:

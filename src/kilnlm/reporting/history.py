@@ -1,17 +1,24 @@
-"""A run as its files tell it, whether it is finished, running or was killed."""
+"""A run as its files tell it, whether it is finished, running or was killed.
+
+The files may be damaged or edited. A value of the wrong type reads as missing, here, so that no other module checks.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kilnlm.runs.folder import RunFolder, RunRecord
 from kilnlm.runs.logs import Row
+from kilnlm.runtime.notices import Notice
+
+T = TypeVar("T")
 
 _STEP_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "memory_bytes")
 _VALIDATION_METRICS = ("val_loss", "val_bpb")  # with several sources, also `val_loss/SOURCE`
+_LARGEST_NUMBER = 1e100  # far beyond float32, and still safe to square and to plot
 
 Series = NDArray[np.float64]
 """[points, 2]: the tokens trained on, and the metric's value there."""
@@ -25,12 +32,37 @@ class History:
     record: RunRecord
     series: dict[str, Series]
     """By metric. Only finite points are kept, and a metric that has none is absent."""
-    last_metrics: Row
-    evaluations: list[Row]
-    """The rows of metrics that have a finite validation loss."""
+    last_metrics: dict[str, float]
+    """The numbers of the last row."""
+    last_loss_is_nan: bool
+    evaluations: list[dict[str, float]]
+    """The numbers of the rows that have a finite validation loss."""
     events: list[Row]
+    """Each has a `step`, and a text under `event`."""
     samples: list[Row]
-    finished: bool
+    sources: list[Row]
+    notices: list[Notice]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.events_of("export"))
+
+    def events_of(self, kind: str) -> list[Row]:
+        return [event for event in self.events if event["event"] == kind]
+
+
+def as_number(value: Any) -> float | None:
+    is_number = type(value) in (int, float) and abs(value) < _LARGEST_NUMBER
+    return value if is_number else None
+
+
+def as_type(value: object, kind: type[T]) -> T:
+    """The value, or else an empty one of that type."""
+    return value if isinstance(value, kind) else kind()
+
+
+def numbers_of(row: Row) -> dict[str, float]:
+    return {key: value for key, value in row.items() if as_number(value) is not None}
 
 
 def read_history(run: RunFolder, name: str) -> History:
@@ -38,33 +70,44 @@ def read_history(run: RunFolder, name: str) -> History:
     columns = ("tokens", *_STEP_METRICS)
     numbers: list[float | None] = []
     evaluations = []
-    last_metrics: Row = {}
+    last_row: Row = {}
     for row in run.metrics:
-        numbers.extend(map(row.get, columns))
+        numbers.extend(map(as_number, map(row.get, columns)))
         if "val_loss" in row:
-            evaluations.append(row)
-        last_metrics = row
+            evaluations.append(numbers_of(row))
+        last_row = row
     table = np.array(numbers, np.float64).reshape(-1, len(columns))  # None becomes NaN
     series = {metric: table[:, [0, columns.index(metric)]] for metric in _STEP_METRICS}
     series |= _validation_series(evaluations)
     finite = {metric: points[np.isfinite(points).all(axis=1)] for metric, points in series.items()}
+    record = run.record()
     return History(
         name=name,
         config=run.config().values(),
-        record=run.record(),
+        record=record,
         series={metric: points for metric, points in finite.items() if len(points)},
-        last_metrics=last_metrics,
-        evaluations=[row for row in evaluations if row["val_loss"] is not None],
-        events=list(run.events),
+        last_metrics=numbers_of(last_row),
+        last_loss_is_nan=last_row.get("loss", 0) is None,
+        evaluations=[row for row in evaluations if row.keys() >= {"step", "tokens", "val_loss"}],
+        events=[event for event in run.events if isinstance(event.get("event"), str)],
         samples=list(run.samples),
-        finished=run.model.is_dir(),
+        sources=[source for source in as_type(record.data.get("sources"), list) if isinstance(source, dict)],
+        notices=_read_notices(record),
     )
 
 
-def _validation_series(evaluations: list[Row]) -> dict[str, Series]:
+def _validation_series(evaluations: list[dict[str, float]]) -> dict[str, Series]:
     points = defaultdict(list)
     for row in evaluations:
         for metric, value in row.items():
             if metric.startswith(_VALIDATION_METRICS):
                 points[metric].append((row.get("tokens"), value))
     return {metric: np.array(pairs, np.float64) for metric, pairs in points.items()}
+
+
+def _read_notices(record: RunRecord) -> list[Notice]:
+    return [
+        Notice("note" if notice.get("level") == "note" else "warning", notice["text"])
+        for notice in record.notices
+        if isinstance(notice, dict) and isinstance(notice.get("text"), str)
+    ]

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from kilnlm.reporting.curves import draw_curves
 from kilnlm.reporting.findings import list_findings
-from kilnlm.reporting.history import History, read_history
+from kilnlm.reporting.history import History, as_number, as_type, numbers_of, read_history
 from kilnlm.reporting.template import load_template
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import first_line
-from kilnlm.runtime.files import atomic_file, write_text
+from kilnlm.runtime.files import ForeignFile, atomic_file, may_write
 
 T = TypeVar("T")
 TableRow = list[object]
@@ -23,12 +23,16 @@ TableRow = list[object]
 
 _MAX_SAMPLE_STEPS = 6
 _MAX_EVENTS = 200
+# The first three have columns of their own. The others are too long, or of use to kilnlm only.
+_NOT_EVENT_DETAILS = ("event", "step", "time", "texts", "files", "launches")
+_LAST_UNIX_TIME = 2**32  # `time.localtime` raises on times far beyond it
 
 
 @dataclass(frozen=True)
 class RunSection:
     name: str
     findings: list[str]
+    notes: list[str]
     samples: list[TableRow]
     sources: list[TableRow]
     events: list[TableRow]
@@ -36,7 +40,7 @@ class RunSection:
     config: list[TableRow]
 
 
-def write_report(runs: Sequence[RunFolder], page: Path) -> None:
+def write_report(runs: Sequence[RunFolder], page: Path, *, named_by_user: bool = False) -> None:
     """The page, and beside it the curves as a PNG of the same name."""
     histories = [read_history(run, name) for run, name in zip(runs, _name_runs(runs), strict=True)]
     png = draw_curves(histories)
@@ -48,15 +52,22 @@ def write_report(runs: Sequence[RunFolder], page: Path) -> None:
         differences=_config_differences(histories),
         curves=base64.b64encode(png).decode(),
     )
-    with atomic_file(page.with_suffix(".png")) as file:
-        file.write(png)
-    write_text(page, html)
+    picture = page.with_suffix(".png")
+    with atomic_file(page, named_by_user=named_by_user) as page_file:
+        if may_write(picture):
+            with atomic_file(picture) as picture_file:
+                picture_file.write(png)
+        else:
+            console.warn(f"{picture} was not written by kilnlm, so the curves are only in the page.")
+        page_file.write(html.encode())
 
 
 def try_write_report(run: RunFolder) -> None:
     """Write a run's report at the end of a job. A failure only warns, so as not to hide the job's own result."""
     try:
         write_report([run], run.report)
+    except ForeignFile as error:
+        console.warn(f"{error} `kilnlm report --to` writes the report elsewhere.")
     except Exception as error:
         console.warn(f"The report was not written ({first_line(error)}). `kilnlm report` tries again.")
 
@@ -103,12 +114,13 @@ def _make_section(history: History) -> RunSection:
     return RunSection(
         name=history.name,
         findings=list_findings(history),
+        notes=[notice.text for notice in history.notices if notice.level == "note"],
         samples=[
-            [row["step"], row["prompt"], row["text"]]
+            [row["step"], row.get("prompt"), row.get("text")]
             for row in history.samples
             if row["step"] in sample_steps
         ],
-        sources=[_source_row(source) for source in history.record.data.get("sources", [])],
+        sources=[_source_row(source) for source in history.sources],
         events=[_event_row(event) for event in events],
         omitted_events=len(history.events) - len(events),
         config=[[key, value, reasons.get(key)] for key, value in history.config.items() if value is not None],
@@ -122,8 +134,9 @@ def _without_superseded_plans(events: list[Row]) -> list[Row]:
 
 
 def _source_row(source: dict[str, Any]) -> TableRow:
-    size = source.get("bytes")
-    skipped = ", ".join(f"{count:,} {reason}" for reason, count in source.get("skipped", {}).items())
+    size = as_number(source.get("bytes"))
+    skip_counts = numbers_of(as_type(source.get("skipped"), dict))
+    skipped = ", ".join(f"{count:,} {reason}" for reason, count in skip_counts.items())
     return [
         source.get("name"),
         source.get("role"),
@@ -136,16 +149,16 @@ def _source_row(source: dict[str, Any]) -> TableRow:
 
 
 def _event_row(event: Row) -> TableRow:
-    # `texts` holds the whole batches of a rollback, which are too long to show.
-    details = [
-        f"{key}: {value}" for key, value in event.items() if key not in ("event", "step", "time", "texts")
-    ]
-    local_time = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.get("time", 0)))
+    details = [f"{key}: {value}" for key, value in event.items() if key not in _NOT_EVENT_DETAILS]
+    unix_time = as_number(event.get("time"))
+    local_time = None
+    if unix_time and 0 < unix_time < _LAST_UNIX_TIME:
+        local_time = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
     return [event.get("step"), event.get("event"), local_time, "; ".join(details)]
 
 
-def _format_number(number: float | None, spec: str) -> str | None:
-    return None if number is None else format(number, spec)
+def _format_number(value: object, spec: str) -> str | None:
+    return None if as_number(value) is None else format(value, spec)
 
 
 def _pick_evenly(items: list[T], limit: int) -> list[T]:

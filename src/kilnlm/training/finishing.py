@@ -4,13 +4,12 @@ import gc
 
 from kilnlm.config.keys import nest
 from kilnlm.config.schema import Config
-from kilnlm.exporters.huggingface import export_hf
+from kilnlm.exporters.run_model import export_run_model, exported_step
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError
-from kilnlm.runtime.files import write_json
+from kilnlm.runtime.files import ForeignFile, write_json
 from kilnlm.training.state import State
 
 RESULTS_VERSION = 1
@@ -24,13 +23,10 @@ def finish(run: RunFolder, state: State) -> str:
     config = run.config()
     parameters = run.record().parameters
     checkpoint = _checkpoint_to_export(run, config, state)
-    exports = run.events_of("export")
-    is_exported = run.model.exists() and exports and exports[-1]["step"] == checkpoint.step
-    if not is_exported:
+    if exported_step(run) != checkpoint.step:
         if parameters > _WORTH_COLLECTING_PARAMETERS:
             gc.collect()  # frees the trained model, as the export loads it again to check it
-        export_hf(SavedModel(checkpoint.path, trusted=True), run.model)
-        run.log_event("export", checkpoint.step)
+        export_run_model(run, checkpoint)
 
     metrics = run.metrics.last()
     results = {
@@ -41,17 +37,27 @@ def finish(run: RunFolder, state: State) -> str:
         "final_loss": metrics.get("loss"),
         "metrics": metrics,
         "model_step": checkpoint.step,
-        "samples": [sample for sample in run.samples if sample["step"] == state.step],
+        "samples": [sample for sample in run.samples if sample.get("step") == state.step],
         "config": nest(config.values()),
     }
-    write_json(run.path / "results.json", results)
+    try:
+        write_json(run.path / "results.json", results)
+    except ForeignFile as error:
+        console.warn(str(error))
 
     skipped = f", {state.step - state.updates} of them skipped" if state.step > state.updates else ""
-    return (
+    epochs = f"{metrics['epochs']:.3g} epochs, " if isinstance(metrics.get("epochs"), int | float) else ""
+    summary = (
         f"Trained for {state.step} steps{skipped}: {console.format_count(state.tokens)} tokens, "
-        f"{metrics.get('epochs', 0):.3g} epochs, in {console.format_duration(state.seconds)}. "
+        f"{epochs}in {console.format_duration(state.seconds)}. "
         f"The model of step {checkpoint.step} is in {run.model}, and the report in {run.report}."
     )
+    if checkpoint.step != state.step:
+        summary += (
+            f" That step had the lowest validation loss, {state.best_loss:.4f}; "
+            f"the last one is in {Checkpoint.at(run.checkpoints, state.step).path}."
+        )
+    return summary
 
 
 def _checkpoint_to_export(run: RunFolder, config: Config, state: State) -> Checkpoint:

@@ -1,0 +1,55 @@
+"""The loss on a few fixed sequences, before and after a run that starts from trained weights.
+
+A run from scratch must beat ln(vocab_size). A fine-tune or a branch must beat the model that it started from, and its
+curves do not show that: they begin after the first steps have done their harm.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
+from kilnlm.data.sampling.prefetch import micro_batches
+from kilnlm.inference.evaluation import batch_cross_entropy
+from kilnlm.runs.folder import RunFolder
+from kilnlm.training.engine import Engine
+from kilnlm.training.state import State
+from kilnlm.training.training_data import TrainingData
+
+_TOKENS_PER_SOURCE = 8192  # few will do, as the same ones are scored both times
+
+
+def log_probe_loss(run: RunFolder, engine: Engine, data: TrainingData, state: State) -> None:
+    """On every rank, before the loop and after its last step. Each probe is an event."""
+    config, world = engine.config, engine.world
+
+    def is_due() -> bool:
+        has_first_probe = bool(run.events_of("probe"))
+        if state.progress >= 1:
+            return has_first_probe
+        return not has_first_probe and not run.metrics.last()
+
+    if not (config.model.init_from or config.branch_from) or not world.on_rank_zero(is_due):
+        return
+    totals = torch.zeros(2, dtype=torch.float64)
+    with engine.inference_mode():
+        for read, indices in _sequences(data, config.train.seq_len, config.train.batch_size):
+            for _, batch in micro_batches(read, indices, world, config.train.micro_batch_size):
+                nats = batch_cross_entropy(engine.model, batch.trimmed(), world.device).item()
+                totals += torch.tensor([nats, (batch.targets != IGNORE_INDEX).sum()])
+    total_nats, total_targets = world.all_reduce(totals).tolist()
+    if world.is_rank_zero and total_targets:
+        run.log_event("probe", state.step, loss=total_nats / total_targets)
+
+
+def _sequences(
+    data: TrainingData, seq_len: int, batch_size: int
+) -> list[tuple[Callable[[range], Batch], range]]:
+    """From all over each validation set. Where there is none, from the first training batch."""
+    count = max(1, _TOKENS_PER_SOURCE // seq_len)
+    if not data.validation_sets:
+        return [(data.sampler.batch, range(min(count, batch_size)))]
+    return [
+        (one.batch, range(0, len(one), max(1, len(one) // count))[:count])
+        for one in data.validation_sets.values()
+    ]
