@@ -135,7 +135,7 @@ def random_variation(seed):
         template_in=pick([None, "tokenizer_config", "file", "named_in_config", "named_files"]),
         stop_ids_in=pick([(), ("config",), ("generation_config",), ("config", "generation_config")]),
         generation_config=pick([None, {"repetition_penalty": 1.1}]),
-        model_type=pick(["llama", "llama", "qwen3", "mistral"]),
+        model_type=pick(["llama", "llama", "qwen3", "mistral" if has_json else "llama"]),
         config=pick(rope) | pick(feature),
         tied_as=pick([None, "embedding", "head", "both"]),
         shards=pick([1, 3]),

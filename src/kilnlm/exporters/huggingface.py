@@ -1,6 +1,8 @@
 """Export to a Hugging Face model folder, which transformers 4.57 and 5 load alike."""
 
+import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,19 @@ import torch
 from kilnlm.exporters.model_card import MODEL_CARD_FILE, make_model_card
 from kilnlm.exporters.verification import verify_in_transformers, verify_round_trip
 from kilnlm.models.protocol import SPECIAL_IDS
-from kilnlm.runs.saved_model import WEIGHTS_FILE, WEIGHTS_INDEX_FILE, SavedModel, special_token_ids
+from kilnlm.models.registry import architecture
+from kilnlm.runs.saved_config import CONFIG_FILE, GENERATION_CONFIG_FILE, as_id_list, special_token_ids
+from kilnlm.runs.saved_model import SavedModel
+from kilnlm.runs.saved_weights import WEIGHTS_FILE, WEIGHTS_INDEX_FILE
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import atomic_folder, write_json, write_text
 from kilnlm.runtime.tensors import TensorSpec, write_tensors
+from kilnlm.tokenizers.loading import TOKENIZER_FILES
+from kilnlm.tokenizers.through_transformers import TOKENIZER_FILE
+from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG, read_configs
 
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)", re.MULTILINE)
 DEFAULT_SHARD_BYTES = 5_000_000_000  # the `max_shard_size` of transformers 4
 
 
@@ -29,15 +38,19 @@ def export_hf(
     """Write, reload and compare; only then does the folder get its name. `verify` checks in transformers too."""
     if verify and source.needs_kilnlm:
         raise UserError(f"transformers has no {source.config_json['model_type']} model. Leave out --verify.")
+    if architecture(source.config_json["model_type"]).built_in and source.model_config().arch != "hf":
+        source.checked_tensors(
+            source.model_config()
+        )  # other models need their code, or transformers, for this
+    if source.tokenizer is None:
+        console.say("The model has no tokenizer, so its export takes token ids.")
     config = _make_config(source, dtype)
     with atomic_folder(to) as draft:
         _write_weights(source, draft, getattr(torch, dtype), shard_bytes)
-        write_json(draft / "config.json", config)
-        write_json(draft / "generation_config.json", {key: config.get(key) for key in SPECIAL_IDS})
-        if source.tokenizer:
-            source.tokenizer.save(draft, add_bos=source.marks == "bos_eos")
-        for code_file in source.folder.glob("*.py"):
-            shutil.copyfile(code_file, draft / code_file.name)
+        write_json(draft / CONFIG_FILE, config)
+        write_json(draft / GENERATION_CONFIG_FILE, _make_generation_config(source, config))
+        _write_tokenizer(source, draft)
+        _copy_files(_find_code_files(source), source.folder, draft)
         write_text(draft / MODEL_CARD_FILE, make_model_card(source))
 
         exported = SavedModel(draft, source.trusted)
@@ -47,12 +60,14 @@ def export_hf(
 
 
 def _make_config(source: SavedModel, dtype: str) -> dict[str, Any]:
-    """The source's `config.json`, with the new dtype and the tokenizer's special token ids."""
-    config = source.config_json | {"torch_dtype": dtype, "dtype": dtype}
+    """The source's `config.json` with the new dtype; for a model of kilnlm's, with its tokenizer's special ids."""
+    config: dict[str, Any] = source.config_json | {"torch_dtype": dtype, "dtype": dtype}
+    if not source.training:
+        return config
+    config["kilnlm"] = {key: value for key, value in source.training.items() if key != "generation_config"}
     for key, token_id in special_token_ids(source.tokenizer).items():
         declared = config.get(key)
-        declared_ids = declared if isinstance(declared, list) else [declared]  # there may be several EOS ids
-        if token_id is None or token_id in declared_ids:
+        if token_id is None or token_id in as_id_list(declared):
             continue
         if declared is not None:
             console.warn(
@@ -60,6 +75,54 @@ def _make_config(source: SavedModel, dtype: str) -> dict[str, Any]:
             )
         config[key] = token_id
     return config
+
+
+def _make_generation_config(source: SavedModel, config: dict[str, Any]) -> dict[str, Any]:
+    has_its_own = (source.folder / GENERATION_CONFIG_FILE).is_file() or "generation_config" in source.training
+    if has_its_own:
+        return source.generation_config
+    return source.generation_config | {key: config.get(key) for key in SPECIAL_IDS}
+
+
+def _write_tokenizer(source: SavedModel, folder: Path) -> None:
+    """Another program's files are copied, so that each release of transformers reads them as it did before."""
+    if source.tokenizer is None:
+        return
+    if not source.training and (source.folder / TOKENIZER_FILE).is_file():
+        files = [path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)]
+        _copy_files(files, source.folder, folder)
+    else:
+        source.tokenizer.save(folder, add_bos=source.marks == "bos_eos", add_eos=source.adds_eos)
+
+
+def _find_code_files(source: SavedModel) -> set[Path]:
+    """The modules that its configs name, and those that they import from beside them."""
+    if source.is_checkpoint:
+        return set(source.folder.glob("*.py"))
+    auto_maps = [
+        source.config_json.get("auto_map"),
+        read_configs(source.folder).get(TOKENIZER_CONFIG, {}).get("auto_map"),
+    ]
+    # The references are `module.Class`, in lists and dicts, and for a user's own model `file.py:Class`.
+    modules = re.findall(r"([\w-]+)\.\w", f"{auto_maps}")
+    pending = [f"{module}.py" for module in modules] + [
+        Path(str(source.config_json.get("class")).rpartition(":")[0]).name
+    ]
+    found: set[Path] = set()
+    while pending:
+        path = source.folder / pending.pop()
+        if path.suffix == ".py" and path.is_file() and path not in found:
+            found.add(path)
+            imports = _RELATIVE_IMPORT.findall(path.read_text("utf-8", "replace"))
+            pending += [f"{''.join(names)}.py" for names in imports]
+    return found
+
+
+def _copy_files(files: Iterable[Path], source: Path, folder: Path) -> None:
+    for file in files:
+        copy = folder / file.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def _write_weights(source: SavedModel, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:

@@ -20,7 +20,7 @@ tags: [kilnlm]
 
 # A {model_type} language model
 
-A base model: it continues text, and was not tuned to follow instructions or to be safe.
+{purpose}
 
 | | |
 |---|---|
@@ -30,6 +30,10 @@ A base model: it continues text, and was not tuned to follow instructions or to 
 {usage}
 ```
 """
+_BASE_MODEL = "A base model: it continues text, and was not tuned to follow instructions or to be safe."
+_CHAT_MODEL = (
+    "Its tokenizer has a chat template. kilnlm did not tune it to follow instructions or to be safe."
+)
 _USAGE = {
     "kilnlm": 'import kilnlm\n\nmodel = kilnlm.load("this/folder")',
     "transformers": 'from transformers import pipeline\n\nprint(pipeline("text-generation", "this/folder")("Once"))',
@@ -56,6 +60,7 @@ def make_model_card(source: SavedModel) -> str:
     rows = [f"| {name} | {_escape_markdown(value)} |" for name, value in facts.items() if value]
     return _TEMPLATE.format(
         library=library,
+        purpose=_CHAT_MODEL if source.tokenizer and source.tokenizer.chat_templates else _BASE_MODEL,
         model_type=_escape_markdown(model_type),
         table_rows="\n".join(rows),
         usage=_USAGE[library],

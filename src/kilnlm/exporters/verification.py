@@ -7,9 +7,9 @@ from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console
 from kilnlm.runtime.devices import free_memory
 from kilnlm.runtime.errors import KilnError, UserError, require
+from kilnlm.tokenizers.through_transformers import PROBE_TEXT
 
 _PROBE_LENGTH = 64  # position 0 alone would not show a wrong RoPE
-_PROBE_TEXT = "The quick brown fox, naïve 中文 🙂\n\n    indented(x) = 12345"
 _MAX_PROBED_MODEL_BYTES = 2e9
 _ROUND_TRIP_TOLERANCE = 1e-5
 _TRANSFORMERS_TOLERANCE = 1e-4  # relative to the largest logit, if that is above 1
@@ -26,9 +26,7 @@ def verify_round_trip(source: SavedModel, exported: SavedModel) -> None:
         if spec.dtype == torch.float16 and not tensor.isfinite().all():
             raise UserError(f"{name} overflows float16. Export with --dtype bfloat16 or float32.")
 
-    if source.tokenizer and (
-        exported.tokenizer is None or exported.tokenizer.fingerprint != source.tokenizer.fingerprint
-    ):
+    if _describe_tokenizer(exported) != _describe_tokenizer(source):
         raise KilnError("The export's tokenizer differs from the source's, so it was dropped.")
 
     has_same_dtype = exported.weights.specs == source.weights.specs
@@ -59,8 +57,10 @@ def verify_in_transformers(exported: SavedModel) -> None:
         their_tokenizer = transformers.AutoTokenizer.from_pretrained(
             exported.folder, trust_remote_code=exported.trusted
         )
-        their_ids = their_tokenizer.encode(_PROBE_TEXT, add_special_tokens=False)
-        if their_ids != exported.tokenizer.encode(_PROBE_TEXT):
+        ours = exported.tokenizer
+        before = [ours.bos_id] if ours.adds_bos else []
+        after = [ours.eos_id] if ours.adds_eos else []
+        if their_tokenizer.encode(PROBE_TEXT) != [*before, *ours.encode(PROBE_TEXT), *after]:
             problems.append("its tokenizer gives other ids")
 
     if problems:
@@ -70,6 +70,11 @@ def verify_in_transformers(exported: SavedModel) -> None:
     console.say(
         f"transformers {transformers.__version__} loads the export, with logits within {difference:.1g} of ours."
     )
+
+
+def _describe_tokenizer(saved: SavedModel) -> object:
+    tokenizer = saved.tokenizer
+    return tokenizer and (tokenizer.fingerprint, tokenizer.chat_templates, saved.marks, saved.adds_eos)
 
 
 def _is_small_enough_to_run(saved: SavedModel) -> bool:

@@ -14,7 +14,14 @@ from torch import Tensor
 from kilnlm.config.keys import unknown_key_message
 from kilnlm.config.model import ModelConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX
-from kilnlm.models.protocol import SPECIAL_IDS, Documents, LanguageModel, Output
+from kilnlm.models.protocol import (
+    CROSS_ENTROPY_SUM,
+    SPECIAL_IDS,
+    Documents,
+    LanguageModel,
+    Output,
+    summed_cross_entropy,
+)
 from kilnlm.runtime.errors import UserError, first_line, require
 
 
@@ -40,6 +47,11 @@ class TransformersModel(LanguageModel):
         limit = getattr(inner.config, "max_position_embeddings", None)
         self.max_length = limit if isinstance(limit, int) and limit > 0 else None
         self._forward_arguments = set(inspect.signature(inner.forward).parameters)
+        # A second pass over the logits, for the cross-entropy alone, is spared where the loss is nothing else.
+        settings = inner.config.get_text_config().to_dict()
+        loss_weights = [value for key, value in settings.items() if "loss" in key]  # as router_aux_loss_coef
+        has_loss_weight = any(isinstance(weight, int | float) and weight for weight in loss_weights)
+        self._may_add_loss_terms = has_loss_weight or "auto_map" in settings
 
     def train(self, mode: bool = True) -> Self:
         self.inner.training = mode
@@ -61,13 +73,13 @@ class TransformersModel(LanguageModel):
             options["position_ids"] = documents.positions  # transformers masks documents where they restart
         if targets is None:
             return Output(logits=self.inner(input_ids=input_ids, **options).logits)
-        return Output(loss=self._summed_loss(input_ids, targets, options))
+        return self._output_with_loss(input_ids, targets, options)
 
     def _cache_option(self, use_cache: bool) -> dict[str, Any]:
         return {"use_cache": use_cache} if "use_cache" in self._forward_arguments else {}
 
-    def _summed_loss(self, inputs: Tensor, targets: Tensor, options: dict[str, Any]) -> Tensor:
-        """The model's own loss, with its logit caps and auxiliary terms.
+    def _output_with_loss(self, inputs: Tensor, targets: Tensor, options: dict[str, Any]) -> Output:
+        """The model's own loss, with its logit caps and auxiliary terms, and the cross-entropy alone where it differs.
 
         The model shifts labels itself, so it gets them unshifted, with each sequence's last id put back.
         """
@@ -86,7 +98,10 @@ class TransformersModel(LanguageModel):
         loss = output.loss * count
         if at_max_length:
             loss = loss + F.cross_entropy(output.logits[:, -1].float(), targets[:, -1], reduction="sum")
-        return loss
+        if not self._may_add_loss_terms:
+            return Output(loss=loss)
+        logits = output.logits.detach()[:, : targets.shape[1]]
+        return Output(loss=loss, metrics={CROSS_ENTROPY_SUM: summed_cross_entropy(logits, targets)})
 
     def _decode(self, input_ids: Tensor, cache: GenerationCache) -> Tensor:
         cache.ids = input_ids if cache.ids is None else torch.cat([cache.ids, input_ids], 1)
@@ -188,7 +203,11 @@ def apply_overrides(
 def build_transformers_config(config: ModelConfig) -> tuple[Any, Any]:
     """The transformers config, and the class of the model."""
     definition = json.loads(config.definition or "{}")
-    keys = apply_overrides(definition, config.own, config)
+    # As for any architecture, a vocabulary size of null or auto is left to the tokenizer.
+    changes = {
+        key: value for key, value in config.own.items() if key != "vocab_size" or value not in (None, "auto")
+    }
+    keys = apply_overrides(definition, changes, config)
     if keys.get("quantization_config"):
         raise UserError(f"{config.config} is quantised. Give the model in full precision.")
     for key in SPECIAL_IDS:  # a smaller vocabulary may not hold the original's BOS, EOS or padding id
@@ -220,11 +239,27 @@ def pretrained_tensors(config: ModelConfig, folder: Path) -> dict[str, Tensor]:
     """The weights in `folder`, read through transformers, which knows each architecture's older names and layouts."""
     hf_config, cls = build_transformers_config(config)
     model, report = cls.from_pretrained(
-        folder, config=hf_config, use_safetensors=True, output_loading_info=True
+        folder, config=hf_config, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
     )
+    if report["mismatched_keys"]:
+        misfit = min(report["mismatched_keys"])  # a name, or in transformers 5 a name and two shapes
+        raise UserError(
+            f"In {folder}, {misfit if isinstance(misfit, str) else misfit[0]} has another shape than config.json "
+            "gives it. They do not belong together; restore the one that changed."
+        )
     if report["missing_keys"]:
         missing = min(report["missing_keys"])
-        raise UserError(f"{folder} lacks {missing}. Give the whole of a causal language model.")
+        raise UserError(
+            f"{folder} lacks {missing}, which its config.json calls for. Give the whole of a causal language model."
+        )
+    # A tied head that was saved with other values than the embedding is left untied by transformers 5.
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    is_tied = getattr(hf_config, "tie_word_embeddings", False) and head is not None
+    if is_tied and head.weight.shape == embedding.weight.shape and not head.weight.equal(embedding.weight):
+        raise UserError(
+            f"{folder} holds a head that differs from its embedding. "
+            "Set tie_word_embeddings to false in its config.json."
+        )
     return {
         name: tensor.float() if tensor.is_floating_point() else tensor
         for name, tensor in model.state_dict().items()

@@ -172,8 +172,9 @@ def from_saved(saved: dict[str, Any]) -> ModelConfig | None:
 
     # What transformers assumes for a key that is left out.
     is_qwen3 = saved["model_type"] == "qwen3"
+    has_qwen3_kv_heads = is_qwen3 and "num_key_value_heads" not in saved
     keys: dict[str, Any] = {
-        "num_key_value_heads": saved["num_attention_heads"],
+        "num_key_value_heads": 32 if has_qwen3_kv_heads else saved["num_attention_heads"],
         "head_dim": 128 if is_qwen3 else saved["hidden_size"] // saved["num_attention_heads"],
         "tie_word_embeddings": False,
         "max_position_embeddings": 32768 if is_qwen3 else 2048,
@@ -182,7 +183,9 @@ def from_saved(saved: dict[str, Any]) -> ModelConfig | None:
         if key not in _UNSAVED_KEYS and saved.get(key) is not None:
             keys[key] = saved[key]
     keys["rope_theta"] = rope_theta
-    keys["rope_scaling"] = rope if rope_type == "llama3" else None
+    keys["rope_scaling"] = None
+    if rope_type == "llama3":
+        keys["rope_scaling"] = {"original_max_position_embeddings": keys["max_position_embeddings"]} | rope
     return ModelConfig(arch=saved["model_type"], **keys)
 
 

@@ -1,16 +1,19 @@
 """From the MODEL of a command (a run, a checkpoint, a model folder or a Hub name) to the folder with its files."""
 
-import re
 from pathlib import Path
 
 from kilnlm.runs.checkpoints import STATE, Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.saved_config import CONFIG_FILE
+from kilnlm.runs.saved_weights import ADAPTER_CONFIG_FILE, WEIGHTS_FILE, WEIGHTS_INDEX_FILE, refuse_adapter
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, first_line
+from kilnlm.tokenizers.loading import TOKENIZER_FILES, is_hub_name
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_SMALL_FILES = ["*.json", "*.py", "*.txt", "*.model"]  # configs, remote code and tokenizers
+_SMALL_FILES = ["*.json", "*.py", *TOKENIZER_FILES]  # configs, remote code and the tokenizer
 _WEIGHT_FILES = ["model*.safetensors"]
+# A `*` matches a slash too. Of the sub-folders, only `additional_chat_templates` is wanted.
+_IN_SUB_FOLDERS = ["*/*.json", "*/*.py", "*/*.model", "*/*.tiktoken", "*/*.safetensors"]
 
 
 def locate_model(name: str | Path, *, weights: bool) -> Path:
@@ -18,36 +21,57 @@ def locate_model(name: str | Path, *, weights: bool) -> Path:
     path = Path(name).expanduser()
     run = RunFolder(path)
     if run.exists():
-        return run.model if run.model.is_dir() else _find_newest_intact_checkpoint(run)
+        return _locate_in_run(run)
     if (path / STATE).exists():
         damage = Checkpoint(path).find_damage(skip="optimizer")
         if damage:
             raise UserError(f"{path} is damaged: {damage}. Use another checkpoint.")
-    if (path / "config.json").is_file():
-        return path
     # `runs/typo` has the form of a Hub name, but where `runs` exists it is meant as a path.
     is_local = path.exists() or (len(path.parts) > 1 and Path(path.parts[0]).exists())
-    if is_local or not _HUB_NAME.fullmatch(str(name)):
-        problem = "holds no config.json" if path.exists() else "does not exist"
+    if not is_local and is_hub_name(str(name)):
+        path = _download(str(name), _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES)
+    if (path / ADAPTER_CONFIG_FILE).is_file():
+        refuse_adapter(str(path if is_local else name), path)
+    if not (path / CONFIG_FILE).is_file():
+        problem = f"holds no {CONFIG_FILE}" if path.exists() else "does not exist"
         raise UserError(f"{name} {problem}. Name a run, a checkpoint, a model folder or a Hub model.")
-    return _download(str(name), _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES)
+    return path
 
 
-def _find_newest_intact_checkpoint(run: RunFolder) -> Path:
+def _locate_in_run(run: RunFolder) -> Path:
+    if (run.model / CONFIG_FILE).is_file() or (run.model / WEIGHTS_FILE).is_file():
+        return run.model
+    checkpoint = find_newest_intact_checkpoint(run)
+    if checkpoint is None:
+        raise UserError(f"{run.path} has no complete checkpoint yet. Resume it with: {run.resume_command()}")
+    console.say(f"{run.path} has no finished model yet, so {checkpoint.name} is used.")
+    return checkpoint
+
+
+def find_newest_intact_checkpoint(run: RunFolder) -> Path | None:
     for checkpoint in reversed(list_checkpoints(run.checkpoints)):
         damage = checkpoint.find_damage(skip="optimizer")
         if damage is None:
-            console.say(f"{run.path} has no finished model yet, so {checkpoint.path.name} is used.")
             return checkpoint.path
         console.warn(f"{checkpoint.path} is damaged ({damage}), so it is skipped.")
-    raise UserError(f"{run.path} has no complete checkpoint yet. Resume it with: {run.resume_command()}")
+    return None
+
+
+def lacks_safetensors(hub_name: str) -> bool:
+    """Asks the Hub, and downloads nothing. False where it gives no answer."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return {WEIGHTS_FILE, WEIGHTS_INDEX_FILE}.isdisjoint(list_repo_files(hub_name))
+    except Exception:  # the client raises its HTTP library's errors as well as its own
+        return False
 
 
 def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_IN_SUB_FOLDERS))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise UserError(
             f"{name} is not a local folder, and could not be fetched from the Hugging Face Hub: "

@@ -1,7 +1,7 @@
 """A saved model: its `config.json`, weights and tokenizer, in a checkpoint or in Hugging Face layout."""
 
-import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,21 +11,27 @@ import torch
 from torch import Tensor
 
 from kilnlm.config.model import ModelConfig
-from kilnlm.config.schema import Config
-from kilnlm.models.build import build_model, config_from_saved, stored_tensors
+from kilnlm.models.build import build_model, build_on_meta, config_from_saved, stored_tensors
 from kilnlm.models.protocol import SPECIAL_IDS, LanguageModel
 from kilnlm.runs.checkpoints import MANIFEST, Checkpoint
-from kilnlm.runs.model_location import locate_model
-from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.files import check_version, read_json
+from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.model_location import find_newest_intact_checkpoint, locate_model
+from kilnlm.runs.saved_config import (
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    as_id_list,
+    make_config_json,
+    read_config_json,
+    read_generation_config,
+)
+from kilnlm.runs.saved_weights import WEIGHTS_FILE, open_weights, refuse_pickled_weights
+from kilnlm.runtime import console
+from kilnlm.runtime.errors import UserError, first_line
 from kilnlm.runtime.tensors import InMemoryTensors, TensorFiles, Tensors
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
+from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG
 
-FORMAT_VERSION = 1
-"""Of the `kilnlm` entry in a `config.json`."""
-WEIGHTS_FILE = "model.safetensors"
-WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
-GENERATION_CONFIG = "generation_config.json"
+__all__ = ["LocalShard", "SavedModel", "copy_tensors", "find_model", "make_config_json"]
 
 LocalShard = Callable[[Tensor], tuple[range | None, Tensor]]
 """Gives the rows of a tensor that this rank holds (None for all of them), and the storage of those rows."""
@@ -33,42 +39,9 @@ LocalShard = Callable[[Tensor], tuple[range | None, Tensor]]
 _HEAD = "lm_head.weight"
 _EMBEDDING = "model.embed_tokens.weight"
 _DEFAULT_CONTEXT_LENGTH = 2048  # for a model that declares none
-
-
-def special_token_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:
-    """Under the keys of a `config.json`."""
-    return {
-        "bos_token_id": tokenizer.bos_id if tokenizer else None,
-        "eos_token_id": tokenizer.eos_id if tokenizer else None,
-        "pad_token_id": tokenizer.pad_id if tokenizer else None,
-    }
-
-
-def as_id_list(declared: int | list[int] | None) -> list[int]:
-    """A config gives one id, several or none. Old ones write -1 for none."""
-    ids = declared if isinstance(declared, list) else [declared]
-    return [token_id for token_id in ids if token_id is not None and token_id >= 0]
-
-
-def make_config_json(model: LanguageModel, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
-    """The `config.json` to save. Its `kilnlm` entry lets `eval` and `generate` treat text as training did."""
-    training = {
-        "format_version": FORMAT_VERSION,
-        "seq_len": config.train.seq_len,
-        **config.data.model_dump(include={"marks", "layout", "mask_documents", "parse_special_tokens"}),
-        "by_distance": config.eval.by_distance,
-    }
-    inherited = json.loads(config.model.generation or "{}")
-    declared_ids = inherited.pop("config", {})
-    training |= inherited
-    return {
-        **model.saved_config(),
-        **special_token_ids(tokenizer),
-        **declared_ids,
-        "torch_dtype": "float32",  # transformers' older name for `dtype`
-        "dtype": "float32",
-        "kilnlm": training,
-    }
+# Before there was a generation_config.json, these stood in config.json.
+_OLDER_GENERATION_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_length")
+_QUANTIZATION_KEYS = ("quantization_config", "quantization")  # of transformers, and of MLX
 
 
 @dataclass
@@ -78,15 +51,13 @@ class SavedModel:
     folder: Path
     trusted: bool = False
     """Code that comes with the model may run (`trust_remote_code`)."""
+    hub_name: str | None = None
+    """The repository, where `folder` is in the Hub's cache."""
 
     @cached_property
     def config_json(self) -> dict[str, Any]:
         """Its `config.json`."""
-        path = self.folder / "config.json"
-        description = read_json(path)
-        if "kilnlm" in description:
-            check_version(description["kilnlm"].get("format_version"), FORMAT_VERSION, path)
-        return description
+        return read_config_json(self.folder / CONFIG_FILE)
 
     @property
     def training(self) -> dict[str, Any]:
@@ -103,17 +74,20 @@ class SavedModel:
     @property
     def adds_eos(self) -> bool:
         """Whether its tokenizer appends EOS in transformers."""
-        return bool(
-            self.training.get("add_eos") or (self.readable_tokenizer and self.readable_tokenizer.adds_eos)
-        )
+        if self.readable_tokenizer and self.readable_tokenizer.adds_eos:
+            return True
+        return self.training.get("add_eos", False)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         """Its generation_config.json, which a checkpoint keeps in its `kilnlm` entry."""
-        if (self.folder / GENERATION_CONFIG).is_file():
-            return read_json(self.folder / GENERATION_CONFIG)
-        declared_ids = {key: self.config_json.get(key) for key in SPECIAL_IDS}
-        return self.training.get("generation_config", declared_ids)
+        if (self.folder / GENERATION_CONFIG_FILE).is_file():
+            return read_generation_config(self.folder / GENERATION_CONFIG_FILE)
+        if "generation_config" in self.training:
+            return self.training["generation_config"]
+        config = self.config_json
+        older = {key: config[key] for key in _OLDER_GENERATION_KEYS if config.get(key) is not None}
+        return {key: config.get(key) for key in SPECIAL_IDS} | older
 
     @property
     def stop_ids(self) -> list[int]:
@@ -126,37 +100,53 @@ class SavedModel:
     @property
     def context_length(self) -> int:
         """The sequence length it was trained at; for another program's model, the declared one."""
-        declared = self.config_json.get("max_position_embeddings") or self.config_json.get("n_positions")
-        return self.training.get("seq_len") or declared or _DEFAULT_CONTEXT_LENGTH
+        declared = self.config_json.get("max_position_embeddings") or self.config_json.get("n_positions") or 0
+        return self.training.get("seq_len") or (declared if declared > 0 else _DEFAULT_CONTEXT_LENGTH)
 
     @property
     def needs_kilnlm(self) -> bool:
         """Whether transformers has no class for it."""
-        model_type = str(self.config_json.get("model_type")).lower()
+        model_type = self.config_json["model_type"].lower()
         if model_type == "pmnet":
             return "auto_map" not in self.config_json  # with one, the folder brings its own class
         return model_type.startswith("kilnlm_")
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return (self.folder / MANIFEST).exists() and any(self.folder.glob("weights-*"))
+
     @cached_property
     def weights(self) -> TensorFiles:
-        is_checkpoint = (self.folder / MANIFEST).exists() and any(self.folder.glob("weights-*"))
-        if is_checkpoint:
+        """As they are stored. `tensors_for` gives them as a model names them."""
+        if self.is_checkpoint:
             return Checkpoint(self.folder).tensors("weights")
-        index = self.folder / WEIGHTS_INDEX_FILE
-        if index.exists():
-            shard_files = sorted(set(read_json(index).get("weight_map", {}).values()))
-            # Only the last part of each name is used, so that an index cannot point outside its folder.
-            return TensorFiles(self.folder / Path(file).name for file in shard_files)
-        if not (self.folder / WEIGHTS_FILE).exists():
-            raise UserError(
-                f"{self.folder} has no {WEIGHTS_FILE}. Pickled weights can run code and are not read; "
-                "convert them to safetensors."
-            )
-        return TensorFiles([self.folder / WEIGHTS_FILE])
+        self._refuse_quantized()
+        weights = open_weights(self.folder)
+        if weights:
+            return weights
+        if self.hub_name or any(self.folder.glob("pytorch_model*.bin")):
+            refuse_pickled_weights(self.hub_name or str(self.folder), self.folder)
+        raise UserError(f"{self.folder} has no {WEIGHTS_FILE}. Restore the file, or name another model.")
+
+    def _refuse_quantized(self) -> None:
+        for key in _QUANTIZATION_KEYS:
+            if self.config_json.get(key):
+                raise UserError(
+                    f"{self.hub_name or self.folder} is quantized ({key} in its {CONFIG_FILE}). "
+                    "Give the model that it was made from, in float32, bfloat16 or float16."
+                )
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(str(self.folder)) if has_tokenizer(self.folder) else None
+        """None for a model that was trained on token ids."""
+        if has_tokenizer(self.folder):
+            return load_tokenizer(str(self.folder))
+        if (self.folder / TOKENIZER_CONFIG).exists():
+            raise UserError(
+                f"{self.folder} has a {TOKENIZER_CONFIG}, but no tokenizer.json, vocab.json or SentencePiece "
+                f"model. Restore that file, or remove {TOKENIZER_CONFIG} to use the model with no tokenizer."
+            )
+        return None
 
     @cached_property
     def readable_tokenizer(self) -> Tokenizer | None:
@@ -167,7 +157,20 @@ class SavedModel:
             return None
 
     def model_config(self) -> ModelConfig:
-        return config_from_saved(self.config_json, self.folder, self.trusted)
+        self._refuse_quantized()
+        with self.blaming_config():
+            return config_from_saved(self.config_json, self.folder, self.trusted)
+
+    @contextmanager
+    def blaming_config(self) -> Iterator[None]:
+        """Around code that takes the values of config.json as they come, as each architecture's does."""
+        start = f"Cannot build the model of {self.folder / CONFIG_FILE}"
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{start}. {error}") from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UserError(f"{start}: {first_line(error)}. Fix or restore the file.") from None
 
     def tensors_for(self, config: ModelConfig, names: Collection[str]) -> Tensors:
         """The weights, under the `names` that the model of `config` uses. An unexpected tensor is an error."""
@@ -177,47 +180,95 @@ class SavedModel:
             # transformers renames some tensors as it loads them, so it has to do the loading.
             saved_config = hf.from_saved(self.config_json, self.folder, self.trusted)
             return InMemoryTensors(hf.pretrained_tensors(saved_config, self.folder))
+
+        # A decoder that was saved without its head lacks the prefix.
+        stored = self.weights.specs
+        new_names = {
+            name: f"model.{name}" for name in stored if f"model.{name}" in names and name not in names
+        }
+        is_tied = _HEAD not in names
+        if is_tied and _EMBEDDING not in stored:
+            new_names[_HEAD] = _EMBEDDING
+        weights = self.weights.renamed(new_names)
         # Older checkpoints of transformers hold RoPE's `inv_freq`, which follows from the config.
-        unexpected = [name for name in self.weights.specs if name not in names and "inv_freq" not in name]
-        if unexpected == [_HEAD] and self.weights.read(_HEAD).equal(self.weights.read(_EMBEDDING)):
-            return self.weights  # a tied head, saved under both names
+        unexpected = [name for name in weights.specs if name not in names and "inv_freq" not in name]
+        if unexpected == [_HEAD] and weights.read(_HEAD).equal(weights.read(_EMBEDDING)):
+            return weights  # a tied head, saved under both names
         if unexpected:
+            key = "tie_word_embeddings in " if unexpected == [_HEAD] else ""
             raise UserError(
                 f"{self.folder} holds {unexpected[0]}, for which its config.json leaves no place. "
-                "The weights and the config do not belong together; fix the config."
+                f"The weights and the config do not belong together; fix {key}the config."
             )
-        return self.weights
+        return weights
+
+    def checked_tensors(self, config: ModelConfig) -> Tensors:
+        """The weights for the model of `config`, refused unless they fit. That model gets no storage here."""
+        with self.blaming_config():
+            targets = stored_tensors(build_on_meta(config))
+        tensors = self.tensors_for(config, targets)
+        _refuse_misfits(tensors, targets, self.folder)
+        return tensors
 
     def load(self) -> LanguageModel:
         """The plain model: on the CPU, in float32, in eval mode."""
         config = self.model_config()
+        tensors = self.checked_tensors(config)
         model = build_model(config, seed=None)
-        targets = stored_tensors(model)
-        copy_tensors(self.tensors_for(config, targets), targets, self.folder)
+        copy_tensors(tensors, stored_tensors(model), self.folder)
         return model.eval()
 
 
 def find_model(name: str | Path, *, trusted: bool = False, weights: bool = True) -> SavedModel:
     """A run, a checkpoint, a model folder or a Hub model. Without `weights`, those of a Hub model are not fetched."""
-    return SavedModel(locate_model(name, weights=weights), trusted)
+    path = Path(name).expanduser()
+    saved = SavedModel(locate_model(name, weights=weights), trusted, None if path.exists() else str(name))
+    run = RunFolder(path)
+    if saved.folder == run.model and (damage := _find_damage(saved, run)):
+        problem = f"{run.model} is damaged. {damage} To export it again: {run.resume_command()}"
+        checkpoint = find_newest_intact_checkpoint(run)
+        if checkpoint is None:
+            raise UserError(f"{run.model} is damaged, and so are the run's checkpoints, if any. {damage}")
+        console.warn(f"{problem}\nUntil then, {checkpoint.name} is used.")
+        return SavedModel(checkpoint, trusted)
+    return saved
+
+
+def _find_damage(saved: SavedModel, run: RunFolder) -> str | None:
+    try:
+        _ = saved.weights, saved.generation_config
+        if saved.tokenizer is None and has_tokenizer(run.tokenizer):
+            return "Its tokenizer is missing."
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def _unsharded(tensor: Tensor) -> tuple[None, Tensor]:
     return None, tensor
 
 
-def copy_tensors(
-    source: Tensors, targets: dict[str, Tensor], origin: Path, local_shard: LocalShard = _unsharded
-) -> None:
-    """Like `load_state_dict`, but each rank reads only the rows that it holds. `origin` is for messages."""
+def _refuse_misfits(source: Tensors, targets: Mapping[str, Tensor], origin: Path) -> None:
     for name, target in targets.items():
         spec = source.specs.get(name)
         if spec is None or spec.shape != tuple(target.shape):
             problem = "is missing" if spec is None else f"has the shape {spec.shape}"
             raise UserError(
                 f"In {origin}, {name} {problem}, but the model needs {tuple(target.shape)}. "
-                "The weights and the model's config do not belong together."
+                f"The weights and the model's {CONFIG_FILE} do not belong together; restore the one that changed."
             )
+        if target.is_floating_point() and not spec.dtype.is_floating_point:
+            raise UserError(
+                f"In {origin}, {name} is quantized to {spec.dtype}. Give the model in float32, bfloat16 or float16."
+            )
+
+
+def copy_tensors(
+    source: Tensors, targets: dict[str, Tensor], origin: Path, local_shard: LocalShard = _unsharded
+) -> None:
+    """Like `load_state_dict`, but each rank reads only the rows that it holds. `origin` is for messages."""
+    _refuse_misfits(source, targets, origin)
+    for name, target in targets.items():
         rows, storage = local_shard(target)
         with torch.no_grad():
             storage.copy_(source.read(name, rows))

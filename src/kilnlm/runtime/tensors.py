@@ -1,5 +1,6 @@
 """Safetensors files, written a tensor at a time and read by rows, so that neither needs a whole model in memory."""
 
+import copy
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +22,9 @@ _DTYPE_CODES = {
     torch.float16: "F16",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint32: "U32",
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
@@ -85,6 +89,7 @@ class _Shard(NamedTuple):
     start: int
     stop: int
     path: Path
+    stored_name: str
 
 
 def _row_count(shape: tuple[int, ...]) -> int:
@@ -105,7 +110,7 @@ class TensorFiles:
         for path in paths:
             try:
                 self._index_file(path)
-            except (SafetensorError, OSError) as error:
+            except (SafetensorError, OSError, ValueError) as error:
                 raise UserError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from None
 
     def _index_file(self, path: Path) -> None:
@@ -117,10 +122,19 @@ class TensorFiles:
                 shape = tuple(stored.get_shape())
                 start = starts.get(name, 0)
                 shards = self._shards.setdefault(name, [])
-                shards.append(_Shard(start, start + _row_count(shape), path))
+                if "starts" not in metadata:  # a whole tensor; as in transformers, the last file's counts
+                    shards.clear()
+                shards.append(_Shard(start, start + _row_count(shape), path, name))
                 if shape:
                     shape = (max(shard.stop for shard in shards), *shape[1:])
                 self.specs[name] = TensorSpec(shape, _DTYPES_BY_CODE.get(stored.get_dtype(), torch.float32))
+
+    def renamed(self, new_names: Mapping[str, str]) -> "TensorFiles":
+        """The same tensors, some of them under other names."""
+        view = copy.copy(self)
+        view.specs = {new_names.get(name, name): spec for name, spec in self.specs.items()}
+        view._shards = {new_names.get(name, name): shards for name, shards in self._shards.items()}
+        return view
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
         """These rows of a tensor, or all of it, from whichever shards hold them."""
@@ -135,8 +149,8 @@ class TensorFiles:
                 continue
             with safe_open(shard.path, "pt") as file:  # opened anew, so that mapped pages do not pile up
                 if not shape:
-                    return file.get_tensor(name)
-                slices.append(file.get_slice(name)[start - shard.start : stop - shard.start])
+                    return file.get_tensor(shard.stored_name)
+                slices.append(file.get_slice(shard.stored_name)[start - shard.start : stop - shard.start])
         if sum(len(part) for part in slices) != len(rows):
             raise UserError(
                 f"Rows of {name} are missing beside {self._shards[name][0].path}. Restore the whole folder."

@@ -32,8 +32,8 @@ class Tokenizer(Protocol):
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, wherever they were loaded from or saved to."""
 
-    def encode(self, text: str) -> list[int]:
-        """The token ids of the text alone. No BOS or EOS is added, and special-token strings stay text."""
+    def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
+        """The ids of the text alone, with no BOS or EOS. Special-token strings stay text unless `parse_special`."""
 
     def bulk_encoder(self, *, parse_special: bool = False) -> BulkEncoder:
         """A thread-safe `encode` for many texts. `parse_special` gives special-token strings their ids."""

@@ -87,7 +87,7 @@ class BitTokenizer:
     chat_templates: Mapping[str, str] = MappingProxyType({})
     settings: Mapping[str, Any] = MappingProxyType({})
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         return encode(text)
 
     def bulk_encoder(self, *, parse_special: bool = False) -> BulkEncoder:

@@ -63,6 +63,9 @@ class JsonTokenizer:
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
     @cached_property
     def _text_only_backend(self) -> tokenizers.Tokenizer:
         """A backend that never encodes text as a special token.
@@ -98,13 +101,19 @@ class JsonTokenizer:
             ]
         return orjson.dumps(spec).decode()
 
-    def encode(self, text: str) -> list[int]:
+    @cached_property
+    def _parsing_backend(self) -> tokenizers.Tokenizer:
+        """A backend that gives special-token strings their ids, as transformers does."""
+        return tokenizers.Tokenizer.from_str(self._json)
+
+    def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()  # a lone surrogate, as from a command line
-        return self._text_only_backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        backend = self._parsing_backend if parse_special else self._text_only_backend
+        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def bulk_encoder(self, *, parse_special: bool = False) -> BulkEncoder:
         if parse_special:
-            return VerifiedFastEncoder(tokenizers.Tokenizer.from_str(self._json), lambda: self._json)
+            return VerifiedFastEncoder(self._parsing_backend, lambda: self._json)
         # Under Llama 2's rules `fastokens` finds special tokens in text even when told not to.
         return VerifiedFastEncoder(self._text_only_backend, self._json_without_special_strings)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tokenizers
 
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError, did_you_mean, first_line
 from kilnlm.tokenizers.base import Tokenizer
 from kilnlm.tokenizers.bits import BitTokenizer
@@ -87,7 +88,7 @@ def _load_folder(folder: Path, spec: str) -> Tokenizer:
     if BitTokenizer.is_saved_in(folder):
         return BitTokenizer()
     path = folder / TOKENIZER_FILE
-    backend, configs = complete(folder, read_backend(path) if path.is_file() else None, read_configs(folder))
+    backend, configs = complete(folder, _read_backend(path) if path.is_file() else None, read_configs(folder))
     return _assemble(backend, configs, read_chat_templates(folder, configs), spec)
 
 
@@ -95,12 +96,12 @@ def _load_file(path: Path, spec: str) -> Tokenizer:
     if path in older_vocabulary_files(path.parent):  # it is one of several files
         return _load_folder(path.parent, spec)
     if path.name != TOKENIZER_FILE:  # the config files beside it may belong to another tokenizer
-        return _assemble(read_backend(path), {}, {}, spec)
+        return _assemble(_read_backend(path), {}, {}, spec)
     configs = read_configs(path.parent)
-    return _assemble(read_backend(path), configs, read_chat_templates(path.parent, configs), spec)
+    return _assemble(_read_backend(path), configs, read_chat_templates(path.parent, configs), spec)
 
 
-def read_backend(path: Path) -> tokenizers.Tokenizer:
+def _read_backend(path: Path) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
@@ -128,6 +129,25 @@ def _assemble(
     config = configs.get(SPECIAL_TOKENS_MAP, {}) | configs.get(TOKENIZER_CONFIG, {})
     tokenizer.settings = settings_to_keep(config, added_tokens(backend))
     return tokenizer
+
+
+def is_source_of(path: Path, tokenizer: Tokenizer) -> bool:
+    """Whether a local file or folder still holds the tokenizer that a run once read from it.
+
+    Another release of kilnlm or of transformers may build other rules around the same tokenizer.json, so the same
+    vocabulary is enough.
+    """
+    if load_tokenizer(str(path)).fingerprint == tokenizer.fingerprint:
+        return True
+    file = path / TOKENIZER_FILE if path.is_dir() else path
+    if file.name != TOKENIZER_FILE or not file.is_file() or not isinstance(tokenizer, JsonTokenizer):
+        return False
+    has_same_vocabulary = _read_backend(file).get_vocab().items() <= tokenizer.vocabulary().items()
+    if has_same_vocabulary:
+        notices.note(
+            f"The tokenizer in {path} reads differently than when the run began, so the run's copy is used."
+        )
+    return has_same_vocabulary
 
 
 def is_available_offline(spec: str) -> bool:

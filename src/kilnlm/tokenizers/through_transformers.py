@@ -1,5 +1,6 @@
 """Another program's tokenizer, as transformers builds it from whichever files its folder holds."""
 
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import tokenizers
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError, first_line, require
 from kilnlm.runtime.files import read_json
+from kilnlm.tokenizers.base import Tokenizer
 from kilnlm.tokenizers.tokenizer_config import (
     SPECIAL_TOKENS_MAP,
     TOKENIZER_CONFIG,
@@ -72,6 +74,23 @@ def complete(
             f"transformers. To follow the file, give --tokenizer {folder / TOKENIZER_FILE}."
         )
     return backend, loaded_configs
+
+
+def is_overruled_in_transformers(tokenizer: Tokenizer, model_type: str) -> bool:
+    """For some model types, such as qwen2, transformers 5 takes only the vocabulary from a tokenizer's files."""
+    import transformers
+
+    if model_type not in transformers.CONFIG_MAPPING or tokenizer.ids_per_symbol > 1:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(Path(folder))
+        try:
+            theirs = transformers.AutoTokenizer.from_pretrained(
+                folder, config=transformers.AutoConfig.for_model(model_type)
+            )
+        except Exception:  # that family's class cannot read this kind of vocabulary
+            return True
+    return theirs.encode(PROBE_TEXT, add_special_tokens=False) != tokenizer.encode(PROBE_TEXT)
 
 
 def added_tokens(backend: tokenizers.Tokenizer) -> set[str]:

@@ -5,7 +5,7 @@ Modules that need torch are imported where they are used, as `prepare` otherwise
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kilnlm.config.keys import flatten
 from kilnlm.config.model import ModelConfig
@@ -16,6 +16,9 @@ from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import read_json
 from kilnlm.tokenizers import has_tokenizer
+
+if TYPE_CHECKING:
+    from kilnlm.runs.saved_model import SavedModel
 
 # A key whose name contains one of these may differ from the pretrained model's: the weights still mean the same.
 _ADJUSTABLE = (
@@ -30,14 +33,22 @@ _ADJUSTABLE = (
 )
 
 
-def adopt_architecture(draft: Draft) -> int:
-    """For a new run. Returns the vocabulary size of the model that it starts from, or 0."""
+class Origin(NamedTuple):
+    """What a new run starts from."""
+
+    vocab_size: int = 0
+    """0 where nothing sets it."""
+    pretrained: "SavedModel | None" = None
+
+
+def adopt_architecture(draft: Draft) -> Origin:
+    """For a new run."""
     config = draft.config
-    base_vocab_size = 0
+    base = Origin()
     if config.model.init_from:
-        base_vocab_size = _adopt_pretrained(draft, config.model.init_from)
+        base = _adopt_pretrained(draft, config.model.init_from)
     elif config.model.arch == "hf" and not config.model.definition:
-        base_vocab_size = _adopt_hf_definition(draft)
+        base = Origin(_adopt_hf_definition(draft))
 
     if config.model.arch == "hf":
         _apply_hf_overrides(draft)
@@ -46,10 +57,11 @@ def adopt_architecture(draft: Draft) -> int:
         draft.choose("model.vocab_size", 2, "0 and 1")
         if config.model.own.get("use_checkpoint"):
             draft.choose("train.recompute", True, "model.use_checkpoint")
-    return base_vocab_size
+    return base
 
 
-def _adopt_pretrained(draft: Draft, name: str) -> int:
+def _adopt_pretrained(draft: Draft, name: str) -> Origin:
+    from kilnlm.runs.model_location import lacks_safetensors
     from kilnlm.runs.saved_model import find_model
 
     ours = draft.config.model
@@ -68,6 +80,9 @@ def _adopt_pretrained(draft: Draft, name: str) -> int:
         raise UserError(
             f"model.arch is {requested_arch}, but {name} is a {theirs.arch} model. Leave model.arch out."
         )
+    # Before the data is read. A Hub model's weights are left for training to download, as a plan needs none.
+    if saved.hub_name is None or lacks_safetensors(saved.hub_name):
+        saved.checked_tensors(theirs)
     if theirs.arch == "hf" and requested_arch != "hf":
         console.say(f"{name} has features that kilnlm's own models lack, so transformers runs it.")
     _merge_model_keys(draft, theirs, name)
@@ -78,12 +93,15 @@ def _adopt_pretrained(draft: Draft, name: str) -> int:
         raise UserError(
             f"model.vocab_size is below that of {name}, which is {base_vocab_size}. Leave it out."
         )
-    _adopt_tokenizer(draft, saved.folder, name)
-    if marks := saved.training.get("marks"):
-        draft.choose("data.marks", marks, "as the model was trained")
+    if not draft.is_set("tokenizer") and saved.tokenizer:  # which refuses one that cannot be read
+        _adopt_tokenizer(draft, saved.folder, name)
+    if saved.marks == saved.training.get("marks"):
+        draft.choose("data.marks", saved.marks, "as the model was trained")
+    elif saved.marks == "bos_eos":
+        draft.choose("data.marks", saved.marks, "the model's tokenizer adds BOS")
     if seq_len := saved.training.get("seq_len"):
         draft.choose("train.seq_len", seq_len, "as the model was trained")
-    return base_vocab_size
+    return Origin(base_vocab_size, saved)
 
 
 def _merge_model_keys(draft: Draft, theirs: ModelConfig, name: str) -> None:

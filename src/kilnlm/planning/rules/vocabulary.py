@@ -3,10 +3,11 @@
 import math
 
 from kilnlm.data.corpus import Survey
-from kilnlm.planning.data_probe import DataProbe, bpe_size
+from kilnlm.planning.data_probe import CountedData, DataProbe, bpe_size
 from kilnlm.planning.draft import Draft
-from kilnlm.planning.rules.architecture import adopt_architecture
+from kilnlm.planning.rules.architecture import Origin, adopt_architecture
 from kilnlm.planning.rules.budget import Budget
+from kilnlm.planning.rules.inheritance import inherit_text_settings, warn_if_transformers_overrules
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers.byte_level import MIN_BPE_VOCAB_SIZE
@@ -22,12 +23,18 @@ def choose_vocabulary(
     draft: Draft, probe: DataProbe, survey: Survey | None, budget: Budget | None, *, is_new_run: bool
 ) -> int:
     """The model to start from, the tokenizer and the vocabulary size. `prepare` stops after this."""
-    base_vocab_size = 0
+    origin = Origin()
+    starts_afresh = is_new_run and not draft.config.branch_from
+    if starts_afresh:
+        origin = adopt_architecture(draft)
     if is_new_run:
-        if not draft.config.branch_from:
-            base_vocab_size = adopt_architecture(draft)
-        _choose_tokenizer(draft, survey, budget, base_vocab_size)
-    return _choose_vocab_size(draft, probe, base_vocab_size)
+        _choose_tokenizer(draft, survey, budget, origin.vocab_size)
+    vocab_size = _choose_vocab_size(draft, probe, origin.vocab_size)
+    if starts_afresh and isinstance(probe, CountedData):
+        if origin.pretrained:
+            inherit_text_settings(draft, origin.pretrained, probe.tokenizer)
+        warn_if_transformers_overrules(draft, probe.tokenizer)
+    return vocab_size
 
 
 def _choose_tokenizer(
@@ -35,7 +42,7 @@ def _choose_tokenizer(
 ) -> None:
     """Leaves it None where the data is token ids."""
     config = draft.config
-    if config.tokenizer:
+    if config.tokenizer and not _may_hold_a_smaller_bpe(draft):
         _refuse_too_small(draft, bpe_size(config.tokenizer))  # before any time goes into training it
     if survey and not survey.needs_tokenizer:
         if survey.synthetic_documents:
@@ -72,7 +79,8 @@ def _text_to_learn_from(text_bytes: int | None, run_tokens: float | None) -> tup
 def _choose_vocab_size(draft: Draft, probe: DataProbe, base_vocab_size: int) -> int:
     """Loads the tokenizer, or trains it."""
     tokenizer_size = probe.tokenizer_size(draft.config)
-    _refuse_too_small(draft, tokenizer_size)
+    if isinstance(probe, CountedData) or not _may_hold_a_smaller_bpe(draft):
+        _refuse_too_small(draft, tokenizer_size)
 
     if tokenizer_size and tokenizer_size > base_vocab_size:
         reason = f"the tokenizer's; the model had {base_vocab_size}" if base_vocab_size else "the tokenizer's"
@@ -86,6 +94,11 @@ def _choose_vocab_size(draft: Draft, probe: DataProbe, base_vocab_size: int) -> 
     return draft.choose(
         "model.vocab_size", probe.fallback_vocab_size, "assumed, as the tokenizer is not here"
     )
+
+
+def _may_hold_a_smaller_bpe(draft: Draft) -> bool:
+    """A run's config.yaml has `bpe:N` as it was asked for, and the size that the text gave, which may be less."""
+    return draft.is_set("format_version") and bpe_size(draft.config.tokenizer or "") is not None
 
 
 def _refuse_too_small(draft: Draft, tokenizer_size: int | None) -> None:
