@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from kilnlm.config.values import (
     CONTENT,
@@ -11,6 +11,7 @@ from kilnlm.config.values import (
     Count,
     Fraction,
     FractionUpToOne,
+    PathText,
     Positive,
     Section,
     Whole,
@@ -21,15 +22,32 @@ FIRST_PIPELINE_VERSION = 1
 PIPELINE_VERSION = 2
 
 
+def _parse_delimiter(value: str) -> str:
+    delimiter = "\t" if value in ("tab", r"\t") else value
+    if len(delimiter) != 1 or delimiter in '"\r\n\0':
+        raise ValueError("Give one character other than a quotation mark or a line end, or `tab`.")
+    return delimiter
+
+
 class ReadOptions(Section):
     """Set under `data` for all sources, or on one source for it alone."""
 
     format: Literal["text", "json", "csv"] | None = None
     """The format of the files. By default it is detected from their content."""
     text_field: str | None = None
-    """The field or column that holds the text. It is detected where that is unambiguous."""
+    """The field or column that holds the text, or a dotted path to nested text, such as `messages.content`. It
+    is detected where that is unambiguous."""
+    delimiter: Annotated[str, AfterValidator(_parse_delimiter)] | None = None
+    """The character between the cells of a CSV file, or `tab`. By default a comma, a tab, `;` or `|` is detected."""
+    header_line: Whole | None = None
+    """The line of a CSV file that names its columns, counted from 1. 0 for no header: the columns are then
+    named `1`, `2` and so on. By default it is detected."""
+    quoting: bool | None = None
+    """Whether `"` encloses the cells of a CSV file (RFC 4180), or is plain text. By default it encloses them,
+    except in the rows of a TSV file that cannot be meant that way."""
     encoding: str | None = None
-    """The character encoding of text files, such as `cp1252`. UTF-8, -16 and -32 are detected."""
+    """The character encoding of text files, such as `cp1252`. UTF-8, -16 and -32 are detected, and a file
+    in one of those is read as such whatever this says."""
     separator: str | None = None
     """A line that ends a document in plain text. By default `<|endoftext|>` lines do."""
     join_articles: bool = False
@@ -54,7 +72,7 @@ class ReadOptions(Section):
 
 
 class Source(ReadOptions):
-    path: str
+    path: PathText
     """A file, a folder, a glob or a Hub data set."""
     name: str | None = None
     """The name of this source in logs."""
@@ -104,7 +122,7 @@ class DataConfig(ReadOptions):
     """The shuffle buffer of a stream, in tokens."""
     workers: Whole = Field(default=0, json_schema_extra=FREE)
     """Threads that tokenize. 0 uses every core."""
-    cache_dir: str | None = Field(default=None, json_schema_extra=FREE)
+    cache_dir: PathText | None = Field(default=None, json_schema_extra=FREE)
     """Where tokenized data is cached. By default `KILNLM_CACHE`, else the platform's cache folder."""
 
     @model_validator(mode="after")

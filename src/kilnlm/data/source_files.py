@@ -1,12 +1,15 @@
 """The files of each source, and what is known of the data before it is read."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePath
 
 from kilnlm.config.data import DataConfig, ReadOptions, Source
 from kilnlm.data.readers.discovery import find_inputs
 from kilnlm.data.readers.file_input import FileInput
-from kilnlm.data.readers.records import INPUT_IDS, Input
+from kilnlm.data.readers.listing_scope import once_in_scope
+from kilnlm.data.readers.reading_checks import check_reading
+from kilnlm.data.readers.records import Input
 from kilnlm.data.readers.synthetic import CopyPaste, is_copy_paste
 from kilnlm.data.store.token_files import find_token_files
 from kilnlm.data.store.token_formats import TokenFormat
@@ -32,8 +35,7 @@ class SourceFiles:
         if not self.inputs or isinstance(self.inputs[0], CopyPaste):
             return False
         first = self.inputs[0]
-        field = first.format().field if isinstance(first, FileInput) else None
-        return field is None or field.name != INPUT_IDS
+        return not isinstance(first, FileInput) or first.is_text
 
     def estimate_text_bytes(self) -> int:
         """Uncompressed; for token files, the text that they stand for."""
@@ -45,9 +47,15 @@ class SourceFiles:
         )
 
     def changed_read_options(self) -> dict[str, object]:
-        """Those not at their defaults, so that adding an option changes no cache key and no digest."""
+        """Those not at their defaults, so that adding an option changes no cache key and no digest.
+
+        The version counts only where it may change the documents, so that the versions share other entries.
+        """
         names = ReadOptions.model_fields.keys() - {"pipeline_version"}
-        return self.options.model_dump(include=names, exclude_defaults=True)
+        options = self.options.model_dump(include=names, exclude_defaults=True)
+        if any(isinstance(file, FileInput) and file.may_differ_from_first_version for file in self.inputs):
+            options["pipeline_version"] = self.options.pipeline_version
+        return options
 
 
 def find_source_files(data: DataConfig, *, validation: bool) -> list[SourceFiles]:
@@ -55,16 +63,24 @@ def find_source_files(data: DataConfig, *, validation: bool) -> list[SourceFiles
     sources = [data.with_inherited_options(source) for source in (data.val if validation else data.train)]
     found = []
     for source, name in zip(sources, _unique_names(sources), strict=True):
-        token_files: dict[Path, TokenFormat] = {}
-        inputs: list[Input] = []
-        if is_copy_paste(source.path):
-            inputs = [CopyPaste(source.path, validation=validation)]
-        else:
-            token_files = find_token_files(source, validation=validation)
-            if not token_files:
-                inputs = find_inputs(source, validation=validation)
+        key = ("files", name, repr(source), validation)  # a source given twice is read by two threads
+        token_files, inputs = once_in_scope(key, partial(_find_files, source, validation))
         found.append(SourceFiles(name, source, token_files, inputs))
     return found
+
+
+def _find_files(source: Source, validation: bool) -> tuple[dict[Path, TokenFormat], list[Input]]:
+    if is_copy_paste(source.path):
+        return {}, [CopyPaste(source.path, validation=validation)]
+    token_files = find_token_files(source, validation=validation)
+    if token_files:
+        return token_files, []
+    inputs = find_inputs(source, validation=validation)
+    # A Hub data set is judged by its first file. A resume has judged it, and may have to do without the Hub.
+    for first in inputs[:1]:
+        if isinstance(first, FileInput) and not first.is_local and not first.has_stored_kind:
+            check_reading([first], source)
+    return {}, inputs
 
 
 def _unique_names(sources: list[Source]) -> list[str]:

@@ -15,6 +15,7 @@ from kilnlm.config.data import Source
 from kilnlm.data.readers.discovery import find_inputs
 from kilnlm.data.readers.formats.text_io import zstd
 from kilnlm.data.readers.records import PIECE_CHARS, LongText
+from kilnlm.runtime import notices
 
 TEXTS = [
     "The café opened, at last.",
@@ -38,7 +39,13 @@ def whole(record):
 
 
 def read(path, **options):
-    return [whole(record) for file in inputs(path, **options) for record in file.records()]
+    """The records. The readers' warnings become notices, as they do once a source is tokenized."""
+    records = []
+    for file in inputs(path, **options):
+        records += map(whole, file.records())
+        for message, where in file.take_warnings():
+            notices.warn(message.replace("{}", where))
+    return records
 
 
 def write(path, content):
@@ -108,3 +115,7 @@ def prose(documents, words=40):
     choose = random.Random(0).choices
     vocabulary = [f"wörd{number}" for number in range(500)]
     return [" ".join(choose(vocabulary, k=words)) for _ in range(documents)]
+
+
+def warnings():
+    return [notice.text for notice in notices.collected() if notice.level == "warning"]

@@ -1,13 +1,16 @@
 import gzip
+import json
 import os
 import random
 
 import pytest
-from data.readers.reading import as_json_lines, as_parquet, inputs, read, rows, write
+from data.readers.reading import as_json_lines, as_parquet, inputs, read, rows, warnings, write
 
 from kilnlm.data.readers.discovery import list_files
+from kilnlm.data.readers.listing_scope import listing_scope
 from kilnlm.data.readers.records import Skipped
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.ownership import RUN_MARKER
 
 NOISE = random.Random(0).randbytes(2000)
 
@@ -136,3 +139,65 @@ def test_a_table_without_the_named_field_is_not_taken_for_a_fixture(tmp_path):
 def test_a_folder_of_single_records_is_data_and_not_settings(tmp_path):
     fill(tmp_path, {"README.md": "# Card", "0.json": '{"body": "a"}', "1.json": '{"body": "b"}'})
     assert read(tmp_path) == ["a", "b"]
+
+
+def test_files_come_in_the_order_of_their_paths(tmp_path):
+    names = ["a/b.txt", "a-b/c.txt", "a.txt", "a b/x/y.txt", "B.txt", "a/b/c.txt"]
+    assert list_files(str(fill(tmp_path, dict.fromkeys(names, "x")))) == sorted(
+        tmp_path / name for name in names
+    )
+
+
+OUTPUT = {
+    f"run/{RUN_MARKER}": "",
+    "run/metrics.jsonl": '{"step": 1}\n{"step": 2}\n',
+    "run/checkpoints/step-1/config.json": "{}",
+    f"runs/starting/{RUN_MARKER}": "",
+    "runs/starting/.lock": "",
+    "exported/config.json": json.dumps({"model_type": "llama"}),
+    "exported/model.safetensors": NOISE,
+    "exported/README.md": "# A model",
+    "model.gguf": b"GGUF" + NOISE,
+    "cache/.kilnlm.lock": "",
+    f"cache/given-{'0' * 20}/texts.jsonl": '{"text": "other"}\n',
+}
+
+
+@pytest.mark.parametrize("pattern", [".", "*", "**", "**/*.json*"])
+def test_own_output_is_never_data_and_changes_nothing_else(tmp_path, monkeypatch, capsys, pattern):
+    monkeypatch.chdir(fill(tmp_path, {"README.md": "# Card", "d/a.jsonl": as_json_lines(rows(["a", "b"]))}))
+    before = [(file.name, file.stamp) for file in inputs(pattern)]
+    capsys.readouterr()
+    fill(tmp_path, OUTPUT)
+    assert [(file.name, file.stamp) for file in inputs(pattern)] == before
+    (note,) = capsys.readouterr().err.splitlines()
+    assert "outputs of kilnlm: " in note
+
+
+def test_a_file_of_a_run_can_be_named_but_the_run_is_no_data(tmp_path):
+    fill(tmp_path, OUTPUT | {"run/samples.jsonl": as_json_lines(rows(["a"]))})
+    assert read(tmp_path / "run/samples.jsonl") == ["a"]
+    with pytest.raises(UserError, match="no files to read"):
+        inputs(tmp_path / "run")
+
+
+def test_a_run_of_the_first_version_leaves_out_only_its_own_folder(tmp_path):
+    fill(tmp_path, {"a.txt": "a", f"mine/{RUN_MARKER}": "", "mine/config.yaml": "mine"})
+    fill(tmp_path, {f"other/{RUN_MARKER}": "", "other/config.yaml": "other"})
+    with listing_scope([tmp_path / "mine"]):
+        assert (read(tmp_path, pipeline_version=1), read(tmp_path)) == (["a", "other"], ["a"])
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        ({"book.pdf": b"%PDF-" + NOISE * 50, "logo.png": NOISE * 99}, "is left out: 100 kB in"),
+        ({"all.json": json.dumps({"data": rows(["word"] * 5000)})}, "is left out"),
+        ({"all.json": json.dumps({"data": rows(["word"] * 5000)}), "notes.txt": "x"}, "read as plain text"),
+        ({"train.jsonl": '"a"', "test.jsonl": '"b"', "valid.txt": "c"}, "named like validation or test data"),
+        ({"logo.png": NOISE * 99, "train.py": "a", "test_train.py": "b", "contest.txt": "c"}, None),
+    ],
+)
+def test_a_folder_that_is_mostly_not_read_as_meant_is_warned_of(tmp_path, files, warning):
+    inputs(fill(tmp_path, files | {f"{n}.jsonl": as_json_lines(rows(["a", "b"])) for n in range(2)}))
+    assert [warning in text for text in warnings()] == [True] * bool(warning)

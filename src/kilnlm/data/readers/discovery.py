@@ -1,19 +1,40 @@
-"""From a source's path to its inputs: which files it names, and which of those are data."""
+"""From a source's path to its inputs: which files it names, without kilnlm's own output."""
 
 import glob
 import os
-import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
-from kilnlm.config.data import PIPELINE_VERSION, Source
-from kilnlm.data.readers.file_input import FileInput, too_many_bad
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, PIPELINE_VERSION, Source
+from kilnlm.data.readers.file_input import FileInput
 from kilnlm.data.readers.hf_datasets import find_hub_inputs, find_saved_shards, is_hub_source
-from kilnlm.data.readers.reader_messages import abbreviate, explain_os_errors, say_files
+from kilnlm.data.readers.listing_scope import once_in_scope, run_folders_in_scope
+from kilnlm.data.readers.reader_messages import explain_os_errors, say_files
+from kilnlm.data.readers.reading_checks import check_reading
 from kilnlm.data.readers.records import Input
+from kilnlm.data.readers.selection import select_data_files, warn_of_validation_files
 from kilnlm.runtime.errors import UserError, did_you_mean
+from kilnlm.runtime.ownership import RUN_NAMES, is_draft, is_own_output
 
-_NOTES = r"(?i)(readme|licen[cs]e|notice|citation|(md5|sha\d+)sums?|checksums?)(\.\w+)?|.*\.(md5|sha\d+)"
-_MAX_FIXTURE_BYTES = 1 << 20
+_OUTPUT_SUFFIXES = (".html", ".htm", ".png", ".gguf")  # of reports and exports, which may have any name
+_OWN_HIDDEN_NAMES = (".kilnlm", ".lock")  # how the names of kilnlm's locks and markers begin
+
+
+class _Entry(NamedTuple):
+    """Paths are strings here: a Path for each of many small files costs more than listing them."""
+
+    name: str
+    real_path: str
+
+    @classmethod
+    def of(cls, path: Path) -> "_Entry":
+        return cls(str(path), os.path.realpath(path))
+
+    def sort_key(self) -> list[str]:
+        return os.path.normcase(self.name).split(os.sep)  # noqa: PTH206 - as Paths sort
 
 
 def find_inputs(source: Source, *, validation: bool = False) -> list[Input]:
@@ -22,15 +43,19 @@ def find_inputs(source: Source, *, validation: bool = False) -> list[Input]:
         return list(find_hub_inputs(source, validation))
     root = local_path(source.path)
     shards = find_saved_shards(root, source, validation)
-    paths = shards or list_files(source.path)
-    files = [FileInput.local(path, source) for path in paths]
+    entries = list(map(_Entry.of, shards)) or _list_entries(source.path, source.pipeline_version)
+    files = [FileInput.local(name, real_path, source) for name, real_path in entries]
     if not any(file.size for file in files):
         raise UserError(f"{source.path} is empty. Check the path, or write the data again.")
-    if not shards and paths != [root]:
-        files = _select_data_files(files, source)
+    if not shards and [file.name for file in files] != [str(root)]:
+        files = select_data_files(files, source)
+        if not validation:
+            warn_of_validation_files(files)
     for file in files:
+        file.may_differ_from_first_version = file.format().may_differ_from_first_version
         if problem := file.format().problem:
             raise UserError(problem)
+    check_reading(files, source)
     return list(files)
 
 
@@ -39,39 +64,113 @@ def local_path(path: str) -> Path:
 
 
 def list_files(path: str, pipeline_version: int = PIPELINE_VERSION) -> list[Path]:
-    """The files that a path, a folder or a glob names, sorted, without the hidden ones in folders."""
-    if not path.strip():
-        raise UserError("A data path is empty. Give --data a file, a folder or a glob.")
-    root = local_path(path)
-    files: set[Path] = set()
-    special: list[Path] = []
-    hidden: list[Path] = []
-    entered = set()  # links may lead in a circle
-    with explain_os_errors(path):
-        matches = [root] if root.exists() else map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
-        pending = sorted(matches, reverse=True)
-        if not pending:
-            raise UserError(_explain_missing(path, root))
+    """The files that a path, a folder or a glob names, sorted, without hidden ones and kilnlm's own output."""
+    return [Path(entry.name) for entry in _list_entries(path, pipeline_version)]
+
+
+def _list_entries(path: str, pipeline_version: int) -> list[_Entry]:
+    return once_in_scope(("listing", path, pipeline_version), _Listing(path, pipeline_version).run)
+
+
+class _Listing:
+    def __init__(self, path: str, pipeline_version: int) -> None:
+        self._path = path
+        self._is_first_version = pipeline_version == FIRST_PIPELINE_VERSION
+        self._files: set[_Entry] = set()
+        self._special: list[str] = []
+        self._hidden: list[str] = []
+        self._own_output: set[str] = set()
+        self._entered: set[str] = set()  # links may lead in a circle
+
+    def run(self) -> list[_Entry]:
+        if not self._path.strip():
+            raise UserError("A data path is empty. Give --data a file, a folder or a glob.")
+        root = local_path(self._path)
+        with explain_os_errors(self._path):
+            for match in [root] if root.exists() else self._match_glob(root):
+                if match.is_file():
+                    self._files.add(_Entry.of(match))
+                elif match.is_dir():
+                    self._walk(_Entry.of(match))
+                else:
+                    self._special.append(str(match))
+        if self._special == [str(root)]:
+            raise UserError(
+                f"{self._path} is a pipe or a device, which cannot be read twice. Save it to a file."
+            )
+        say_files("Skipped", "hidden file{0} or folder{0}", sorted(self._hidden))
+        say_files("Skipped", "broken link{0} or special file{0}", sorted(self._special))
+        say_files("Skipped", "run{0}, model{0} or other output{0} of kilnlm", sorted(self._own_output))
+        if not self._files:
+            raise UserError(f"There are no files to read in {self._path}. Check the path.")
+        return sorted(self._files, key=_Entry.sort_key)
+
+    def _match_glob(self, pattern: Path) -> Iterator[Path]:
+        matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
+        if not matches:
+            raise UserError(_explain_missing(self._path, pattern))
+        named_parts = len(list(takewhile(lambda part: not glob.has_magic(part), pattern.parts)))
+
+        @cache
+        def lies_in_output(folder: Path) -> bool:
+            """Folders that the pattern names in full are what the user asked for."""
+            if len(folder.parts) <= named_parts:
+                return False
+            return lies_in_output(folder.parent) or self._leaves_out(str(folder), is_folder=True)
+
+        for match in matches:
+            if match.is_dir():
+                is_left_out = lies_in_output(match)
+            else:
+                is_left_out = lies_in_output(match.parent) or self._leaves_out(str(match), is_folder=False)
+            if not is_left_out:
+                yield match
+
+    def _walk(self, top: _Entry) -> None:
+        pending = [top]
         while pending:
-            entry = pending.pop()
-            if entry.is_file():
-                files.add(entry)
-            elif not entry.is_dir():
-                special.append(entry)
-            elif entry.resolve() not in entered:
-                entered.add(entry.resolve())
-                for child in sorted(entry.iterdir(), reverse=True):
+            folder = pending.pop()
+            if folder.real_path in self._entered:
+                continue
+            self._entered.add(folder.real_path)
+            prefix = "" if folder.name == "." else os.path.join(folder.name, "")  # noqa: PTH118
+            real_prefix = os.path.join(folder.real_path, "")  # noqa: PTH118
+            subfolders = []
+            with os.scandir(folder.name) as children:
+                for child in children:
+                    name = prefix + child.name
                     if child.name.startswith("."):
-                        hidden.append(child)
+                        if not child.name.startswith(_OWN_HIDDEN_NAMES) and not is_draft(Path(name)):
+                            self._hidden.append(name)
+                        continue
+                    is_link = child.is_symlink()
+                    found = (
+                        Path(name) if is_link else child
+                    )  # a Path takes a circle of links for a broken one
+                    entry = _Entry(name, os.path.realpath(name) if is_link else real_prefix + child.name)
+                    is_folder = found.is_dir()
+                    if self._leaves_out(name, is_folder=is_folder):
+                        continue
+                    if is_folder:
+                        subfolders.append(entry)
+                    elif found.is_file():
+                        self._files.add(entry)
                     else:
-                        pending.append(child)
-    if special == [root]:
-        raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-    say_files("Skipped", "hidden file{0} or folder{0}", sorted(hidden))
-    say_files("Skipped", "broken link{0} or special file{0}", special)
-    if not files:
-        raise UserError(f"There are no files to read in {path}. Check the path.")
-    return sorted(files)
+                        self._special.append(name)
+            pending += sorted(subfolders, key=_Entry.sort_key, reverse=True)
+
+    def _leaves_out(self, name: str, *, is_folder: bool) -> bool:
+        if not (is_folder or name.endswith(RUN_NAMES) or name.lower().endswith(_OUTPUT_SUFFIXES)):
+            return False
+        path = Path(name)
+        if self._is_first_version:  # such a run began with all that lay there, but for its own folder
+            real_path = path.resolve()
+            if run_folders_in_scope().isdisjoint((real_path, real_path.parent)):
+                return False
+        if not is_own_output(path):
+            return False
+        self._own_output.add(name)
+        return True
 
 
 def _explain_missing(path: str, root: Path) -> str:
@@ -81,41 +180,3 @@ def _explain_missing(path: str, root: Path) -> str:
         return f"No file matches {path}. Check the pattern; ** matches folders at any depth."
     siblings = [child.name for child in root.parent.glob("*")]
     return f"There is no file or folder {path}.{did_you_mean(root.name, siblings) or ' Check the path.'}"
-
-
-def _select_data_files(found: list[FileInput], source: Source) -> list[FileInput]:
-    """A folder is a data set, whose notes are left out, or a tree of texts, whose settings are texts too."""
-    binary = [file for file in found if file.format().kind == "binary"]
-    texts = [file for file in found if file.format().kind == "text"]
-    structured = [file for file in found if file.format().kind not in ("text", "binary")]
-    say_files("Skipped", "binary file{}", binary)
-    if len(binary) == len(found):
-        raise UserError(f"{source.path} holds only binary files. Unpack archives, or check the path.")
-
-    notes = [file for file in texts if re.fullmatch(_NOTES, Path(file.name).name)]
-    unnamed = [file for file in structured if not file.format().has_named_field]
-    settings = [file for file in unnamed if file.format().single_value]
-    other_texts = sum(file.size > 0 for file in texts) - len(notes)
-    as_text, left_out = [], []
-    if other_texts > len(structured) and source.text_field is None:  # small tables here are test fixtures
-        as_text = [file for file in unnamed if file.format().single_value or file.size < _MAX_FIXTURE_BYTES]
-        as_text = [file for file in as_text if file.format().kind != "arrow"]
-    elif other_texts > 0:
-        as_text = settings
-    elif structured:
-        left_out = notes + settings if len(settings) < len(structured) else notes
-    say_files("Reading", "JSON or CSV file{} with no text field as plain text", as_text)
-    say_files("Skipped", "file{} of notes or settings beside the data", left_out)
-
-    dropped = {*binary, *left_out}
-    chosen = [file for file in found if file not in dropped]
-    not_utf8 = [file for file in chosen if file.format().other_encoding]
-    if too_many_bad(len(not_utf8), len(chosen), source.max_bad_fraction):
-        raise UserError(
-            f"{len(not_utf8):,} of the {len(chosen):,} files in {source.path} are not UTF-8: "
-            f"{abbreviate(not_utf8)}. Set data.encoding (such as cp1252), convert them, or raise "
-            f"data.max_bad_fraction (now {source.max_bad_fraction:g}) to skip them."
-        )
-    for file in texts + as_text:
-        file.treat_as_text_in_folder()
-    return chosen

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, ReadOptions
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
+
+SAVE_AS_JSON_LINES = 'Save it as JSON Lines: in pandas, to_json(path, orient="records", lines=True)'
 
 
 def abbreviate(names: Sequence[object], limit: int = 3) -> str:
@@ -17,6 +20,13 @@ def say_files(verb: str, kind: str, names: Sequence[object]) -> None:
     if names:
         plural = "s" if len(names) > 1 else ""
         notices.note(f"{verb} {len(names):,} {kind.format(plural)}: {abbreviate(names)}")
+
+
+def stop_in_doubt(question: str, options: ReadOptions) -> None:
+    """Where two readings are plausible. A run that began under the first version's rules keeps its reading."""
+    if options.pipeline_version > FIRST_PIPELINE_VERSION:
+        raise UserError(question)
+    notices.warn(f"This run keeps the reading that it began with, which a new run would refuse. {question}")
 
 
 @contextmanager

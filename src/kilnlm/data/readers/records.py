@@ -1,11 +1,13 @@
 """What readers yield, and the interface through which they are read."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kilnlm.data.readers.text_share import TextTally
 
 PIECE_CHARS = 1 << 20
 INPUT_IDS = "input_ids"  # the field of pre-tokenized rows
@@ -24,10 +26,19 @@ class TokenRow(NamedTuple):
     loss_mask: NDArray[np.bool_] | None
 
 
-class Skipped(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Skipped:
     reason: str  # a few fixed words, to count by
     where: str
     bad: bool  # unreadable, as opposed to filtered out
+    size: int = field(default=0, compare=False)  # about the bytes of text that are lost with it
+
+
+class ReadWarning(NamedTuple):
+    """About text that was kept. It is stored with the tokens, so that a cache hit shows it too."""
+
+    message: str  # with {} where the places go
+    where: str
 
 
 Record = str | LongText | TokenRow | Skipped
@@ -46,18 +57,28 @@ class Input(Protocol):
     def fraction_read(self) -> float:
         """The fraction behind the records, and pieces of a long one, yielded so far."""
 
+    def take_warnings(self) -> list[ReadWarning]:
+        """Those about the records yielded since the last call."""
+
 
 @dataclass(slots=True)
 class Location:
-    """Where a reader's latest record starts, for messages and progress."""
+    """Where a reader's latest record starts, for messages and progress, and what the reader has noticed."""
 
     name: str
     unit: str = "line"
     number: int = 0
     fraction: Callable[[], float] = lambda: 0.0
+    warnings: list[ReadWarning] = field(default_factory=list)
+    tally: TextTally | None = None
 
     def __str__(self) -> str:
         return f"{self.name}, {self.unit} {self.number}"
 
-    def skip(self, reason: str, *, bad: bool = True) -> Skipped:
-        return Skipped(reason, str(self), bad)
+    def skip(self, reason: str, *, bad: bool = True, size: int = 0) -> Skipped:
+        return Skipped(reason, str(self), bad, size)
+
+    def warn(self, message: str, where: str | None = None) -> None:
+        warning = ReadWarning(message, where or str(self))
+        if warning not in self.warnings[-1:]:  # a long document is read in pieces
+            self.warnings.append(warning)

@@ -8,7 +8,7 @@ from pydantic import ValidationError, model_validator
 
 from kilnlm.config.keys import explain_validation_error
 from kilnlm.config.values import Count, Section, Whole
-from kilnlm.data.readers.records import Record, TokenRow
+from kilnlm.data.readers.records import ReadWarning, Record, TokenRow
 from kilnlm.runtime.errors import UserError
 
 NAME = "copy-paste"
@@ -62,6 +62,9 @@ class CopyPaste:
             self._rows_read = row + 1
             ids = np.concatenate([symbols, [_DELIMITER], symbols])
             yield TokenRow(ids, np.arange(len(ids)) > length)
+
+    def take_warnings(self) -> list[ReadWarning]:
+        return []
 
     def fraction_read(self) -> float:
         return self._rows_read / self.rows

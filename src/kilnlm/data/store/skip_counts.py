@@ -28,7 +28,7 @@ class Occurrences:
     def places(self, reason: str) -> str:
         locations = self.examples[reason]
         ellipsis = "; ..." if self.counts[reason] > len(locations) else ""
-        return "; ".join(locations) + ellipsis
+        return "; ".join(dict.fromkeys(locations)) + ellipsis
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A source's records, hashed, deduplicated and grouped into chunks: the unit of work for the tokenizer."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -98,6 +99,7 @@ class _Chunker:
         records_read = self._start.records_read
         while self._input_index < stop_input and self._documents_kept != self._reader.max_documents:
             yield from self._read_input(self._reader.inputs[self._input_index], records_read)
+            self._keep_warnings()
             self._input_index += 1
             records_read = 0
         # There is always a last chunk, though it may be empty.
@@ -112,9 +114,12 @@ class _Chunker:
             records = file.records()
             if isinstance(records, Generator):
                 stack.enter_context(closing(records))
-            for number, record in enumerate(islice(records, records_read, None), start=records_read + 1):
+            deque(islice(records, records_read), maxlen=0)
+            file.take_warnings()  # earlier chunks hold them
+            for number, record in enumerate(records, start=records_read + 1):
                 if isinstance(record, Skipped):
                     self._chunk.skipped.add(record.reason, [record.where])
+                    self._chunk.skipped.skipped_bytes += record.size
                     continue
                 if type(record) is not self._record_type:  # a chunk holds one kind of record
                     self._record_type = type(record)
@@ -187,8 +192,13 @@ class _Chunker:
         self._chunk_bytes = CHUNK_BYTES  # nothing joins a fragment
         return True
 
+    def _keep_warnings(self) -> None:
+        for message, where in self._reader.inputs[self._input_index].take_warnings():
+            self._chunk.skipped.warnings.add(message, [where])
+
     def _finish_chunk(self, records_read: int | None) -> Chunk:
         """Start a new chunk and return the old one. `records_read` is None inside a document."""
+        self._keep_warnings()
         chunk = self._chunk
         self._chunk = Chunk()
         self._chunk_bytes = 0

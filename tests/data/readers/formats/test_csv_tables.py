@@ -1,5 +1,5 @@
 import pytest
-from data.readers.reading import read, write
+from data.readers.reading import as_csv, read, warnings, write
 
 from kilnlm.data.readers.formats import csv_tables
 from kilnlm.data.readers.records import Skipped
@@ -52,3 +52,67 @@ def test_an_open_quotation_mark_does_not_swallow_the_file(tmp_path, monkeypatch)
     monkeypatch.setattr(csv_tables, "MAX_ROW_BYTES", 100)
     with pytest.raises(UserError, match="line 3 is over"):
         read(path)
+
+
+def test_a_row_that_holds_the_word_text_is_not_taken_for_the_header(tmp_path):
+    path = write(tmp_path / "a.csv", "type,message\nimage,A cat\ntext,Good morning\nimage,A dog\n")
+    with pytest.raises(UserError, match=r"line 1 \(type, message\) or line 3 .*data\.header_line"):
+        read(path)
+    messages = ["A cat", "Good morning", "A dog"]
+    assert read(path, text_field="message") == read(path, text_field="message", header_line=1) == messages
+    assert (read(path, header_line=3), warnings()) == (["image"], [])
+    assert read(path, pipeline_version=1) == ["image"]
+    assert "data.header_line" in warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("table", "asked", "key", "settled"),
+    [
+        ("word\nOne\ntext\n", {}, {"header_line": 1}, ["One", "text"]),
+        ("2,One\n3,Two\n", {"text_field": "2"}, {"header_line": 0}, ["One", "Two"]),
+        ("0,5\tOne\n1,5\tTwo\n", {}, {"delimiter": "tab"}, ["One", "Two"]),
+        ("ham,Ok then\nspam,Win now\n", {}, {"header_line": 0, "text_field": "2"}, ["Ok then", "Win now"]),
+        ('id|text\n1|"One\n2|Two\n', {}, {"quoting": False}, ['"One', "Two"]),
+    ],
+)
+def test_where_two_readings_are_plausible_a_key_settles_it(tmp_path, table, asked, key, settled):
+    path = write(tmp_path / "a.csv", table)
+    with pytest.raises(UserError, match=f"data.{next(iter(key))}"):
+        read(path, **asked)
+    assert read(path, **asked | key) == settled
+
+
+def with_stray_quotes(row):
+    texts = [f"Sentence number {number}." for number in range(400)]
+    texts[10], texts[300] = f'"{texts[10]}', f'{texts[300]}"'
+    return texts, "".join(row.format(n, text) + "\n" for n, text in [("id", "text"), *enumerate(texts)])
+
+
+@pytest.mark.parametrize("row", ["{0}\t{1}", "n{0}\t{1}"])
+def test_stray_quotation_marks_do_not_join_the_rows_of_a_tsv(tmp_path, row):
+    texts, table = with_stray_quotes(row)
+    path = write(tmp_path / "a.tsv", table)
+    assert (read(path, quoting=False), len(read(path, quoting=True)), warnings()) == (texts, 110, [])
+    assert read(path) == texts
+    assert len(read(path, pipeline_version=1)) == 110
+    assert ["line 12 " in warning and "data.quoting" in warning for warning in warnings()] == [True, True]
+
+
+@pytest.mark.parametrize("row", ["{0},{1}", "n{0},{1}", "{1}"])
+def test_stray_quotation_marks_in_other_tables_are_warned_of(tmp_path, row):
+    assert len(read(write(tmp_path / "a.csv", with_stray_quotes(row)[1]))) == 110
+    (warning,) = warnings()
+    assert "line 12 " in warning and "data.quoting" in warning
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize("key", ["1", "a"])
+def test_quoted_cells_of_several_lines_raise_no_alarm(tmp_path, delimiter, key):
+    texts = [
+        "def f():\n\tx = 1\n\treturn x",
+        "Roses, red\nViolets, blue\nSugar, sweet",
+        "a\nb\tc",
+        "x\n" * 50 + "y",
+    ]
+    path = write(tmp_path / "a.csv", as_csv([{"id": key, "text": text} for text in texts], delimiter))
+    assert (read(path), warnings()) == (texts, [])

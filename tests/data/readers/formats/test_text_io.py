@@ -4,7 +4,18 @@ import gzip
 import tracemalloc
 
 import pytest
-from data.readers.reading import CODECS, TEXT_FORMATS, TEXTS, as_json_lines, inputs, prose, read, rows, write
+from data.readers.reading import (
+    CODECS,
+    TEXT_FORMATS,
+    TEXTS,
+    as_json_lines,
+    inputs,
+    prose,
+    read,
+    rows,
+    warnings,
+    write,
+)
 
 from kilnlm.runtime.errors import UserError
 
@@ -87,3 +98,30 @@ def test_a_lone_cr_among_other_line_ends_is_text(tmp_path, pack):
 def test_zstd_may_open_with_a_skippable_frame(tmp_path):
     skippable = b"\x50\x2a\x4d\x18\x04\0\0\0size"  # as pzstd writes
     assert read(write(tmp_path / "data", skippable + CODECS["zstd"](b"one"))) == ["one"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "gbk", "utf-16-le"])
+@pytest.mark.parametrize("start", ["", "plain\n" * 100_000], ids=["early", "late"])
+def test_a_named_encoding_leaves_utf8_files_as_they_are(tmp_path, encoding, start):
+    text = start + "café crème\n"
+    for number in range(5):
+        write(tmp_path / f"{number}.txt", text.encode(encoding if number < 2 else "utf-8"))
+    assert (read(tmp_path, encoding=encoding), warnings()) == ([text] * 5, [])
+
+
+def test_the_advice_for_a_folder_of_two_encodings_does_no_harm(tmp_path):
+    for number in range(10):
+        write(tmp_path / f"{number}.txt", "café".encode("cp1252" if number < 2 else "utf-8"))
+    with pytest.raises(UserError, match=r"2 of the 10 .*Set data\.encoding .*cp1252"):
+        read(tmp_path)
+    assert read(tmp_path, encoding="cp1252") == ["café"] * 10
+    assert read(tmp_path, encoding="cp1252", pipeline_version=1) == ["café"] * 2 + ["cafÃ©"] * 8
+    assert "garbles" in warnings()[0]
+
+
+def test_two_encodings_in_one_file_are_warned_of(tmp_path):
+    german = "Grüße\n" * 9 + "„Viel\nSpaß“\n"  # its last line is valid UTF-8 by chance
+    path = write(tmp_path / "a.txt", german.encode("cp1252"))
+    assert (read(path, encoding="cp1252"), warnings()) == ([german], [])
+    read(write(path, german.encode("cp1252") + german.encode()), encoding="cp1252")
+    assert f"garbles the lines of {path}" in warnings()[0]

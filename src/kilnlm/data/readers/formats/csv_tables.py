@@ -9,21 +9,36 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from statistics import mode
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, ReadOptions
 from kilnlm.data.readers.formats.fields import USUAL_NAMES, matching_names
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, TextStream, decode, is_valid
+from kilnlm.data.readers.reader_messages import abbreviate
 from kilnlm.data.readers.records import Location, Record
 from kilnlm.runtime.errors import UserError
 
 MAX_ROW_BYTES = 32 << 20
+_DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20  # within which the header must lie
+_HEADER_CHARS = 4096
 _SAMPLE_ROWS = 200
 _MIN_REGULARITY = 0.9
 _QUOTE = ord('"')  # `in` finds an int in bytes much sooner than a one-byte string
 # Empty, or up to four words that are neither a number nor a sentence.
 _COLUMN_NAME = re.compile(r"\s*(?!\d+\s*$)([\w#][\w#.:/()%-]*( [\w#.:/()%-]+){0,3}(?<!\.))?\s*")
 _NUMBER_OR_DATE = re.compile(r"[\d\s.,:/+%eETZ-]*|(?i:true|false|nan|null|n/a)")
+
+# A few rows of many lines, in a table of one-line rows, come from stray quotation marks.
+_RARE_ROW_FRACTION = 0.02
+_MANY_LINES = 20
+_MIN_SWALLOWED_FRACTION = 0.1
+_MIN_TSV_ROWS_WITHOUT_NUMBERS = 3  # two lines with a tab in each may well be one quoted cell
+_QUOTING_REMEDY = "Set data.quoting to false if quotation marks are text in this file, or else to true."
+_READ_AS_ROWS = f"The quotation mark at {{}} would join whole rows, so it is read as text. {_QUOTING_REMEDY}"
+_READ_AS_ONE_CELL = (
+    f"The quotation mark at {{}} makes one cell of what look like several rows. {_QUOTING_REMEDY}"
+)
 
 
 class Table(NamedTuple):
@@ -33,20 +48,20 @@ class Table(NamedTuple):
     header_lines: int  # titles included
     padded: bool  # a space follows each delimiter
     regularity: float  # the fraction of the sampled rows that are as wide as the header
+    number_columns: list[int]
+    doubt: str | None = None  # the question to ask, where another reading is plausible; {} is the file
 
 
 def _is_header(row: list[str]) -> bool:
     return all(map(_COLUMN_NAME.fullmatch, row))
 
 
-def _parse_sample(text: str, delimiter: str, wanted: str | None) -> Table | None:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
-    rows: dict[int, list[str]] = {}  # by the line at which each ends
-    with suppress(csv.Error):
-        rows.update((reader.line_num, row) for row in islice(reader, _SAMPLE_ROWS) if "".join(row).strip())
-    if not rows:
-        return None
-    width = mode(len(row) for row in reversed(rows.values()))  # a tie goes to the later rows
+def _is_number(cell: str) -> bool:
+    return bool(cell.strip() and _NUMBER_OR_DATE.fullmatch(cell))
+
+
+def _find_header(rows: dict[int, list[str]], width: int, wanted: str | None) -> int:
+    """The line at which it ends, or 0."""
     full = [line for line, row in rows.items() if len(row) == width]
     # The header is the first full row with two cells filled: a spreadsheet pads a title with empty ones.
     top = next((line for line in full if sum(map(bool, rows[line])) >= min(width, 2)), full[0])
@@ -54,29 +69,80 @@ def _parse_sample(text: str, delimiter: str, wanted: str | None) -> Table | None
     named = [line for line in islice(rows, _TITLE_ROWS) if matching_names(rows[line], wanted)]
     named = [line for line in named if line <= top or width == 1 or _is_header(rows[line])]
     if named:
-        top = next((line for line in named if line in full), named[0])
-    if named or _is_header(rows[top]):
-        columns = [cell.strip() for cell in rows[top]]
+        return next((line for line in named if line in full), named[0])
+    return top if _is_header(rows[top]) else 0
+
+
+def _doubt_header(rows: dict[int, list[str]], top: int, number_columns: list[int]) -> str | None:
+    """A row of data can hold the word `text` too. Then the rows above it are no title."""
+    header = rows[top]
+    if any(header[index].strip() and not _is_number(header[index]) for index in number_columns):
+        return None  # a name above numbers
+    width = len(header)
+    above = [line for line, row in rows.items() if line < top and len(row) == width]
+    above = [line for line in above if sum(map(bool, rows[line])) >= min(width, 2)]
+    follows_a_row = top - 1 in above  # a title is set off by a blank line, or is not as wide
+    if follows_a_row and (_is_header(rows[above[0]]) or len(above) > 2 or width > 1):
+        choices = " or ".join(f"line {line} ({abbreviate(rows[line])})" for line in (above[0], top))
+    elif any(map(_is_number, header)) and not any(cell.strip().lower() in USUAL_NAMES for cell in header):
+        choices = f"line {top} ({abbreviate(header)}) or none"  # data.text_field is a column's number
     else:
-        top, columns = 0, [str(number + 1) for number in range(width)]
+        return None
+    return f"Cannot tell whether the header of {{}} is {choices}. Set data.header_line to its line, or to 0 for none."
+
+
+def _parse_sample(text: str, delimiter: str, options: ReadOptions) -> Table | None:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=_quoting(options))
+    rows: dict[int, list[str]] = {}  # by the line at which each ends
+    with suppress(csv.Error):
+        limit = _SAMPLE_ROWS + (options.header_line or 0)
+        rows.update((reader.line_num, row) for row in islice(reader, limit) if "".join(row).strip())
+    if not rows or (options.header_line or 0) > max(rows):
+        return None
+    width = mode(len(row) for row in reversed(rows.values()))  # a tie goes to the later rows
+    if options.header_line is None:
+        top = _find_header(rows, width, options.text_field)
+    else:
+        top = next(line for line in (0, *rows) if line >= options.header_line)
+    columns = [cell.strip() for cell in rows[top]] if top else [str(number + 1) for number in range(width)]
     padded = top > 0 and len(columns) > 1 and all(cell.startswith(" ") for cell in rows[top][1:])
     body = [row for line, row in rows.items() if line > top]
+    cells = [[row[index] for row in body if index < len(row)] for index in range(len(columns))]
     holds_text = {
-        name: any(index < len(row) and not _NUMBER_OR_DATE.fullmatch(row[index]) for row in body)
-        for index, name in enumerate(columns)
+        name: not all(map(_NUMBER_OR_DATE.fullmatch, column))
+        for name, column in zip(columns, cells, strict=True)
     }
+    numbers = [
+        index
+        for index, column in enumerate(cells)
+        if not holds_text[columns[index]] and any(map(_is_number, column))
+    ]
     regularity = sum(len(row) == len(columns) for row in body) / max(len(body), 1)
-    return Table(delimiter, columns, holds_text, top, padded, regularity)
+    doubt = _doubt_header(rows, top, numbers) if top and options.header_line is None else None
+    return Table(delimiter, columns, holds_text, top, padded, regularity, numbers, doubt)
 
 
-def detect_table(head: bytes, wanted: str | None, declared: bool) -> Table | None:
+def _quoting(options: ReadOptions) -> Literal[0, 3]:
+    return csv.QUOTE_NONE if options.quoting is False else csv.QUOTE_MINIMAL
+
+
+def _names_a_text_column(head: bytes, options: ReadOptions) -> bool:
+    """Most files of no declared format are prose, and this search spares parsing them."""
+    wanted = options.text_field
+    top = "\n".join(decode(head[: 4 * _HEADER_CHARS])[:_HEADER_CHARS].split("\n")[:_TITLE_ROWS])
+    if wanted is None and "text" not in top.lower() and "content" not in top.lower():
+        return False
+    names = "|".join(USUAL_NAMES) if wanted is None else re.escape(wanted)
+    edge = f"[{re.escape(options.delimiter or _DELIMITERS)}]"
+    return bool(re.search(rf'(?im)(^|{edge})[ "]*({names})[ "]*($|{edge})', top))
+
+
+def detect_table(head: bytes, options: ReadOptions, declared: bool) -> Table | None:
     """Try each delimiter: csv.Sniffer fails on a title above the header, and on a single column."""
+    wanted = options.text_field
+    if not declared and not _names_a_text_column(head, options):
+        return None
     text = decode(head)
-    if not declared:  # most files here are prose, and a search for the header spares parsing them
-        names = "|".join(USUAL_NAMES) if wanted is None else re.escape(wanted)
-        top = "\n".join(text[:4096].split("\n")[:_TITLE_ROWS])
-        if not re.search(rf'(?im)(^|[,;\t|])[ "]*({names})[ "]*($|[,;\t|])', top):
-            return None
     if len(head) == HEAD_BYTES:
         text = text.rsplit("\n", 1)[0]  # the last line is cut
 
@@ -84,16 +150,73 @@ def detect_table(head: bytes, wanted: str | None, declared: bool) -> Table | Non
         has_header = table.header_lines > 0 and len(table.columns) > 1
         return bool(matching_names(table.columns, wanted)), has_header, table.regularity, len(table.columns)
 
-    tables = [_parse_sample(text, delimiter, wanted) for delimiter in ",\t;|"]
-    best = max(filter(None, tables), key=score, default=None)
-    if best is None or declared:
+    parsed = (_parse_sample(text, delimiter, options) for delimiter in options.delimiter or _DELIMITERS)
+    tables = [table for table in parsed if table]
+    if not tables:
+        return None
+    best = max(tables, key=score)
+    # A delimiter that fits as well is a rival. So is a tab in every row, which is rarely text.
+    rivals = [table for table in tables if table is not best and len(table.columns) > 1]
+    rivals = [
+        table
+        for table in rivals
+        if score(table) == score(best) or (table.delimiter == "\t" and score(table)[:3] == score(best)[:3])
+    ]
+    if rivals and best.delimiter != "\t":
+        choices = " or ".join(repr(table.delimiter) for table in (best, *rivals))
+        best = best._replace(
+            doubt=f"Cannot tell whether {choices} separates the cells of {{}}. Set data.delimiter."
+        )
+    if declared:
         return best
     # Prose has commas too, so an undeclared table must be regular and name its text column.
     is_named = matching_names(best.columns, wanted) and _is_header(best.columns) and not best.padded
     return best if is_named and len(best.columns) > 1 and best.regularity >= _MIN_REGULARITY else None
 
 
-def read_table(stream: TextStream, table: Table, field: str, location: Location) -> Iterator[Record]:
+def may_split_quoted_rows(table: Table, options: ReadOptions) -> bool:
+    """Whether lines that a quotation encloses are read as rows, where each is one. Many writers of TSV never quote."""
+    is_tsv = table.delimiter == "\t"
+    return is_tsv and options.quoting is None and options.pipeline_version > FIRST_PIPELINE_VERSION
+
+
+def _are_whole_rows(lines: list[bytes], table: Table) -> bool:
+    """Whether each line of a quoted row would be a row of the table by itself."""
+    delimiter, width = table.delimiter.encode(errors="surrogateescape"), len(table.columns)
+    if width == 1 or any(line.count(delimiter) != width - 1 for line in lines if line.strip()):
+        return False
+    rows = [decode(line).split(table.delimiter) for line in lines if line.strip()]
+    if table.number_columns:
+        return any(all(_is_number(row[index]) for row in rows) for index in table.number_columns)
+    is_indented = not all(row[0].strip() for row in rows)
+    return table.delimiter == "\t" and len(rows) >= _MIN_TSV_ROWS_WITHOUT_NUMBERS and not is_indented
+
+
+class _MultilineRows:
+    """Finds the stray quotation marks that `_are_whole_rows` cannot, as in a table of one column."""
+
+    def __init__(self) -> None:
+        self._count = self._lines = 0
+        self._longest = (0, "")
+
+    def add(self, lines: int, location: Location) -> None:
+        self._count += 1
+        self._lines += lines
+        if lines > self._longest[0]:
+            self._longest = lines, str(location)
+
+    def warn_if_stray(self, location: Location) -> None:
+        """At the end of the file."""
+        longest, where = self._longest
+        rows = location.number - self._lines + self._count
+        is_rare = self._count <= _RARE_ROW_FRACTION * rows
+        if is_rare and longest >= max(_MANY_LINES, _MIN_SWALLOWED_FRACTION * location.number):
+            location.warn(_READ_AS_ONE_CELL, where)
+
+
+def read_table(
+    stream: TextStream, table: Table, field: str, options: ReadOptions, location: Location
+) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     for _ in range(table.header_lines):
         stream.readline()
@@ -110,38 +233,69 @@ def read_table(stream: TextStream, table: Table, field: str, location: Location)
             row_lines.append(line)
             size += len(line)
             if size > MAX_ROW_BYTES:
-                remedy = "Close its quotation mark, or store documents this long as JSON Lines."
+                remedy = "Close its quotation mark, set data.quoting to false, or store such documents as JSON Lines."
                 raise UserError(f"The row at {location} is over {MAX_ROW_BYTES >> 20} MiB. {remedy}")
             # Only an open quotation needs a second line, and it cannot end before the next quotation mark.
             if first == 0 or _QUOTE in line:
                 yield decode(b"".join(row_lines[first:]))
                 first = len(row_lines)
 
-    parse = partial(csv.reader, delimiter=table.delimiter, skipinitialspace=table.padded, strict=True)
+    parse = partial(
+        csv.reader,
+        delimiter=table.delimiter,
+        skipinitialspace=table.padded,
+        quoting=_quoting(options),
+        strict=True,
+    )
     reader = parse(feed())
+
+    def take_first_line_only() -> list[str]:
+        """The quotation mark was text, so the other lines are parsed again."""
+        nonlocal reader
+        reread.extendleft(reversed(row_lines[1:]))
+        del row_lines[1:]
+        reader = parse(feed())
+        return decode(row_lines[0]).removesuffix("\n").split("\t")
+
     column, width = table.columns.index(field), len(table.columns)
+    multiline_rows = _MultilineRows()
+    tally = location.tally
+    until_tally = 1 if tally else 0
     while True:
         location.number += len(row_lines)
         row_lines.clear()
         try:
             row = next(reader)
         except StopIteration:
+            multiline_rows.warn_if_stray(location)
             return
         except csv.Error as error:
-            if table.delimiter == "\t":  # many writers of TSV never quote, so the quotation mark was text
-                reread.extendleft(reversed(row_lines[1:]))
-                del row_lines[1:]
-                row = decode(row_lines[0]).removesuffix("\n").split("\t")
-                reader = parse(feed())
+            if table.delimiter == "\t" and not options.quoting:  # many writers of TSV never quote
+                row = take_first_line_only()
             elif "unexpected end of data" in str(error):
-                raise UserError(f"The quotation mark at {location} is never closed. Fix the file.") from None
+                remedy = "Fix the file, or set data.quoting to false if quotation marks are text in it."
+                raise UserError(f"The quotation mark at {location} is never closed. {remedy}") from None
             else:
-                yield location.skip("invalid quoting")
+                yield location.skip("invalid quoting", size=sum(map(len, row_lines)))
                 continue
+        if len(row_lines) > 1 and options.quoting is None:
+            if not _are_whole_rows(row_lines, table):
+                multiline_rows.add(len(row_lines), location)
+            elif may_split_quoted_rows(table, options):
+                location.warn(_READ_AS_ROWS)
+                row = take_first_line_only()
+            else:
+                location.warn(_READ_AS_ONE_CELL)
         # Blank rows, DOS's end-of-file byte and the repeated headers of joined files are not records.
         if not "".join(row).strip(" \t\x1a") or row == table.columns:
             continue
+        until_tally -= 1
+        if until_tally == 0 and tally:
+            tally.add(dict(zip(table.columns, row, strict=False)))
+            until_tally = tally.stride
         if len(row) <= column or any(row[width:]):
-            yield location.skip("wrong number of columns")
+            yield location.skip("wrong number of columns", size=sum(map(len, row_lines)))
+        elif is_valid(row[column]):
+            yield row[column]
         else:
-            yield row[column] if is_valid(row[column]) else location.skip("invalid Unicode")
+            yield location.skip("invalid Unicode", size=len(row[column]))

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Literal, NamedTuple
 
-from kilnlm.config.data import Source
-from kilnlm.data.readers.formats.csv_tables import Table, detect_table, read_table
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, Source
+from kilnlm.data.readers.formats.csv_tables import Table, detect_table, may_split_quoted_rows, read_table
 from kilnlm.data.readers.formats.fields import TextField, choose_field
 from kilnlm.data.readers.formats.json_records import SAMPLE_RECORDS, BrokenJson, JsonReader, is_json_lines
 from kilnlm.data.readers.formats.plain_text import read_plain_text
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, READ_BYTES, TextStream, is_not_utf8, is_valid
+from kilnlm.data.readers.reader_messages import SAVE_AS_JSON_LINES
 from kilnlm.data.readers.records import Location, Record, Skipped
-from kilnlm.runtime import notices
+from kilnlm.data.readers.text_share import string_leaves
 from kilnlm.runtime.errors import UserError
 
 _ARROW_MAGIC = re.compile(rb"(?s)PAR1[\x00-\x1f]|ARROW1\0\0|\xff{4}..[\0-\3]\0")  # Parquet, IPC file, stream
@@ -21,6 +22,17 @@ _LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\noid sha256:")
 _CONTROL_BYTES = bytes([*range(8), *range(14, 27), *range(28, 32)])  # not whitespace, backspace or escape
 _MAX_CONTROL_FRACTION = 0.01
 _TAR_MAGIC_OFFSET = 257
+_GNU_TAR_MAGIC = b"ustar  \0"
+# Files of many documents with headers between them, which would be learnt as text.
+_CONTAINERS = {
+    "a web archive (WARC, WET or WAT)": re.compile(rb"\s*WARC/\d+\.\d+\n[\w-]+:"),
+    "a web archive (ARC)": re.compile(rb"filedesc://"),
+    # That date marks a patch from `git format-patch`.
+    "a mailbox (mbox)": re.compile(
+        rb"From \S+ +(?!Mon Sep 17 00:00:00 2001)\w{3} \w{3} [^\n]*\d{4}\n[\w-]+:"
+    ),
+    "a MediaWiki dump": re.compile(rb"(<\?xml[^>]*>\s*)?<mediawiki "),
+}
 _EXTENSION = re.compile(r"\.(?:(json|jsonl|ndjson|jsonlines)|csv|tsv)(\.(gz|gzip|zst|zstd|bz2|xz))?$", re.I)
 
 
@@ -31,6 +43,10 @@ class FileFormat(NamedTuple):
     table: Table | None = None
     single_value: bool = False  # JSON that is not a series of records: most likely settings or metadata
     other_encoding: bool = False  # text that does not start as UTF-8
+    doubt: str | None = None  # the question to ask, where another reading is plausible
+    is_wrapper: bool = False  # one JSON object, with the records in a list on the path of its nested field
+    overrides_encoding: bool = False  # UTF-8, though data.encoding names another
+    may_differ_from_first_version: bool = False  # so a cache entry of that version cannot stand for it
 
     @property
     def has_named_field(self) -> bool:
@@ -47,37 +63,69 @@ def _is_binary(head: bytes, text: str) -> bool:
 
 
 def detect_format(file: IO[bytes], name: str, size: int, source: Source) -> FileFormat:
-    wanted = source.text_field
     if _ARROW_MAGIC.match(file.read(8)):
-        from kilnlm.data.readers.formats.arrow_tables import list_columns  # pyarrow is slow to import
+        from kilnlm.data.readers.formats.arrow_tables import choose_column  # pyarrow is slow to import
 
-        return FileFormat("arrow", choose_field(list_columns(file, name), wanted, name))
-    stream = TextStream(file, name, size, source.encoding)
+        return FileFormat("arrow", choose_column(file, name, source.text_field))
+    stream = TextStream(file, size, source, Location(name))
+    detected = _detect_text_format(stream, name, source)
+    is_whole_head = len(stream.head) < HEAD_BYTES
+    gave_way = stream.decoder.gave_way
+    may_have_quotes = b'"' in stream.head or not is_whole_head
+    may_split_rows = detected.table and may_have_quotes and may_split_quoted_rows(detected.table, source)
+    if gave_way or (gave_way is None and not is_whole_head) or may_split_rows:
+        return detected._replace(overrides_encoding=bool(gave_way), may_differ_from_first_version=True)
+    return detected
+
+
+def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFormat:
     head = stream.head
     if _LFS_POINTER.match(head):
         raise UserError(f"{name} is a Git LFS pointer, and not the data. Fetch it with: git lfs pull")
     if _ARROW_MAGIC.match(head):
         raise UserError(f"{name} is Parquet or Arrow inside an archive. Decompress it first.")
     text, _ = codecs.utf_8_decode(head, "surrogateescape", len(head) < HEAD_BYTES)  # it may cut a character
-    if _is_binary(head, text):
+    is_gnu_tar = head.startswith(_GNU_TAR_MAGIC, _TAR_MAGIC_OFFSET)
+    if _is_binary(head, text) or (is_gnu_tar and source.pipeline_version > FIRST_PIPELINE_VERSION):
         problem = f"{name} is a binary file, and not text, JSON, CSV, Parquet or Arrow."
         remedy = "If it is a zip or tar archive, unpack it; if it holds token ids, set data.token_dtype."
-        return FileFormat("binary", problem=f"{problem} {remedy}")
+        return FileFormat("binary", problem=_explain_container(head, name) or f"{problem} {remedy}")
     declared = source.format
     if declared is None and (extension := _EXTENSION.search(name)):
         declared = "json" if extension[1] else "csv"
     if source.format in (None, "json") and (
-        detected := _detect_json(stream, name, wanted, declared == "json")
+        detected := _detect_json(stream, name, source.text_field, declared == "json")
     ):
         return detected
-    if source.format in (None, "csv") and (table := detect_table(head, wanted, declared == "csv")):
+    if source.format in (None, "csv") and (table := detect_table(head, source, declared == "csv")):
+        doubt = table.doubt and table.doubt.replace("{}", name, 1)
         try:
-            return FileFormat("csv", choose_field(table.holds_text, wanted, name), table=table)
+            return FileFormat(
+                "csv", choose_field(table.holds_text, source.text_field, name), table=table, doubt=doubt
+            )
         except UserError as error:
-            return FileFormat("csv", problem=str(error))
+            hint = "If those are not its columns, set data.header_line (0 for no header) or data.delimiter."
+            return FileFormat("csv", problem=f"{error} {hint}")
     if declared == "csv" and head.strip():
+        if source.header_line:
+            return FileFormat(
+                "csv",
+                problem=f"The start of {name} has no row at line {source.header_line}. Check data.header_line.",
+            )
         return FileFormat("csv", problem=f"{name} is not a table. To read it whole, set data.format to text.")
-    return FileFormat("text", other_encoding=is_not_utf8(text))
+    doubt = None
+    if is_gnu_tar:
+        doubt = f"{name} is a tar archive. Unpack it."
+    elif source.format is None and source.separator is None and (container := _explain_container(head, name)):
+        doubt = f"{container} To learn it as it stands, headers included, set data.format to text."
+    return FileFormat("text", other_encoding=is_not_utf8(text), doubt=doubt)
+
+
+def _explain_container(head: bytes, name: str) -> str | None:
+    for kind, pattern in _CONTAINERS.items():
+        if pattern.match(head):
+            return f"{name} is {kind}, whose records kilnlm does not extract. Save their text as JSON Lines."
+    return None
 
 
 def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bool) -> FileFormat | None:
@@ -85,11 +133,12 @@ def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bo
     lines = is_json_lines(stream.head, declared)
     if lines is None or not stream.head.strip():
         return None
+    min_records = 2 if wanted and "." in wanted else 1  # a wrapper is known by having no second one
     sample = []
     try:
         for value in islice(JsonReader(stream, Location(name), lines=lines).values, SAMPLE_RECORDS):
             sample.append(value)
-            if stream.tell() > READ_BYTES and isinstance(value, dict | str):
+            if stream.tell() > READ_BYTES and isinstance(value, dict | str) and len(sample) >= min_records:
                 break
     except BrokenJson as error:
         return FileFormat("json", problem=str(error), single_value=True) if declared else None
@@ -100,13 +149,37 @@ def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bo
     detected = FileFormat("jsonl" if lines else "json", single_value=records < 2 and ".jsonl" not in name)
     text_keys = {key for record in objects for key, value in record.items() if isinstance(value, str)}
     holds_text = {key: key in text_keys for record in objects for key in record}
+    not_records = (
+        f"{name} is a table stored by column or by index, and not a series of records. {SAVE_AS_JSON_LINES}."
+    )
+
+    def find_nested_paths() -> list[str]:
+        return list(dict.fromkeys(path for path, _ in string_leaves(objects)))
+
     field = TextField(wanted or "text", guessed=True)  # for bare strings
     try:
-        field = choose_field(holds_text, wanted, name) if objects else field
+        field = choose_field(holds_text, wanted, name, find_nested_paths) if objects else field
     except UserError as error:
-        return detected._replace(problem=str(error)) if declared or len(objects) > 1 else None
-    is_data = declared or not field.guessed or len(sample) > 1
-    return detected._replace(field=field) if is_data else None
+        problem = not_records if _is_data_frame(sample) else str(error)
+        return detected._replace(problem=problem) if declared or len(objects) > 1 else None
+    if not (declared or not field.guessed or len(sample) > 1):
+        return None
+    is_one_object = detected.single_value and len(sample) == 1 and stream.head.lstrip().startswith(b"{")
+    has_no_text = not field.is_nested and not holds_text.get(field.name)
+    doubt = not_records if has_no_text and _is_data_frame(sample) else None
+    return detected._replace(field=field, is_wrapper=field.is_nested and is_one_object, doubt=doubt)
+
+
+def _is_data_frame(sample: list[object]) -> bool:
+    """As pandas writes one with the `orient` of columns, index, split or values."""
+    match sample:
+        case [{"columns": list(), "data": list()}]:
+            return True
+        case [dict(table)] if table:
+            keys = [list(value) if isinstance(value, dict) else None for value in table.values()]
+            return all(map(str.isdigit, table)) or all(each and each == keys[0] for each in keys)
+    rows = [row for row in sample if isinstance(row, list) and not all(isinstance(cell, str) for cell in row)]
+    return 0 < len(rows) == len(sample)
 
 
 def read_rows(
@@ -115,19 +188,15 @@ def read_rows(
     if detected.problem:
         raise UserError(detected.problem)
     field = detected.field
-    if field and field.guessed and field.name != "text":
-        notices.note(f"Reading the field {field.name!r} of {source.path}, its only one with text.")
-    if field and field.ignored_text:
-        hint = f"To tokenize its text instead, set data.text_field to {field.ignored_text}."
-        notices.note(f"Reading the {field.name} of {source.path}. {hint}")
     if field and detected.kind == "arrow":
         from kilnlm.data.readers.formats.arrow_tables import read_arrow
 
-        return read_arrow(file, size, field.name, at)
-    stream = TextStream(file, at.name, size, source.encoding)
+        return read_arrow(file, size, field, at)
+    stream = TextStream(file, size, source, at)
     at.fraction = stream.fraction
     if field is None:
         return read_plain_text(stream, source, at)
     if detected.table:
-        return read_table(stream, detected.table, field.name, at)
-    return JsonReader(stream, at, lines=detected.kind == "jsonl").records(field.name)
+        return read_table(stream, detected.table, field.name, source, at)
+    reader = JsonReader(stream, at, lines=detected.kind == "jsonl")
+    return reader.wrapped_records(field) if detected.is_wrapper else reader.records(field)

@@ -1,6 +1,6 @@
 """Which field of a row holds the document, and how its text or its token ids become a record."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from kilnlm.runtime.errors import UserError, did_you_mean
 USUAL_NAMES = ("text", "content", "raw_content")
 _NEVER_TEXT = ("id", "url", "blob_id", "doc_id", "uuid", "hash", "path")
 TOKEN_COLUMNS = (INPUT_IDS, "labels", "attention_mask")
+_FIELDS_SHOWN = 30
 _IGNORED_LABEL = -100  # the convention of transformers
 
 
@@ -21,6 +22,7 @@ class TextField(NamedTuple):
     name: str
     guessed: bool = False  # chosen as the only one with text, and not for its name
     ignored_text: str | None = None  # a text field beside the input_ids that were chosen
+    is_nested: bool = False  # `name` is a dotted path
 
 
 def matching_names(names: Iterable[str], wanted: str | None) -> list[str]:
@@ -28,7 +30,13 @@ def matching_names(names: Iterable[str], wanted: str | None) -> list[str]:
     return [name for name in names if name.strip().lower() in accepted]
 
 
-def choose_field(holds_text: Mapping[str, bool], wanted: str | None, file: str) -> TextField:
+def choose_field(
+    holds_text: Mapping[str, bool],
+    wanted: str | None,
+    file: str,
+    find_nested_paths: Callable[[], list[str]] = list,
+) -> TextField:
+    """`find_nested_paths` gives the dotted paths of the text that lies below the fields."""
     if wanted is not None and wanted in holds_text:
         return TextField(wanted)
     matches = matching_names(holds_text, wanted)
@@ -37,15 +45,37 @@ def choose_field(holds_text: Mapping[str, bool], wanted: str | None, file: str) 
     matches = [name for name in matches if holds_text[name]] or matches
     if len(matches) == 1:
         return TextField(matches[0])
-    fields = f"Its fields are: {abbreviate(list(holds_text), 30) or 'none'}."
-    if wanted is not None:
-        hint = did_you_mean(wanted, holds_text)
-        raise UserError(f"{file} has no field {wanted!r}. {fields}{hint} Set data.text_field to one.")
     texts = [name for name, is_text in holds_text.items() if is_text]
-    if len(texts) == 1 and texts[0].strip().lower() not in _NEVER_TEXT:
+    if wanted is None and len(texts) == 1 and texts[0].strip().lower() not in _NEVER_TEXT:
         return TextField(texts[0], guessed=True)
+
+    nested = [path for path in find_nested_paths() if path not in holds_text and "*" not in path]
+    if wanted in nested:
+        return TextField(wanted, is_nested=True)
+    fields = f"Its fields are: {abbreviate(list(holds_text), _FIELDS_SHOWN) or 'none'}."
+    if nested:
+        fields += f" Nested in them are: {abbreviate(nested, _FIELDS_SHOWN)}."
+    if wanted is not None:
+        hint = did_you_mean(wanted, [*holds_text, *nested])
+        raise UserError(f"{file} has no field {wanted!r}. {fields}{hint} Set data.text_field to one.")
     remedy = "Name it with --data.text_field, or read the file as it stands with --data.format text."
     raise UserError(f"Cannot tell which field of {file} holds the text. {fields} {remedy}")
+
+
+def values_at(record: object, path: str) -> list[object]:
+    """What lies at a dotted path, in order, through any lists on the way. Nulls are left out."""
+    values = []
+    pending = [(record, f"{path}.")]  # each with the rest of the path
+    while pending:
+        value, rest = pending.pop()
+        if isinstance(value, list):
+            pending.extend((item, rest) for item in reversed(value))
+        elif not rest and value is not None:
+            values.append(value)
+        elif isinstance(value, dict):  # a key may hold dots itself
+            keys = [key for key in reversed(value) if rest.startswith(f"{key}.")]
+            pending.extend((value[key], rest[len(key) + 1 :]) for key in keys)
+    return values
 
 
 def to_text(value: object, location: Location) -> str | Skipped:
@@ -58,7 +88,7 @@ def to_text(value: object, location: Location) -> str | Skipped:
         text = "\n\n".join(value)
     else:
         return location.skip("not text")
-    return text if is_valid(text) else location.skip("invalid Unicode")
+    return text if is_valid(text) else location.skip("invalid Unicode", size=len(text))
 
 
 def _to_integers(values: object) -> NDArray[np.int64]:

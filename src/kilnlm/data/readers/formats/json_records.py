@@ -13,7 +13,7 @@ from typing import Any
 
 import orjson
 
-from kilnlm.data.readers.formats.fields import to_text, to_token_row
+from kilnlm.data.readers.formats.fields import TextField, to_text, to_token_row, values_at
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, READ_BYTES, TextStream, decode, fix_unicode
 from kilnlm.data.readers.records import INPUT_IDS, PIECE_CHARS, Location, LongText, Record, Skipped
 from kilnlm.runtime.errors import UserError
@@ -62,6 +62,13 @@ def is_json_lines(head: bytes, declared: bool) -> bool | None:
     return not opens_array if declared else None
 
 
+def _unwrap(value: object, path: str) -> tuple[list[object], str]:
+    """The first list on a dotted path, and the rest of the path."""
+    while isinstance(value, dict) and (key := path.partition(".")[0]) in value:
+        value, path = value[key], path.partition(".")[2]
+    return value if isinstance(value, list) else [value], path
+
+
 class JsonReader:
     def __init__(self, stream: TextStream, location: Location, *, lines: bool) -> None:
         self._stream, self._location = stream, location
@@ -69,23 +76,44 @@ class JsonReader:
         self._validated = True  # the latest value has no placeholder, and orjson has checked its Unicode
         self.values = self._read_lines() if lines else self._read_items()  # a Skipped for an unreadable one
 
-    def records(self, field: str) -> Iterator[Record]:
+    def records(self, field: TextField) -> Iterator[Record]:
+        name, tally = field.name, self._location.tally
+        until_tally = 1 if tally else 0
         for value in self.values:
+            until_tally -= 1
+            if until_tally == 0 and tally:
+                tally.add(value, self._scanner.preview_long_strings())
+                until_tally = tally.stride
             if type(value) is not dict:
                 yield value if isinstance(value, Skipped) else self._to_text(value)
-            elif field == INPUT_IDS:
+            elif name == INPUT_IDS:
                 yield to_token_row(value, self._location)
-            elif field not in value:
-                yield self._location.skip("no text field")
-            else:
-                text = value[field]
+            elif name in value:
+                text = value[name]
                 yield text if type(text) is str and self._validated else self._to_text(text)
+            elif field.is_nested and any(name.startswith(f"{key}.") for key in value):
+                yield self._to_text(values_at(value, name))
+            else:
+                yield self._location.skip("no text field")
+
+    def wrapped_records(self, field: TextField) -> Iterator[Record]:
+        """Of a file that is one object: each item of the first list on the field's path is a record."""
+        for wrapper in self.values:
+            if self._location.tally:
+                self._location.tally.add(wrapper, self._scanner.preview_long_strings())
+            items, path = _unwrap(wrapper, field.name)
+            size, lookahead = self._stream.tell(), self._stream.lookahead
+            self._location.unit = "item"
+            for number, item in enumerate(items, 1):
+                self._location.number = number
+                self._stream.lookahead = lookahead + size - size * number // len(items)
+                yield self._to_text(values_at({"item": item}, f"item.{path}" if path else "item"))
 
     def _to_text(self, value: object) -> Record:
         paragraphs: Any = [value] if isinstance(value, str) else value
         text = to_text(paragraphs, self._location)
         if isinstance(text, str) and any(placeholder in text for placeholder in self._scanner.long_strings):
-            return LongText(fix_unicode(self._scanner.restore(paragraphs), str(self._location)))
+            return LongText(fix_unicode(self._scanner.restore(paragraphs), self._location))
         return text
 
     def _parse(self, data: bytes) -> object:
@@ -95,7 +123,7 @@ class JsonReader:
         except orjson.JSONDecodeError:
             self._validated = False
             value = _parse_leniently(data)
-            return self._location.skip("invalid JSON") if value is _INVALID else value
+            return self._location.skip("invalid JSON", size=len(data)) if value is _INVALID else value
 
     def _read_items(self) -> Iterator[object]:
         location, scanner = self._location, self._scanner
@@ -125,6 +153,7 @@ class JsonReader:
         try:
             yield from map(self._parse, self._scanner)
         except BrokenJson as error:
+            self._scanner.long_strings.clear()
             yield self._location.skip(str(error))
             deque(chunks, maxlen=0)  # pass over the rest of the line
         self._stream.lookahead = 0
@@ -179,6 +208,15 @@ class _Scanner:
                 piece, offset = pickle.load(self._spool)
                 self._stream.lookahead += self._stream.tell() - offset  # progress follows the pieces
                 yield piece
+
+    def preview_long_strings(self) -> dict[str, tuple[str, int]]:
+        """For each placeholder, its string's first piece and about its length."""
+        previews = {}
+        for placeholder, positions in self.long_strings.items():
+            self._spool.seek(positions[0])
+            first_piece, _ = pickle.load(self._spool)
+            previews[placeholder] = first_piece, max(len(first_piece), positions[-1] - positions[0])
+        return previews
 
     def _refill(self, *, required: bool = True) -> bool:
         chunk = next(self._chunks, b"")

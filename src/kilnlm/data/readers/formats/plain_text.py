@@ -78,9 +78,9 @@ def read_plain_text(stream: TextStream, options: ReadOptions, location: Location
                 yield start
         elif is_not_utf8(start):
             line = location.number + len(list(takewhile(is_valid, start.split("\n"))))
-            yield Skipped("invalid Unicode", f"{location.name}, line {line}", bad=True)
+            yield Skipped("invalid Unicode", f"{location.name}, line {line}", bad=True, size=len(start))
         else:
-            yield LongText(fix_unicode(chain([start], pieces), str(location)))
+            yield LongText(fix_unicode(chain([start], pieces), location))
         deque(document, maxlen=0)  # pass over what was left unread
     if location.number == 0:
         yield Skipped("empty", location.name, bad=False)

@@ -15,8 +15,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, ReadOptions
 from kilnlm.data.readers.reader_messages import explain_os_errors
-from kilnlm.runtime import notices
+from kilnlm.data.readers.records import Location
 from kilnlm.runtime.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -29,6 +30,10 @@ HEAD_BYTES = 1 << 16  # the start of a file, by which its format is detected
 _SURROGATE = re.compile("[\ud800-\udfff]")  # undecodable bytes become these, so one test finds all damage
 _MAX_OUTPUT_BYTES = 1 << 22  # per call to a decompressor, as a kilobyte of input can make gigabytes
 _MIN_ASCII_FRACTION = 0.8
+_UTF8_CHARACTER = rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})[\x80-\xbf]"
+_UTF8_LINE = re.compile(rb"\n(?:[^\n\x80-\xff]*+" + _UTF8_CHARACTER + rb")++[^\n\x80-\xff]*+(?=\n)")
+_NON_ASCII_LINE = re.compile(rb"[\x80-\xff][^\n]*+")
+_MAX_CHANCE_UTF8_LINES = 0.2  # a short line in a code page can be valid UTF-8 by chance
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's BOM starts like UTF-16's
 # Like surrogateescape, which refuses the bytes below 128 that occur in damaged UTF-16.
 codecs.register_error("kilnlm-decode", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
@@ -64,11 +69,12 @@ def is_not_utf8(text: str) -> bool:
     return _SURROGATE.subn("", text)[1] > non_ascii / 2
 
 
-def fix_unicode(pieces: Iterable[str], where: str) -> Iterator[str]:
+def fix_unicode(pieces: Iterable[str], location: Location) -> Iterator[str]:
     for piece in pieces:
         if not is_valid(piece):
-            hint = "If the file is not UTF-8, set data.encoding."
-            notices.warn(f"Replaced invalid Unicode with U+FFFD in the document at {where}. {hint}")
+            location.warn(
+                "Replaced invalid Unicode with U+FFFD at {}. If that is not UTF-8, set data.encoding."
+            )
             piece = _SURROGATE.sub("\ufffd", piece)
         yield piece
 
@@ -128,14 +134,74 @@ def _choose_encoding(start: bytes, declared: str) -> tuple[str, bytes]:
     return {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(encoding, encoding), b""
 
 
-def _normalize(chunks: Iterator[bytes], declared: str) -> Iterator[bytes]:
+def _is_utf8(chunk: bytes) -> bool:
+    """It may end inside a character, if it is not the whole file."""
+    try:
+        codecs.utf_8_decode(chunk, "strict", len(chunk) < READ_BYTES)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+class _Decoder:
+    """To UTF-8. `data.encoding` gives way to a file that is UTF-8 already, as one folder may hold both."""
+
+    def __init__(self, options: ReadOptions, location: Location) -> None:
+        self._declared = options.encoding or "utf-8"
+        self._may_give_way = options.pipeline_version > FIRST_PIPELINE_VERSION
+        self._location = location
+        self.gave_way: bool | None = False
+        """None while all has been ASCII, which is the same in both."""
+
+    def decode(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        first = next(chunks, b"")
+        encoding, bom = _choose_encoding(first[:1024], self._declared)
+        chunks = chain([first.removeprefix(bom)], chunks)
+        if encoding == "utf-8":
+            return chunks
+        if encoding not in _WIDE_ENCODINGS:
+            return self._decode_code_page(chunks, encoding)
+        # A line end in UTF-16 or -32 has a zero byte.
+        self.gave_way = (
+            self._may_give_way and not bom and b"\n" in first and b"\0" not in first and _is_utf8(first)
+        )
+        return chunks if self.gave_way else _transcode(chunks, encoding)
+
+    def _decode_code_page(self, chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+        self.gave_way = None if self._may_give_way else False
+        first_in_utf8: list[bytes] = []
+
+        def chunks_in_code_page() -> Iterator[bytes]:
+            for chunk in chunks:
+                if self.gave_way is None and not chunk.isascii():
+                    chunk += next(chunks, b"")  # so that more than a last byte or two decide
+                    self.gave_way = _is_utf8(chunk)
+                if self.gave_way:
+                    first_in_utf8.append(chunk)
+                    return
+                self._warn_of_utf8_lines(chunk)
+                yield chunk
+
+        return chain(_transcode(chunks_in_code_page(), encoding), first_in_utf8, chunks)
+
+    def _warn_of_utf8_lines(self, chunk: bytes) -> None:
+        utf8_lines = len(_UTF8_LINE.findall(b"\n" + chunk + b"\n"))
+        if utf8_lines and utf8_lines > _MAX_CHANCE_UTF8_LINES * len(_NON_ASCII_LINE.findall(chunk)):
+            self._location.warn(
+                f"data.encoding {self._declared} garbles the lines of {{}} that are UTF-8 (é becomes Ã©). "
+                "Convert the other lines to UTF-8, and leave data.encoding out.",
+                self._location.name,
+            )
+
+
+def _transcode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    return (
+        text.encode(errors="kilnlm-encode") for text in codecs.iterdecode(chunks, encoding, "kilnlm-decode")
+    )
+
+
+def _normalize_line_ends(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Not io.TextIOWrapper: it would turn a lone CR into LF, and the JSON parser is faster on bytes."""
-    first = next(chunks, b"")
-    encoding, bom = _choose_encoding(first[:1024], declared)
-    chunks = chain([first.removeprefix(bom)], chunks)
-    if encoding != "utf-8":
-        texts = codecs.iterdecode(chunks, encoding, "kilnlm-decode")
-        chunks = (text.encode(errors="kilnlm-encode") for text in texts)
     classic_mac = None  # whether CR ends the lines, judged by the first chunk
     carried = b""  # a final CR, whose LF may open the next chunk
     for chunk in chunks:
@@ -152,9 +218,9 @@ def _normalize(chunks: Iterator[bytes], declared: str) -> Iterator[bytes]:
 class _RawText(io.RawIOBase):
     """The normalised chunks as a file. It notes where each ends, in the text and in the stored file."""
 
-    def __init__(self, file: IO[bytes], name: str, encoding: str) -> None:
+    def __init__(self, file: IO[bytes], name: str, decoder: _Decoder) -> None:
         self._file, self._name = file, name
-        self._chunks = filter(None, _normalize(_read_chunks(file, name), encoding))
+        self._chunks = filter(None, _normalize_line_ends(decoder.decode(_read_chunks(file, name))))
         self._chunk = io.BytesIO()
         self._offset = 0
         self.text_ends, self.stored_ends = array("d", [0]), array("d", [0])
@@ -177,9 +243,10 @@ class _RawText(io.RawIOBase):
 
 
 class TextStream:
-    def __init__(self, file: IO[bytes], name: str, size: int, encoding: str | None) -> None:
+    def __init__(self, file: IO[bytes], size: int, options: ReadOptions, location: Location) -> None:
         self._size = size
-        self._text = io.BufferedReader(_RawText(file, name, encoding or "utf-8"), READ_BYTES)
+        self.decoder = _Decoder(options, location)
+        self._text = io.BufferedReader(_RawText(file, location.name, self.decoder), READ_BYTES)
         self.read, self.readline = self._text.read, self._text.readline
         self.head = self._text.peek(HEAD_BYTES)[:HEAD_BYTES]
         self.lookahead = 0  # bytes that a reader has taken but not yet yielded

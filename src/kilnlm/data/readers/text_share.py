@@ -1,0 +1,129 @@
+"""How much of a file's text its chosen field holds, measured on a sample of the records.
+
+Ids, URLs, dates, short titles, boilerplate and markup are metadata, and do not count as text left out.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+_Kind = Literal["word", "phrase", "sentence"]
+_MARKUP = re.compile(
+    r"""\s*(<[!?a-zA-Z]|\{\s*["']|\[\s*[\[{"']|\[[\d\s.,e-]{20})"""
+)  # HTML, or JSON in a string
+_NUMBER_OR_DATE = re.compile(r"[\d\s.,:/+%eETZ-]*")
+_SENTENCE_WORDS = 6
+_SENTENCE_CHARS = 24  # in a script without spaces
+_SEQUENCE_CHARS = 80  # of letters alone, as in DNA; longer than any hash
+_CHARS_LOOKED_AT = 200
+_MAX_REMEMBERED_VALUES = 10_000
+_MAX_PATHS = 1000
+_ANY_KEY = "*"
+
+# A field that was not named for its text, and has this many rows for each of its one-word values, is a label.
+_ROWS_PER_LABEL = 10
+
+
+def string_leaves(record: object) -> Iterator[tuple[str, str]]:
+    """Each string with its dotted path. Lists add nothing to a path, and keys that are numbers add `*`."""
+    pending = [("", record)]
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, str):
+            yield path, value
+        elif isinstance(value, dict):
+            prefix = f"{path}." if path else ""
+            for key, item in reversed(value.items()):
+                pending.append((prefix + (_ANY_KEY if path and key.isdigit() else key), item))
+        elif isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
+            pending.extend((path, item) for item in reversed(value))
+        elif (
+            isinstance(value, bytes)
+            and "\ufffd" not in value[:_CHARS_LOOKED_AT].decode(errors="replace")[:-1]
+        ):
+            yield path, value.decode(errors="replace")
+
+
+def _classify(text: str) -> _Kind:
+    start = text[:_CHARS_LOOKED_AT]
+    words = len(start.split(maxsplit=_SENTENCE_WORDS))
+    if _NUMBER_OR_DATE.fullmatch(start) or (words == 1 and "://" in start):
+        return "word"
+    if _MARKUP.match(start):
+        return "phrase"
+    non_ascii = len(start) - len(start.encode("ascii", "ignore"))
+    is_unspaced = words == 1 and non_ascii >= _SENTENCE_CHARS / 2
+    is_sequence = len(start) >= _SEQUENCE_CHARS and start.isalpha()
+    if words >= _SENTENCE_WORDS or non_ascii >= _SENTENCE_CHARS or is_sequence:
+        return "sentence"
+    return "phrase" if words > 1 or is_unspaced else "word"
+
+
+class TextShare(NamedTuple):
+    taken: int
+    left_out: Counter[str]
+    """Characters, by path."""
+
+    @property
+    def fraction(self) -> float:
+        return self.taken / (self.taken + self.left_out.total()) if self.left_out else 1.0
+
+    def describe_left_out(self) -> str:
+        """Such as `body holds 95%`."""
+        path, chars = self.left_out.most_common(1)[0]
+        return f"{path[:_CHARS_LOOKED_AT]!r} holds {chars / (self.taken + self.left_out.total()):.0%}"
+
+
+class TextTally:
+    """A reader adds one record in every `stride`."""
+
+    def __init__(self, field: str, *, is_guessed: bool, stride: int) -> None:
+        self.field, self.is_guessed, self.stride = field, is_guessed, stride
+        self.records = 0
+        self._chars: Counter[tuple[str, _Kind]] = Counter()
+        self._distinct_chars: Counter[tuple[str, _Kind]] = Counter()
+        self._distinct_values_taken = 0
+        self._seen: set[int] = set()
+
+    @property
+    def chars(self) -> int:
+        return self._chars.total()
+
+    def add(self, record: object, long_strings: Mapping[str, tuple[str, int]] | None = None) -> None:
+        """`long_strings` gives the start and the length of each string that a placeholder stands for."""
+        self.records += 1
+        for path, text in string_leaves(record):
+            length = len(text)
+            if long_strings and text in long_strings:
+                text, length = long_strings[text]
+            key = (path or self.field, _classify(text))  # a bare string is a document
+            if path != self.field and key not in self._chars and len(self._chars) > _MAX_PATHS:
+                key = (_ANY_KEY, key[1])
+            self._chars[key] += length
+            value_hash = hash((path, text))
+            if value_hash not in self._seen:
+                self._distinct_chars[key] += length
+                self._distinct_values_taken += path == self.field
+                if len(self._seen) < _MAX_REMEMBERED_VALUES:
+                    self._seen.add(value_hash)
+
+    def _taken(self, *kinds: _Kind) -> int:
+        return sum(self._chars[self.field, kind] for kind in kinds)
+
+    def is_label(self) -> bool:
+        is_repeated = 0 < self._distinct_values_taken * _ROWS_PER_LABEL <= self.records
+        return is_repeated and not self._taken("phrase", "sentence")
+
+    def share(self) -> TextShare:
+        kinds: tuple[_Kind, ...] = ("word", "phrase", "sentence")
+        taken = self._taken(*kinds)
+        # Phrases are metadata beside real text, but not beside a field that has none.
+        has_text = self._taken("sentence") if self.is_guessed else self._taken("phrase", "sentence")
+        # A value that repeats, such as a licence, counts only as often as the field's own values repeat.
+        repeats = max(taken, 1) / max(sum(self._distinct_chars[self.field, kind] for kind in kinds), 1)
+        left_out: Counter[str] = Counter()
+        for (path, kind), chars in self._chars.items():
+            if path != self.field and (kind == "sentence" or (kind == "phrase" and not has_text)):
+                left_out[path] += min(chars, int(self._distinct_chars[path, kind] * repeats))
+        return TextShare(taken, +left_out)
