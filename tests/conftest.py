@@ -26,7 +26,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_plots(monkeypatch):
     """Drawing takes longer than a tiny run. Real processes and the `trained` run still draw."""
-    monkeypatch.setattr("kilnlm.reporting.page.draw_curves", lambda histories: b"")
+    monkeypatch.setattr("kilnlm.reporting.page.draw_curves", lambda histories: b"Software\0kilnlm")
 
 
 @pytest.fixture(autouse=True)

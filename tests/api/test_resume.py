@@ -60,3 +60,9 @@ def test_repeating_a_finished_run_leaves_its_model_as_it_is(tiny, tmp_path):
     run = kilnlm.train(tiny | {"train.steps": 40, "eval.every": 2}, val=tmp_path / "other.txt")
     kilnlm.resume(run.out, checkpoint={"export": "best"})
     assert [event["step"] for event in events(run.out, "export")] == [40]
+
+
+def test_a_resume_never_starts_afresh_in_another_folder(tiny, tmp_path):
+    stopped(tiny, 4)
+    with pytest.raises(UserError, match="--from"):
+        kilnlm.resume(tiny["out"], out=str(tmp_path / "other"))

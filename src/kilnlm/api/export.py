@@ -1,11 +1,13 @@
 """`export`: a model for other programs."""
 
+import os
 from pathlib import Path
 
 from kilnlm.exporters.gguf import export_gguf
 from kilnlm.exporters.huggingface import DEFAULT_SHARD_BYTES, export_hf
 from kilnlm.runs.saved_model import find_model
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.files import remove_unfinished
 
 _DTYPE_ALIASES = {
     "f32": "float32",
@@ -25,13 +27,21 @@ def export(
     /,
     to: str | Path,
     *,
-    format: str = "hf",
+    format: str | None = None,
     dtype: str = "float32",
     verify: bool = False,
     shard_size: int | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
-    """Write the model where other programs can load it: a folder for `hf`, a file for `gguf`."""
+    """Write the model where other programs can load it: a folder for `hf`, a file for `gguf`.
+
+    By default the format is `gguf` where `to` ends in .gguf, and else `hf`.
+    """
+    if not isinstance(to, str | os.PathLike) or not str(to):
+        raise UserError(f"--to is {to!r}. Give the folder or the file to write.")
+    target = Path(to).expanduser()
+    if format is None:
+        format = "gguf" if target.suffix.lower() == ".gguf" else "hf"
     if format not in _DTYPES_OF_FORMAT:
         raise UserError(f"--format is {format!r}. Give hf or gguf.")
     dtype_name = _DTYPE_ALIASES.get(dtype.lower(), dtype.lower())
@@ -40,14 +50,18 @@ def export(
     if format == "gguf" and (verify or shard_size):
         raise UserError("--verify and --shard-size apply only to --format hf. Leave them out.")
 
-    saved = find_model(model, trusted=trust_remote_code)
-    target = Path(to).expanduser()
-    fills_empty_folder = format == "hf" and target.is_dir() and not any(target.iterdir())
-    if target.exists() and not fills_empty_folder:
+    destination = Path(os.path.realpath(target))  # a link is written through
+    remove_unfinished(destination.parent, of=destination.name)
+    if destination.is_dir():
+        remove_unfinished(destination, of=destination.name)
+    fills_empty_folder = format == "hf" and destination.is_dir() and not any(destination.iterdir())
+    if os.path.lexists(destination) and not fills_empty_folder:
         raise UserError(f"{target} exists already. Choose another --to, or remove it first.")
+
+    saved = find_model(model, trusted=trust_remote_code)
     if format == "gguf":
-        export_gguf(saved, target.absolute(), dtype_name)
+        export_gguf(saved, destination, dtype_name)
     else:
         shard_bytes = shard_size or DEFAULT_SHARD_BYTES
-        export_hf(saved, target.absolute(), dtype=dtype_name, shard_bytes=shard_bytes, verify=verify)
+        export_hf(saved, destination, dtype=dtype_name, shard_bytes=shard_bytes, verify=verify)
     return target

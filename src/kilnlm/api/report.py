@@ -5,6 +5,7 @@ from pathlib import Path
 from kilnlm.reporting.page import write_report
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.files import remove_unfinished
 
 
 def report(*runs: str | Path, to: str | Path | None = None) -> Path:
@@ -17,5 +18,6 @@ def report(*runs: str | Path, to: str | Path | None = None) -> Path:
     if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--to is {page}. Give a file name that ends in .html.")
     page.parent.mkdir(parents=True, exist_ok=True)
-    write_report(folders, page)
+    remove_unfinished(page.parent, of=page.name)
+    write_report(folders, page, named_by_user=bool(to))
     return page

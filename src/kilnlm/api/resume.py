@@ -4,12 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.api.train import Result, train
-from kilnlm.planning.resuming import ONE_COMMAND_KEYS
+from kilnlm.planning.stored_run import stored_command
 from kilnlm.runs.folder import RunFolder
+from kilnlm.runtime.errors import UserError
 
 
 def resume(run: str | Path, /, **keys: Any) -> Result:
     """Resume from a run's stored config. `keys` may change what is not part of the run's identity."""
-    given = RunFolder(run).existing().record().given
-    lasting = {key: value for key, value in given.items() if key not in ONE_COMMAND_KEYS}
-    return train(lasting | {"out": str(run)}, **keys)
+    folder = RunFolder(run).existing()
+    if keys.get("out") and not RunFolder(keys["out"]).exists():
+        raise UserError(
+            f"resume goes on in the run's own folder, and {keys['out']} holds no run. To go on elsewhere, copy the "
+            f"folder, or use: kilnlm train --from {run} --out {keys['out']}"
+        )
+    return train(stored_command(folder) | {"out": str(run)}, **keys)

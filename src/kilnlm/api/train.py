@@ -11,6 +11,7 @@ from kilnlm.api.arguments import Recipe, parse_config
 from kilnlm.config.schema import Config
 from kilnlm.config.values import parse_duration
 from kilnlm.config.yaml_files import as_yaml
+from kilnlm.data.readers.listing_scope import listing_scope
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import clock, console, notices
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
@@ -49,30 +50,40 @@ def train(config: Recipe = None, /, **keys: Any) -> Result:
 
 def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
     # These import torch, which a process that only launches the ranks can do without.
+    from kilnlm.exporters.run_model import has_outlived_its_checkpoints
+    from kilnlm.planning.branching import origin_run
     from kilnlm.planning.data_probe import CountedData
     from kilnlm.planning.machine import Machine
     from kilnlm.planning.resolve import resolve
-    from kilnlm.planning.resuming import StoredRun
+    from kilnlm.planning.stored_run import StoredRun
     from kilnlm.reporting.curves import warm_up_report
+    from kilnlm.reporting.findings import warn_about_outcome
     from kilnlm.reporting.page import try_write_report
     from kilnlm.runtime.devices import device_type
     from kilnlm.runtime.distributed import join
     from kilnlm.training.finishing import finish
     from kilnlm.training.job import Job
+    from kilnlm.training.stopping import refuse_restart_after_stop
 
+    origin = origin_run(given.branch_from)
     with ExitStack() as lock:
         with (
             join(device_type(given.train.device), this_rank, parse_duration(given.train.timeout)) as world,
+            listing_scope([run.path, origin.path if origin else None]),
             ExitStack() as files,
         ):
             world.on_rank_zero(lambda: lock.enter_context(run.locked()))
+            world.on_rank_zero(partial(refuse_restart_after_stop, run))
             if given.budget:
                 warm_up_report()  # before the time is shared out, as its first use on a machine takes seconds
 
             # Resolve
             stored = world.on_rank_zero(partial(StoredRun.find, run))
-            probe = CountedData(files, stored)
+            probe = CountedData(files, stored, origin=origin)
             resolution = resolve(given, Machine.of(world), probe, world, stored)
+            if stored and world.on_rank_zero(partial(has_outlived_its_checkpoints, run)):
+                console.say(f"{run.path} has finished already. The model is in {run.model}.")
+                return
             # Open
             data = probe.open(resolution.config)
             # Build and loop
@@ -87,6 +98,7 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
         if world.is_rank_zero:
             summary = finish(run, state)
             try_write_report(run)
+            warn_about_outcome(run)
             console.say(summary)
 
 

@@ -17,6 +17,7 @@ from kilnlm.cli.plan_summary import describe_plan
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.launch import find_placement
+from kilnlm.runtime.signals import signals_as_interrupts
 
 Keys = dict[str, Any]
 
@@ -129,7 +130,9 @@ def _generate(arguments: Namespace, keys: Keys) -> None:
 
 
 def _export(arguments: Namespace, keys: Keys) -> None:
-    _print(str(kilnlm.export(arguments.model, **_options_of(arguments))))
+    with signals_as_interrupts():
+        target = kilnlm.export(arguments.model, **_options_of(arguments))
+    _print(str(target))
 
 
 def _report(arguments: Namespace, keys: Keys) -> None:

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import NoReturn
 
 from kilnlm.cli.parser import parse
@@ -15,6 +16,7 @@ from kilnlm.runtime.errors import KilnError, Stopped
 _INTERRUPTED_STATUS = 130  # SIGINT
 _BROKEN_PIPE_STATUS = 141  # SIGPIPE
 
+_TRAINING_VERBS = ("train", "resume")  # their result is on the disk, so a reader that has left is no failure
 _WAIT_FOR_RANK_ZERO_SECONDS = 2
 _ALLOCATIONS_PER_COLLECTION = 50_000
 
@@ -24,13 +26,25 @@ def main() -> NoReturn:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages under large tensors
     # Garbage collections during torch's import and at the exit would cost half a second.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    _guard_standard_streams()
     status = run(sys.argv[1:])
+    sys.stdout = console.lossy(sys.stdout)  # Python's last flush would try again what could not be written
     gc.freeze()
     if status:
         # A plain exit would wait for the threads and process groups that a failure left hanging.
         sys.stderr.flush()
         os._exit(status)
     sys.exit(0)
+
+
+def _guard_standard_streams() -> None:
+    """No output of a library may fail the command, or land in a file that was given a closed stream's descriptor."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
+    sys.stderr = console.lossy(sys.stderr)
 
 
 def run(words: Sequence[str]) -> int:
@@ -41,9 +55,7 @@ def run(words: Sequence[str]) -> int:
         _report_error(error)
         return error.exit_status
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Any later flush of stdout would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE_STATUS
+        return _BROKEN_PIPE_STATUS  # the reader, such as `head`, has seen enough
     except OSError as error:
         problem = error.strerror or str(error)
         if error.filename:
@@ -62,8 +74,10 @@ def _run_command(words: Sequence[str]) -> None:
     from kilnlm.cli.commands import COMMANDS
     from kilnlm.cli.options import parse_options
 
-    COMMANDS[arguments.verb](arguments, parse_options(config_words))
-    sys.stdout.flush()
+    stdout = console.lossy(sys.stdout) if arguments.verb in _TRAINING_VERBS else sys.stdout
+    with redirect_stdout(stdout):
+        COMMANDS[arguments.verb](arguments, parse_options(config_words))
+    stdout.flush()
 
 
 def _report_error(error: KilnError) -> None:

@@ -18,6 +18,15 @@ def exported_step(run: RunFolder) -> int | None:
     return export["step"]
 
 
+def has_outlived_its_checkpoints(run: RunFolder) -> bool:
+    """Whether the run has a whole model, though its last checkpoint was deleted or is damaged."""
+    if not _last_export(run):
+        return False
+    newest = run.newest_checkpoint(skip="optimizer")
+    has_last = newest is not None and newest.state()["progress"] >= 1
+    return not has_last and exported_step(run) is not None
+
+
 def export_run_model(run: RunFolder, checkpoint: Checkpoint) -> None:
     """The event lists the checksum of each file, by which a later export knows what it may replace."""
     earlier = _last_export(run)

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kilnlm.config.schema import FORMAT_VERSION, LENGTH_KEYS, Config, kind_of, overlay
-from kilnlm.planning.resuming import ONE_COMMAND_KEYS
+from kilnlm.planning.stored_run import ONE_COMMAND_KEYS
 from kilnlm.runs.checkpoints import STATE, Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime.arithmetic import ceil_div
@@ -39,6 +40,8 @@ def branch_config(given: Config, branch_from: str) -> Config:
 
     has_other_data = new.get("data.train", old["data.train"]) != old["data.train"]
     inherited = _inherited_keys(old, has_other_data)
+    if new.get("budget"):  # a budget has a rule of its own for the export
+        del inherited["checkpoint.export"]
     if not origin.finished_steps and not any(new.get(key) for key in LENGTH_KEYS):
         inherited |= _COOLDOWN_SCHEDULE
     keys = overlay(inherited, new)
@@ -63,9 +66,17 @@ def branch_config(given: Config, branch_from: str) -> Config:
     return Config(**keys)
 
 
+def origin_run(branch_from: str | None) -> RunFolder | None:
+    """The run that `--from` names, or that holds the checkpoint which it names."""
+    if branch_from is None:
+        return None
+    runs = (RunFolder(branch_from), RunFolder(Path(branch_from).parent.parent))
+    return next((run for run in runs if run.readable_record()), None)
+
+
 def _find_origin(name: str) -> _Origin:
     run = RunFolder(name)
-    if not run.exists():
+    if not list_checkpoints(run.checkpoints) and not run.exists():
         checkpoint = Checkpoint(run.path)
         if not (run.path / STATE).is_file():
             raise UserError(
@@ -75,12 +86,7 @@ def _find_origin(name: str) -> _Origin:
             raise UserError(f"{name} is damaged: {damage}. Use another checkpoint.")
         return _Origin(checkpoint)
 
-    intact = (
-        checkpoint
-        for checkpoint in reversed(list_checkpoints(run.checkpoints))
-        if not checkpoint.find_damage()
-    )
-    newest = next(intact, None)
+    newest = run.newest_checkpoint()
     if newest is None:
         raise UserError(f"{name} has no complete checkpoint yet. Resume it with: {run.resume_command()}")
     state = State.restored(newest.state())

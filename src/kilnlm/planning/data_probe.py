@@ -8,12 +8,14 @@ from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.schema import Config
 from kilnlm.config.values import parse_count
 from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
+from kilnlm.data.readers.hub_pins import hub_pins
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
 from kilnlm.data.source_files import BYTES_PER_TOKEN
 from kilnlm.data.store.shards import bytes_per_token_id
 from kilnlm.models.registry import architecture
-from kilnlm.planning.resuming import TOKENIZER_LABEL, StoredRun
-from kilnlm.runtime import console
+from kilnlm.planning.stored_run import TOKENIZER_LABEL, StoredRun
+from kilnlm.runs.folder import RunFolder
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, load_tokenizer
 from kilnlm.tokenizers.loading import is_available_offline
@@ -93,9 +95,13 @@ class CountedData:
         stack: ExitStack,
         stored: StoredRun | None = None,
         *,
+        origin: RunFolder | None = None,
         survey: Survey | None = None,
         fallback_vocab_size: int | None = None,
     ) -> None:
+        """A resume reads the Hub commits that `stored` read, and a new branch those of its `origin`."""
+        record = stored.record if stored else origin and origin.record()
+        self._hub_listings = stack.enter_context(hub_pins(record.hub_listings if record else {}))
         self.fallback_vocab_size = fallback_vocab_size
         self._stack = stack
         self._stored = stored
@@ -164,6 +170,7 @@ class CountedData:
             tokenizer=self.tokenizer,
             digests=self._digests,
             summary=self.corpus.summary(),
+            hub_listings=self._hub_listings,
         )
 
 
@@ -246,7 +253,7 @@ def _warn_if_not_the_models(tokenizer: Tokenizer, model: str) -> None:
     theirs = find_model(model, weights=False).tokenizer
     text = "The 12 quick brown foxes jumped."
     if theirs and theirs.encode(text) != tokenizer.encode(text):
-        console.warn(
+        notices.warn(
             f"The tokenizer gives other ids than that of {model}, so the model must learn their meanings anew. "
             "Leave out --tokenizer to keep its own."
         )

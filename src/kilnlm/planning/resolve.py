@@ -16,7 +16,7 @@ from kilnlm.planning.data_probe import DataProbe
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.estimates.speed import measure_speed
 from kilnlm.planning.machine import Machine
-from kilnlm.planning.resuming import StoredRun, resumed_config
+from kilnlm.planning.resuming import resumed_config
 from kilnlm.planning.rules import (
     hardware,
     hyperparameters,
@@ -26,6 +26,7 @@ from kilnlm.planning.rules import (
     vocabulary,
 )
 from kilnlm.planning.rules.budget import Budget
+from kilnlm.planning.stored_run import StoredRun
 from kilnlm.runtime import clock
 from kilnlm.runtime.distributed import World
 

@@ -1,75 +1,30 @@
 """What a resume inherits from the run in its folder, and refusing a command that describes another run."""
 
 import json
-from dataclasses import dataclass
+import shlex
 from pathlib import Path
 from typing import Any
 
-from kilnlm.config.data import DataConfig
 from kilnlm.config.schema import FORMAT_VERSION, Config, kind_of
-from kilnlm.data.corpus import resolve_tokenizer
-from kilnlm.runs.folder import RunFolder, RunRecord
-from kilnlm.runs.logs import Row
+from kilnlm.config.yaml_files import read_stored_config
+from kilnlm.data.readers.hf_datasets import at_revision
+from kilnlm.planning.stored_run import ONE_COMMAND_KEYS
+from kilnlm.planning.stored_run import StoredRun as StoredRun
+from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.model_code import check_model_code
 from kilnlm.runtime.errors import UserError
-from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
-
-TOKENIZER_LABEL = "the tokenizer"  # of its digest in `run.json`
-# These apply to one command, so a resume does not inherit them.
-ONE_COMMAND_KEYS = ("train.time_limit", "train.stop_at_step")
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    folder: RunFolder
-    config: Config
-    record: RunRecord
-    out_of_memory_events: list[Row]
-
-    @classmethod
-    def find(cls, folder: RunFolder) -> "StoredRun | None":
-        if not folder.exists():
-            return None
-        failures = folder.events_of("out_of_memory")
-        return cls(folder, record=folder.record(), config=folder.config(), out_of_memory_events=failures)
-
-    def load_tokenizer(self, name: str, data: DataConfig) -> Tokenizer:
-        """The run's own copy, unless the command names another tokenizer, or a file that may have changed."""
-        is_local_file = Path(name).is_absolute() and Path(name).exists()
-        if name != self.config.tokenizer or is_local_file or not has_tokenizer(self.folder.tokenizer):
-            tokenizer = resolve_tokenizer(name, data)
-        else:
-            tokenizer = load_tokenizer(str(self.folder.tokenizer))
-        if tokenizer.fingerprint != self.record.content.get(TOKENIZER_LABEL):
-            self.refuse([f"the tokenizer ({name}) has changed"])
-        return tokenizer
-
-    def refuse_other_content(self, digests: dict[str, str]) -> None:
-        before = self.record.content
-        differences = []
-        for label in sorted(before.keys() | digests.keys()):
-            if label not in before:
-                differences.append(f"{label} is new")
-            elif label not in digests:
-                differences.append(f"{label} is gone")
-            elif before[label] != digests[label]:
-                differences.append(f"{label} has changed")
-        self.refuse(differences)
-
-    def refuse(self, differences: list[str]) -> None:
-        if differences:
-            raise UserError(
-                f"{self.folder.path} holds a different run: {'; '.join(differences)}. Choose another --out, or "
-                f"resume that run as it was set up: {self.folder.resume_command()}"
-            )
 
 
 def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -> Config:
     """The stored config, with the command's keys laid over it where their kind allows a change."""
     given_now, given_before = given.given(), stored.record.given
     keys = stored.config.values()
+    _refuse_edited_config(stored.folder, stored.config)
     if given_now.get("tokenizer") == given_before.get("tokenizer"):
         given_now.pop("tokenizer", None)  # keep the stored one, which on a branch is its origin's copy
     stored.refuse(_identity_changes(given, given_before, keys) + _bpe_change(given_now, keys))
+    keys["model.arch"] = given_now.get("model.arch", keys["model.arch"])  # its file may have moved
+    check_model_code(stored.folder, keys["model.arch"])
 
     # Hardware keys were chosen to suit each other, so a change to one of them opens them all.
     hardware_keys = [key for key in keys if kind_of(key) == "hardware"]
@@ -87,7 +42,34 @@ def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -
     for key, value in given_now.items():
         if kind_of(key) != "identity" and value not in (None, "auto"):
             keys[key] = value
+    revision = given_now.get("data.revision")
+    if revision not in (None, keys["data.revision"]):
+        # It says where the same data is to be found, as a new path does, and the digests check that.
+        for key in ("data.train", "data.val"):
+            keys[key] = [at_revision(source, revision) for source in keys[key]]
     return Config(**keys | {"format_version": FORMAT_VERSION})
+
+
+def _refuse_edited_config(run: RunFolder, config: Config) -> None:
+    """`config.yaml` may be edited only in the keys that a command may change too."""
+    saved_file = run.saved_config_file()
+    if saved_file is None:
+        return
+    saved = read_stored_config(saved_file)
+    before, now = saved.values(), config.values()
+    missing = [key for key in saved.given() if key not in config.given() and kind_of(key) != "hardware"]
+    if missing:
+        raise UserError(f"{run.config_file} lacks {missing[0]}.{run.restore_config_advice()}")
+    changes = [
+        _describe_change(key, before.get(key), now.get(key))
+        for key in sorted(saved.given())  # a later release may have added others
+        if kind_of(key) == "identity" and not _is_same(key, before.get(key), now.get(key))
+    ]
+    if changes:
+        raise UserError(
+            f"{run.config_file} was edited: {'; '.join(changes)}.{run.restore_config_advice()} To go on from its "
+            f"weights with other settings, give them to: kilnlm train --from {shlex.quote(str(run.path))} --out NEW"
+        )
 
 
 def _identity_changes(given: Config, given_before: dict[str, Any], stored: dict[str, Any]) -> list[str]:
@@ -99,9 +81,20 @@ def _identity_changes(given: Config, given_before: dict[str, Any], stored: dict[
         resolved = stored.get(key, now)
         before = given_before.get(key, resolved)
         left_out_both_times = now is None and given_before.get(key) is None
-        if kind_of(key) == "identity" and now not in (resolved, before) and not left_out_both_times:
-            changes.append(f"{key} was {_format(resolved)} and is now {_format(now)}")
+        is_same = _is_same(key, now, resolved) or now == before or left_out_both_times
+        if kind_of(key) == "identity" and key != "data.revision" and not is_same:
+            changes.append(_describe_change(key, resolved, now))
     return changes
+
+
+def _is_same(key: str, one: Any, other: Any) -> bool:
+    if key == "model.arch":  # the file of a user's own model is compared by its content, not by its folder
+        return Path(one).name == Path(other).name
+    return one == other
+
+
+def _describe_change(key: str, before: Any, now: Any) -> str:
+    return f"{key} was {_format(before)} and is now {_format(now)}"
 
 
 def _bpe_change(given: dict[str, Any], stored: dict[str, Any]) -> list[str]:

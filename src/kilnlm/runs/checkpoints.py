@@ -7,17 +7,20 @@ a few small files, and a manifest with the checksum of every one of them.
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import check_version, checksum, read_json, remove_folder, set_aside, write_json
 from kilnlm.runtime.ownership import is_checkpoint
-from kilnlm.runtime.tensors import TensorFiles
+
+if TYPE_CHECKING:
+    from kilnlm.runtime.tensors import TensorFiles
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE = "state.json"
+TENSOR_KINDS = ("weights", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,13 @@ class Checkpoint:
         """The trainer's state: all that a resume needs beside the tensors."""
         return read_json(self.path / STATE)
 
-    def tensors(self, kind: str) -> TensorFiles:
+    def tensors(self, kind: str) -> "TensorFiles":
         """`weights` or `optimizer`, joined from the shards of all ranks."""
+        from kilnlm.runtime.tensors import TensorFiles  # imports torch
+
         return TensorFiles(sorted(self.path.glob(f"{kind}-{'[0-9]' * 5}.safetensors")))
 
-    def find_damage(self, portion: slice = slice(None), *, skip: str | None = None) -> str | None:
+    def find_damage(self, portion: slice = slice(None), *, skip: str | tuple[str, ...] = ()) -> str | None:
         """Verify the checksums, and say what is wrong, if anything.
 
         Ranks divide the work by each taking a `portion` of the sorted files. Files whose names begin with
@@ -55,7 +60,7 @@ class Checkpoint:
             return f"{MANIFEST} does not match its checksum"
         check_version(manifest.get("format_version"), FORMAT_VERSION, self.path)
         for name, expected in files[portion]:
-            if skip and name.startswith(skip):
+            if name.startswith(skip):
                 continue
             if not (self.path / name).is_file():
                 return f"{name} is missing"

@@ -9,14 +9,18 @@ from typing import Any
 
 import orjson
 
+from kilnlm.runtime import console
 from kilnlm.runtime.files import atomic_file, flush
 
 Row = dict[str, Any]
 
 
 class JsonLines:
-    def __init__(self, path: Path) -> None:
+    """Every row has a `step`. Lines that are damaged, or fail `is_valid`, are passed over."""
+
+    def __init__(self, path: Path, is_valid: Callable[[Row], bool] = bool) -> None:
         self.path = path
+        self._is_valid = is_valid
 
     def append(self, row: Row) -> None:
         line = json.dumps({key: _null_if_not_finite(value) for key, value in row.items()})
@@ -29,7 +33,7 @@ class JsonLines:
             flush(self.path)
 
     def __iter__(self) -> Iterator[Row]:
-        return (row for _, row in self._read_lines())
+        return (row for _, row in self._read_lines() if row)
 
     def last(self) -> Row:
         """Empty if nothing was logged."""
@@ -37,11 +41,18 @@ class JsonLines:
         return tail[0] if tail else {}
 
     def keep(self, wanted: Callable[[Row], bool]) -> None:
-        """Rewrite the file with the wanted rows alone, and without a truncated last line."""
+        """Rewrite the file with the wanted rows alone, and without damaged lines."""
+        damaged = 0
         with atomic_file(self.path) as file:
-            file.writelines(line.rstrip(b"\n") + b"\n" for line, row in self._read_lines() if wanted(row))
+            for line, row in self._read_lines():
+                if row is None:
+                    damaged += line.endswith(b"\n")  # a last line that a kill cut short is routine
+                elif wanted(row):
+                    file.write(line.rstrip(b"\n") + b"\n")
+        if damaged:
+            console.warn(f"Damaged lines were dropped from {self.path}: {damaged:,}.")
 
-    def _read_lines(self) -> Iterator[tuple[bytes, Row]]:
+    def _read_lines(self) -> Iterator[tuple[bytes, Row | None]]:
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
@@ -49,9 +60,9 @@ class JsonLines:
                 try:
                     row = orjson.loads(line)
                 except orjson.JSONDecodeError:
-                    continue  # truncated by a kill, or still being written
-                if isinstance(row, dict):
-                    yield line, row
+                    row = None  # truncated by a kill, or still being written
+                has_step = isinstance(row, dict) and type(row.get("step")) is int
+                yield line, row if has_step and self._is_valid(row) else None
 
 
 def _null_if_not_finite(value: object) -> object:

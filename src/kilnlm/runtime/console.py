@@ -4,8 +4,8 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, Protocol, TextIO, cast
 
 # Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,9 +30,38 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
+class LossyStream:
+    """Drops what cannot be written, as to a closed pipe or terminal, or a full disk: lost output must not end a run."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._try("write", text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try("flush")
+
+    def isatty(self) -> bool:
+        return bool(self._try("isatty"))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _try(self, method: str, *arguments: str) -> Any:
+        with suppress(OSError, ValueError):  # the latter from a stream that was closed
+            return getattr(self._stream, method)(*arguments) if self._stream else None
+        return None
+
+
+def lossy(stream: TextIO | None) -> TextIO:
+    return cast(TextIO, LossyStream(stream))
+
+
 def say(text: str) -> None:
     if not _muted:
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(text), file=lossy(sys.stderr), flush=True)
 
 
 def warn(text: str) -> None:
@@ -98,7 +127,7 @@ class Progress(Protocol):
 
 def progress(label: str) -> AbstractContextManager[Progress]:
     """A progress bar on a terminal; in a log, a plain line now and then."""
-    if sys.stderr.isatty() and not _muted:
+    if lossy(sys.stderr).isatty() and not _muted:
         return _progress_bar(label)
     return _progress_lines(label)
 
@@ -134,7 +163,7 @@ def _progress_bar(label: str) -> Iterator[Progress]:
         rich.progress.BarColumn(bar_width=12),
         rich.progress.TaskProgressColumn(),
         rich.progress.TextColumn("{task.fields[detail]}", markup=False),
-        console=rich.console.Console(stderr=True),
+        console=rich.console.Console(file=lossy(sys.stderr)),
         refresh_per_second=2,
         redirect_stdout=False,  # results must not be moved to stderr
     )

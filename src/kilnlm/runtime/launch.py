@@ -71,6 +71,13 @@ def _torchrun_placement() -> Placement:
     )
 
 
+def torchrun_launch() -> str | None:
+    """Names this node's torchrun process, and stays the same when that restarts its ranks."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")  # LAUNCH/attempt_N/RANK/error.json
+    parts = Path(error_file).parts
+    return parts[-4] if len(parts) >= 4 else None
+
+
 def _slurm_placement() -> Placement:
     env = os.environ
     size = int(env["SLURM_STEP_NUM_TASKS"])

@@ -4,6 +4,7 @@ A name alone proves nothing. A file is ours by the folder that it lies in (a dra
 run, each of which is recognised in turn), or by the bytes that it begins with.
 """
 
+import base64
 import json
 import os
 import re
@@ -13,12 +14,13 @@ from typing import Any
 DRAFT_SUFFIX = ".unfinished"
 RUN_MARKER = ".kilnlm-run"
 """Shows that a folder is a run before it has a `run.json`, while the data is still being listed."""
+RUN_LOCK = ".lock"
 RUN_NAMES = (
     "run.json",
     "config.yaml",
     "checkpoints",
     "tokenizer",
-    "code",
+    "model_code",
     "model",
     "metrics.jsonl",
     "events.jsonl",
@@ -37,11 +39,11 @@ _TENSOR_FILE = re.compile(r"(weights|optimizer)-\d{5}\.safetensors")
 _CHECKPOINT_FILE = re.compile(rf"{_TENSOR_FILE.pattern}|(manifest|state|config)\.json|config\.yaml")
 _TOKENIZER_FILE = re.compile(r"(bit_)?tokenizer(_config)?\.json")
 _CACHE_FILE = re.compile(
-    rf"entry\.json|lock|user-\w+\.lock|dataset\.parquet|texts\.jsonl|tokenizer/({_TOKENIZER_FILE.pattern})"
+    rf"entry\.json|lock|(tokenizer/|part-\d+/)?[^/]+\.kilnlm|user-\w+\.lock|dataset\.parquet|texts\.jsonl|tokenizer/({_TOKENIZER_FILE.pattern})"
     r"|part-\d+/(lock|\d+\.(shard|wanted))"
 )
 # A run makes these as it starts, so no other file can have had their names. The rest come later.
-_FIRST_RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "events.jsonl", RUN_MARKER)
+_FIRST_RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "events.jsonl")
 _TRACKER_FOLDERS = ("wandb", "tensorboard")
 
 _MAX_DEPTH = 2  # of a file in a cache entry or a checkpoint
@@ -72,7 +74,9 @@ def is_own_file(path: Path) -> bool:
             return bool(is_usual) or name in _listed_in_manifest(folder)
     folder = path.parent
     if path.name in _FIRST_RUN_FILES:
-        return path.name == RUN_MARKER or has_run_record(folder)
+        return has_run_record(folder)
+    if path.name in (RUN_MARKER, RUN_LOCK):
+        return _is_run(folder)
     if path.name in _FIRST_BYTES:
         expected = _FIRST_BYTES[path.name]
         return path.is_file() and expected.startswith(_head(path)[: len(expected)])  # it may be cut short
@@ -116,15 +120,16 @@ def _is_model(folder: Path) -> bool:
 
 
 def _is_report(path: Path) -> bool:
-    """A page, or its curves. Those of release 0.1.0 do not name kilnlm, and are known by the page beside them."""
+    """A page, or its curves. Those of release 0.1.0 do not name kilnlm, but the page beside them embeds them."""
     suffix = path.suffix.lower()
     if suffix in (".html", ".htm"):
         return _REPORT_PAGE.match(_head(path)) is not None
     if suffix != ".png":
         return False
-    head = _head(path)
-    pages = (path.with_suffix(".html"), path.with_suffix(".htm"))
-    return b"Software\0kilnlm" in head or (b"Software\0Matplotlib" in head and any(map(_is_report, pages)))
+    if b"Software\0kilnlm" in _head(path):
+        return True
+    pages = filter(_is_report, (path.with_suffix(".html"), path.with_suffix(".htm")))
+    return path.is_file() and any(base64.b64encode(path.read_bytes()) in page.read_bytes() for page in pages)
 
 
 def _listed_in_manifest(checkpoint: Path) -> list[str]:

@@ -1,7 +1,6 @@
 """When a checkpoint is due, what goes into it, and which older ones stay. `runs/checkpoint_saver.py` writes it."""
 
 import math
-import shutil
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -30,6 +29,8 @@ class Checkpointer:
         self._config = config
         self._engine = engine
         self._tokenizer = tokenizer
+        # Read once, as the user may edit the files while the run goes on.
+        self._code = {file.name: file.read_bytes() for file in engine.model.code_files()}
         self._interval = IntervalTimer(config.checkpoint.every)
         self._keeps_best = config.checkpoint.keep_best or config.checkpoint.export == "best"
         self.saver = AsyncCheckpointSaver(run.checkpoints, engine.world, parse_duration(config.train.timeout))
@@ -67,8 +68,8 @@ class Checkpointer:
             write_json(folder / STATE, saved_state)
             write_json(folder / "config.json", description)
             write_config(folder / "config.yaml", config)
-            for code in engine.model.code_files():
-                shutil.copyfile(code, folder / code.name)
+            for name, code in self._code.items():
+                (folder / name).write_bytes(code)
             if tokenizer:
                 tokenizer.save(folder, add_bos=config.data.marks == "bos_eos")
 

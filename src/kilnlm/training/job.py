@@ -5,7 +5,7 @@ This is also where running out of memory is dealt with.
 
 import gc
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from pathlib import Path
 from kilnlm.config.resolved import Choice, Resolution, ResolvedConfig
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder, RunRecord
+from kilnlm.runs.model_code import check_model_code, save_model_code
 from kilnlm.runtime import console, devices, notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
@@ -65,6 +66,7 @@ class Job:
 
     def _starting_point(self) -> tuple[Checkpoint | None, State]:
         if self.is_resuming:
+            self.world.on_rank_zero(partial(check_model_code, self.run, self.config.model.arch))
             checkpoint, state = restore_latest(self.run, self.world)
             if checkpoint:
                 return checkpoint, state
@@ -98,7 +100,16 @@ class Job:
             )
             if checkpoint and checkpoint.path.parent != self.run.checkpoints:
                 trainer.checkpointer.save(state, is_regular=True)  # so that a branch outlives its origin
+            if self.world.is_rank_zero:
+                stack.callback(self._store_notices)
             trainer.train()
+
+    def _store_notices(self) -> None:
+        """A stream is still being read during training."""
+        with suppress(OSError):  # a full disk has a message of its own
+            record = self.run.record()
+            if (extended := _with_new_notices(record)) != record:
+                self.run.write_record(extended)
 
     def _try_micro_batch(self, engine: Engine) -> None:
         """The memory estimate behind the micro batch can be wrong, and other programs may hold memory too."""
@@ -131,7 +142,8 @@ class Job:
 
     def _write_run_files(self, state: State) -> None:
         run, resolution, tokenizer = self.run, self.resolution, self.data.tokenizer
-        reasons = run.record().reasons if self.is_resuming else {}
+        earlier = run.record() if self.is_resuming else None
+        reasons = earlier.reasons if earlier else {}
         if resolution.choices:
             console.say("Chosen for this run:")
         for key, choice in resolution.choices.items():
@@ -144,12 +156,14 @@ class Job:
             hardware=resolution.hardware,
             data=self.data.summary,
             parameters=resolution.parameters,
-            notices=[asdict(notice) for notice in notices.collected()],
+            notices=earlier.notices if earlier else [],
+            hub_listings=self.data.hub_listings,
         )
-        run.write(self.config, record)
+        run.write(self.config, _with_new_notices(record))
         if tokenizer and not run.tokenizer.exists():
             with atomic_folder(run.tokenizer) as draft:
                 tokenizer.save(draft)
+        save_model_code(run, self.config.model.arch)
         run.events.path.touch()
 
         if self.is_resuming:
@@ -157,3 +171,8 @@ class Job:
         verb = f"Resuming {run.path} from step {state.step}:" if self.is_resuming else "Training"
         hardware = f"{self.world.size} x {resolution.hardware['device']}"
         console.say(f"{verb} {console.format_count(resolution.parameters)} parameters on {hardware}.")
+
+
+def _with_new_notices(record: RunRecord) -> RunRecord:
+    new = [notice for notice in map(asdict, notices.collected()) if notice not in record.notices]
+    return replace(record, notices=record.notices + new)

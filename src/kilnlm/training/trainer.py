@@ -9,23 +9,21 @@ import torch
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.data.sampling.prefetch import MicroBatch, Prefetcher
-from kilnlm.inference.evaluation import Score, score
+from kilnlm.inference.evaluation import Score, batch_cross_entropy, score
 from kilnlm.inference.samples import greedy_samples
-from kilnlm.models.protocol import model_arguments
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runtime.errors import Stopped
-from kilnlm.runtime.launch import stop_file
-from kilnlm.runtime.signals import stop_requests
 from kilnlm.training.budget_pace import BudgetPace
 from kilnlm.training.checkpointer import Checkpointer
 from kilnlm.training.engine import Engine
+from kilnlm.training.monitoring.loss_probe import log_probe_loss
 from kilnlm.training.monitoring.loss_spikes import find_divergence
 from kilnlm.training.monitoring.metrics_logger import MetricsLogger
 from kilnlm.training.optim.schedules import lr_factor, warmup_seq_len
 from kilnlm.training.pace import FixedPace, Pace, StreamPace
 from kilnlm.training.recovery import RolledBack, record_rollback, skip_rolled_back_data
 from kilnlm.training.state import State, StepResult
-from kilnlm.training.timing import Deadline, IntervalTimer, shutdown_seconds
+from kilnlm.training.stopping import Stopper
+from kilnlm.training.timing import IntervalTimer, shutdown_seconds
 from kilnlm.training.training_data import TrainingData
 
 
@@ -53,15 +51,14 @@ class Trainer:
         )
         self.checkpointer = stack.enter_context(closing(Checkpointer(run, config, engine, data.tokenizer)))
         self.logger = MetricsLogger(run, config, engine, data.sampler, state, stack)
-        self.signals = stack.enter_context(stop_requests())
-        self.stop_file = stop_file()
-        self.deadline = Deadline(config.train.time_limit, self.checkpointer.bytes_per_rank)
+        self.stopper = Stopper(run, config, world, self.checkpointer.bytes_per_rank, stack)
         self.pace = self._make_pace(expected_steps)
 
     def train(self) -> None:
         config, state = self.config, self.state
         log_interval = IntervalTimer(config.log.every)
         eval_interval = IntervalTimer(config.eval.every)
+        log_probe_loss(self.run, self.engine, self.data, state)
         while state.progress < 1:
             positions, result = self.train_step()
             self._roll_back_if_diverged(positions, result)
@@ -71,14 +68,14 @@ class Trainer:
             scores = {}
             if eval_interval.is_due(state.step, result.clock) or is_last:
                 scores = self.evaluate()
+            if is_last:
+                log_probe_loss(self.run, self.engine, self.data, state)
             if log_interval.is_due(state.step, result.clock) or scores or is_last:
                 self.logger.write_row(state, result, scores)
             self.checkpointer.save_if_due(state, result.clock, scores, is_final=is_last or stops)
             if stops:
                 self.checkpointer.saver.wait()
-                raise Stopped(
-                    f"Stopped after step {state.step}, which is saved. To resume: {self.run.resume_command()}"
-                )
+                raise self.stopper.stopped(state.step)
         self.checkpointer.saver.wait()
 
     def train_step(self) -> tuple[range, StepResult]:
@@ -93,7 +90,7 @@ class Trainer:
         state.waited += time.perf_counter() - started
 
         result = self.engine.forward_backward(
-            micro_batches, state.loss_scale, request_stop=self._should_stop()
+            micro_batches, state.loss_scale, request_stop=self.stopper.is_requested()
         )
         self.checkpointer.saver.release()  # a checkpoint that is being written must not see the update
         factor = state.lr_scale * lr_factor(config.optim, state.step, state.progress, next_progress)
@@ -141,10 +138,6 @@ class Trainer:
             if self.world.is_rank_zero:
                 self.run.samples.append({"step": self.state.step} | sample)
 
-    def _should_stop(self) -> bool:
-        launcher_was_signalled = self.stop_file is not None and self.stop_file.exists()
-        return self.deadline.is_near() or self.signals.reason is not None or launcher_was_signalled
-
     def _roll_back_if_diverged(self, positions: range, result: StepResult) -> None:
         reason = find_divergence(self.config.guard, self.state, positions, result, self._loss_of_batch_at)
         if reason:
@@ -158,7 +151,7 @@ class Trainer:
         totals = torch.zeros(2)
         with self.engine.inference_mode():
             for _, batch in self.prefetcher.read(range(position, position + self.config.train.batch_size)):
-                loss = self.engine.model(**model_arguments(batch, self.world.device)).loss
+                loss = batch_cross_entropy(self.engine.model, batch, self.world.device)
                 totals += torch.tensor([loss.item(), (batch.targets != IGNORE_INDEX).sum()])
         loss_sum, targets = self.world.all_reduce(totals)
         return (loss_sum / targets).item()

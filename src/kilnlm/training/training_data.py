@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kilnlm.data.readers.hub_pins import Listings
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
 from kilnlm.tokenizers import Tokenizer
 
@@ -17,3 +18,4 @@ class TrainingData:
     """Of each source and of the tokenizer. A resume refuses a change."""
     summary: dict[str, Any]
     """Documents, tokens and skips, for `run.json`."""
+    hub_listings: Listings

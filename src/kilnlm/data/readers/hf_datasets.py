@@ -1,18 +1,20 @@
 """Hugging Face data sets: the files of one split, on the Hub or as `save_to_disk` wrote them."""
 
 import io
+import json
 import os
 import re
 import time
 from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any, TypeVar
 
 from kilnlm.config.data import Source
 from kilnlm.data.readers.file_input import FileInput
+from kilnlm.data.readers.hub_pins import HubListing, pinned_listing
 from kilnlm.data.readers.reader_messages import abbreviate
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import KilnError, UserError, first_line, require
 from kilnlm.runtime.files import read_json
 
@@ -32,6 +34,8 @@ def _choose_split(splits: Collection[str], source: Source, validation: bool) -> 
     wanted = (source.split,) if source.split else defaults
     for split in wanted:
         if split in splits:
+            if validation and not source.split and len(splits) > 1:
+                notices.note(f"Using the {split} split of {source.path}. data.split chooses another.")
             return split
     slice_hint = " To use part of a split, set data.max_rows." if "[" in wanted[0] else ""
     raise UserError(
@@ -66,74 +70,118 @@ def is_hub_source(path: str) -> bool:
     return path.startswith("hf:")
 
 
-def find_hub_inputs(source: Source, validation: bool) -> list[FileInput]:
-    from huggingface_hub import HfApi
+def at_revision(source: dict[str, Any], revision: str) -> dict[str, Any]:
+    """A source of a config, with the revision in its address if it is on the Hub and names none itself."""
+    address = re.fullmatch(_ADDRESS, source["path"])
+    if not is_hub_source(source["path"]) or not address or address[2] or source.get("revision"):
+        return source
+    glob = f"/{address[3]}" if address[3] else ""
+    name = source.get("name") or PurePath(source["path"]).name
+    return source | {"path": f"hf:{address[1]}@{revision}{glob}", "name": name}
 
+
+def find_hub_inputs(source: Source, validation: bool) -> list[FileInput]:
     address = re.fullmatch(_ADDRESS, source.path)
     if not address:
         raise UserError(f"{source.path} does not name a Hub data set. Write it as hf:org/name.")
     repo, revision, glob = address[1], address[2] or source.revision, address[3] or None
+    key = json.dumps([repo, revision, glob, source.hub_config, source.split, source.text_field, validation])
+    listing = pinned_listing(key, partial(_ask_hub, repo, revision, glob, source, validation))
+    return [
+        _hub_input(repo, listing.commit, path, size, source, listing.is_text)
+        for path, size in listing.sizes.items()
+    ]
+
+
+def _ask_hub(
+    repo: str, revision: str | None, glob: str | None, source: Source, validation: bool
+) -> HubListing:
+    from huggingface_hub import HfApi
+
     try:
         # Asked first because `datasets` is slow to import, and slow to give up on an unreachable Hub.
         ask = partial(HfApi().dataset_info, repo, revision=revision, timeout=_FIRST_TIMEOUT, expand=["sha"])
-        sha = str(_retry(ask, repo, fail_fast=True).sha)
-        return _retry(partial(_list_split, repo, sha, glob, source, validation), repo)
+        commit = str(_retry(ask, repo, fail_fast=True).sha)
+        sizes = _retry(partial(_list_split, repo, commit, glob, source, validation), repo)
     except UserError:
         raise
     except Exception as error:  # the clients raise many kinds
         local = "" if source.path.startswith("hf:") else f"There is no file or folder {source.path}. "
         raise UserError(local + _HubFailure(error).explain(repo, revision)) from None
+    first_path, first_size = next(iter(sizes.items()))
+    return HubListing(commit, sizes, _hub_input(repo, commit, first_path, first_size, source).is_text)
 
 
-def _list_split(repo: str, sha: str, glob: str | None, source: Source, validation: bool) -> list[FileInput]:
-    from huggingface_hub import HfFileSystem
-
+def _list_split(repo: str, commit: str, glob: str | None, source: Source, validation: bool) -> dict[str, int]:
+    """The size of each file, by its path in the repository."""
     datasets = require("datasets", "Reading a Hub data set")
     # Both would go to other hosts than the Hub's endpoint.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     datasets.disable_progress_bars()
     name = f"hf://datasets/{repo}" if os.path.lexists(repo) else repo  # else a local folder would win
     try:
-        builder = datasets.load_dataset_builder(name, source.hub_config, revision=sha, data_files=glob)
+        builder = datasets.load_dataset_builder(name, source.hub_config, revision=commit, data_files=glob)
     except ValueError as error:
         if _HubFailure(error).is_transient or "config" not in str(error).lower():
             raise
-        configs = abbreviate(datasets.get_dataset_config_names(name, revision=sha), 30)
+        configs = abbreviate(datasets.get_dataset_config_names(name, revision=commit), 30)
         problem = f"no configuration {source.hub_config!r}" if source.hub_config else "several configurations"
         raise UserError(f"{source.path} has {problem}. Set data.hub_config to one of: {configs}.") from None
     splits = {str(split): urls for split, urls in builder.config.data_files.items()}
-    hub = HfFileSystem(endpoint=datasets.config.HF_ENDPOINT, token=None)
-    inputs = []
+    hub, root = _file_system(), _url(repo, commit, "")
+    sizes = {}
     for url in splits["train" if glob else _choose_split(splits, source, validation)]:
-        if not url.startswith("hf://"):
-            raise UserError(f"{source.path} keeps its files outside the Hub. Download them, and use --data.")
-        name = f"hf:{repo}/{hub.resolve_path(url).path_in_repo}"  # type: ignore[union-attr]
-        size = hub.info(url)["size"]
-        # The URL names the commit, which pins the content and so serves as the stamp.
-        inputs.append(FileInput(name, size, url, partial(_open_hub_file, hub, url, name, size), source))
-    return inputs
+        if not url.startswith(root):
+            raise UserError(
+                f"{source.path} keeps its files elsewhere, as {url}. Download them, and use --data."
+            )
+        sizes[url.removeprefix(root)] = hub.info(url)["size"]
+    return sizes
 
 
-def _open_hub_file(hub: Any, url: str, name: str, size: int) -> IO[bytes]:
-    file = hub.open(url, size=size, block_size=_MIN_READAHEAD, cache_type="readahead")
+def _url(repo: str, commit: str, path: str) -> str:
+    return f"hf://datasets/{repo}@{commit}/{path}"
+
+
+def _file_system() -> Any:
+    from huggingface_hub import HfFileSystem, constants
+
+    return HfFileSystem(endpoint=constants.ENDPOINT, token=None)
+
+
+def _hub_input(
+    repo: str, commit: str, path: str, size: int, source: Source, is_text: bool | None = None
+) -> FileInput:
+    name, url = f"hf:{repo}/{path}", _url(repo, commit, path)
+    # The URL names the commit, which pins the content and so serves as the stamp.
+    return FileInput(name, size, url, partial(_open_hub_file, url, name, size), source, is_text=is_text)
+
+
+def _open_hub_file(url: str, name: str, size: int) -> IO[bytes]:
+    open_url = partial(_file_system().open, url, size=size, block_size=_MIN_READAHEAD, cache_type="readahead")
+    file = _read_from_hub(open_url, name)
     fetch_range = file.cache.fetcher
 
     def fetch(start: int, stop: int) -> bytes:
         cache = file.cache  # not kept in the closure, where a cycle would hold its block after `close`
         # The readahead doubles while reading is sequential, so a short run or a jump downloads little.
         cache.blocksize = min(2 * cache.blocksize, _MAX_READAHEAD) if start == cache.end else _MIN_READAHEAD
-        try:
-            data = _retry(partial(fetch_range, start, stop), name)
-        except Exception as error:  # many are OSErrors, which the readers would blame on the file
-            failure = _HubFailure(error)
-            if failure.status in (401, 403):
-                raise UserError(f"The Hub refuses {name} ({failure}). {_ASK_FOR_ACCESS}") from None
-            remedy = "Run the same command again to resume, or supply other data with --data."
-            raise KilnError(f"Cannot read {name} from the Hub ({failure}). {remedy}") from None
+        data = _read_from_hub(partial(fetch_range, start, stop), name)
         return data[start:stop] if len(data) == size else data  # a mirror may ignore the Range header
 
     file.cache.fetcher = fetch
     return io.BufferedReader(file, _MIN_READAHEAD)  # fsspec is slow on small reads
+
+
+def _read_from_hub(request: Callable[[], T], name: str) -> T:
+    try:
+        return _retry(request, name)
+    except Exception as error:  # many are OSErrors, which the readers would blame on the file
+        failure = _HubFailure(error)
+        if failure.status in (401, 403):
+            raise UserError(f"The Hub refuses {name} ({failure}). {_ASK_FOR_ACCESS}") from None
+        remedy = "Run the same command again to resume, or supply other data with --data."
+        raise KilnError(f"Cannot read {name} from the Hub ({failure}). {remedy}") from None
 
 
 def _retry(request: Callable[[], T], name: str, *, fail_fast: bool = False) -> T:
