@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: setup demo test test-gpu bench bench-quality bench-recipes bench-gpu docs constraints
+.PHONY: setup demo test test-gpu bench bench-quality bench-recipes bench-gpu docs constraints lower-bounds
 
 setup: .venv/.ready
 
@@ -22,6 +22,10 @@ test: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Makes an environment of its own, with the oldest releases that pyproject.toml allows.
+lower-bounds:
+	$(PYTHON) scripts/lower_bounds.py
 
 bench: setup
 	$(BIN)/python benchmarks/step.py

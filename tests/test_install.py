@@ -2,9 +2,11 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,18 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(route, tiny, t
     assert "nanomind" in succeed(site / "bin/kilnlm", "recipes", env=env)
     succeed(site / "bin/kilnlm", "train", *options(tiny), env=env)
     assert succeed(site / "bin/kilnlm", "generate", tiny["out"], "--prompt", "the", env=env).startswith("the")
+
+
+def test_every_dependency_has_a_lower_bound_that_the_script_installs():
+    script = runpy.run_path(str(ROOT / "scripts/lower_bounds.py"))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = {name: wanted for name, wanted in project["optional-dependencies"].items() if name != "dev"}
+    core_pins, extra_pins = script["lower_bounds"]()
+    assert len(core_pins) == len(project["dependencies"])
+    assert len(extra_pins) == sum(map(len, extras.values())) - len(extras["all"])
+    assert script["pin"]("a-b>=0.3,<1; os_name != 'nt'") == "a-b==0.3; os_name != 'nt'"
+    with pytest.raises(ValueError, match="no lower bound"):
+        script["pin"]("unbounded")
 
 
 def test_the_commands_of_the_readme(tmp_path, monkeypatch):
