@@ -1,5 +1,6 @@
 import pytest
 
+from kilnlm import UserError
 from kilnlm.config.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.yaml_files import read_keys
 
@@ -14,9 +15,16 @@ def test_aliases_hold_for_their_own_recipe_only():
     assert resolve_aliases("apex-350m", keys) == keys
 
 
-@pytest.mark.parametrize(("flag", "precision"), [(True, "auto"), ("False", "fp32"), ("0", "fp32")])
+@pytest.mark.parametrize(
+    ("flag", "precision"), [(True, "auto"), ("False", "fp32"), ("0", "fp32"), ("off", "fp32")]
+)
 def test_the_bf16_flag_asks_for_bf16_only_where_it_is_fast(flag, precision):
     assert resolve_aliases("nanomind", {"bf16": flag}) == {"train.precision": precision}
+
+
+def test_the_bf16_flag_swallows_no_word():
+    with pytest.raises(UserError, match="followed by 'corpus'"):
+        resolve_aliases("nanomind", {"bf16": "corpus"})
 
 
 def dropped_by(recipe, user_keys):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kilnlm import Config
+from kilnlm import Config, UserError
 from kilnlm.config.values import parse_count, parse_duration
 
 
@@ -19,10 +19,29 @@ def test_counts_are_exact(number):
     assert parse_count(str(number)) == parse_count(f"{number:_}") == parse_count(f"{number:,}") == number
 
 
-@pytest.mark.parametrize("text", ["1,5", "0,100", "1e19", "inf", "k", ""])
+@pytest.mark.parametrize("text", ["1,5", "0,100", "1e19", "1e18t", "inf", "k", ""])
 def test_a_doubtful_number_is_refused(text):
     with pytest.raises(ValueError, match="should be a number"):
         parse_count(text)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "readings"),
+    [
+        ("train.steps", "1.000", "1 or 1000"),
+        ("train.seq_len", "2.048", "2.048 or 2048"),
+        ("checkpoint.every", "5.000", "5 or 5000"),
+        ("model.rope_theta", "500.000", "500 or 500000"),
+    ],
+)
+def test_a_point_that_may_separate_thousands_is_refused(key, text, readings):
+    with pytest.raises(UserError, match=f"{key} is '{text}', but that may mean {readings}"):
+        Config(**{key: text})
+
+
+def test_a_point_that_cannot_separate_thousands_is_a_decimal_point():
+    config = Config(train={"tokens": "1.500k", "seq_len": "64.0"}, optim={"clip": "1.000", "lr": "0.001"})
+    assert (config.train.tokens, config.train.seq_len, config.optim.clip) == (1500, 64, 1)
 
 
 def test_a_percentage_is_a_fraction():

@@ -1,16 +1,22 @@
 """The parse step of `train`, `plan` and `prepare`: from a recipe and keys to the config that the user gave."""
 
 import os
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from kilnlm.config.keys import flatten
+from kilnlm.config.ambiguity import refuse_ambiguous_values
+from kilnlm.config.keys import SOURCE_KEYS, flatten, quoted
 from kilnlm.config.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.schema import Config, overlay
-from kilnlm.config.yaml_files import is_built_in, read_keys
+from kilnlm.config.yaml_files import is_built_in, read_keys, recipes
 from kilnlm.data.in_memory import with_data_stored
 from kilnlm.data.readers.hf_datasets import is_hub_source
 from kilnlm.data.readers.synthetic import is_copy_paste
+from kilnlm.runs.folder import RunFolder
+from kilnlm.runtime import notices
+from kilnlm.runtime.errors import UserError
+from kilnlm.tokenizers.loading import BUILT_IN, has_tokenizer
 
 Recipe = Config | dict[str, Any] | str | Path | None
 
@@ -18,33 +24,61 @@ Recipe = Config | dict[str, Any] | str | Path | None
 _MAYBE_PATH_KEYS = ("tokenizer", "branch_from", "model.init_from", "model.config", "model.overrides")
 
 
+class StoredKeys(dict[str, Any]):
+    """The keys that a run was given. What was a name then is one now, whatever the working folder holds."""
+
+
 def parse_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
-    return _with_absolute_paths(merge_config(recipe, keys))
+    config = merge_config(recipe, keys)
+    typed_now = flatten(keys) if isinstance(recipe, StoredKeys) else config.given()
+    return _with_absolute_paths(config, typed_now)
 
 
 def merge_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     """`keys` laid over a config, a dict of keys, a built-in recipe or a YAML file."""
     keys = flatten(keys)
-    if isinstance(recipe, str | Path):
-        base = read_keys(recipe)
-    elif isinstance(recipe, Config):
-        base = recipe.given()
-    else:
-        base = flatten(recipe or {})
+    base = _read_recipe(recipe)
     if is_built_in(recipe):
         keys = resolve_aliases(str(recipe), keys)
         base = drop_overridden_keys(str(recipe), base, keys)
-    return Config(**with_data_stored(overlay(base, keys)))
+    # `model.rope_scaling: null` replaces `model.rope_scaling.factor`, and `data.train` a lone source's keys.
+    replaced = tuple(f"{key}." for key in keys if "." in key)
+    base = {key: value for key, value in base.items() if not key.startswith(replaced)}
+    merged = overlay(base, keys)
+
+    is_stored = isinstance(recipe, dict) or "format_version" in base
+    refuse_ambiguous_values(keys if is_stored else merged, merged.get("model.arch"))
+    return Config(**with_data_stored(merged))
 
 
-def _with_absolute_paths(config: Config) -> Config:
+def _read_recipe(recipe: object) -> dict[str, Any]:
+    if recipe is None or isinstance(recipe, Mapping):
+        return flatten(recipe or {})
+    if isinstance(recipe, Config):
+        keys = recipe.given()
+        for key in keys.keys() & SOURCE_KEYS:
+            if all(source.keys() == {"path"} for source in keys[key]):
+                keys[key] = [source["path"] for source in keys[key]]  # as they were given: they may be texts
+        return keys
+    if not isinstance(recipe, str | Path):
+        raise UserError(
+            f"The first argument is {quoted(recipe)}, but should be a Config, a dict of keys, a recipe or a YAML "
+            "file. Data is given as data=..."
+        )
+    if isinstance(recipe, str) and recipe in recipes() and not is_built_in(recipe):
+        notices.note(f"Reading the file ./{recipe}, and not the built-in recipe of that name.")
+    return read_keys(recipe)
+
+
+def _with_absolute_paths(config: Config, typed_now: Container[str]) -> Config:
     """So that a resume finds them from any folder."""
     keys = config.given()
-    for source in (*keys.get("data.train", ()), *keys.get("data.val", ())):
-        if not is_hub_source(source["path"]) and not is_copy_paste(source["path"]):
-            source["path"] = _absolute(source["path"])
+    for key in SOURCE_KEYS:
+        if key in typed_now:
+            for source in keys.get(key, ()):
+                source["path"] = _source_path(source["path"])
     for key in _MAYBE_PATH_KEYS:
-        if keys.get(key) and Path(keys[key]).expanduser().exists():
+        if key in typed_now and keys.get(key) and _is_local(key, keys[key]):
             keys[key] = _absolute(keys[key])
     if config.data.cache_dir:
         keys["data.cache_dir"] = _absolute(config.data.cache_dir)
@@ -54,5 +88,27 @@ def _with_absolute_paths(config: Config) -> Config:
     return Config(**keys)
 
 
+def _source_path(path: str) -> str:
+    if is_copy_paste(path) and os.path.lexists(path) and not RunFolder(path).exists():
+        raise UserError(
+            f"{path} is both the built-in task and something in this folder. Write {path}: for the task, or "
+            f"./{path} for the data."
+        )
+    # Made absolute, an empty path would be the working folder, and a URL a file in it.
+    is_no_path = is_hub_source(path) or is_copy_paste(path) or not path.strip() or "://" in path
+    return path if is_no_path else _absolute(path)
+
+
+def _is_local(key: str, name: str) -> bool:
+    if key == "tokenizer" and name in BUILT_IN:
+        if has_tokenizer(Path(name)):
+            raise UserError(
+                f"{name} is both a built-in tokenizer and a folder here. Write ./{name} for the folder, or rename it."
+            )
+        return False
+    return os.path.exists(_absolute(name))  # noqa: PTH110  # pathlib's raises on a long name
+
+
 def _absolute(path: str) -> str:
-    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100  # unlike `resolve`, this keeps a link's name
+    # Unlike pathlib's, these keep a link's name, and take the home of an unknown user for a folder's name.
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111

@@ -4,19 +4,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from kilnlm.api.arguments import Recipe, parse_config
+from kilnlm.config.keys import flatten, quoted
 from kilnlm.config.schema import Config
 from kilnlm.config.yaml_files import is_built_in, read_keys
 from kilnlm.data.corpus import Survey
 from kilnlm.data.readers.hf_datasets import is_hub_source
+from kilnlm.data.readers.listing_scope import listing_scope
 from kilnlm.planning.data_probe import CountedData, EstimatedData, survey_sources
-from kilnlm.planning.estimates.forecast import forecast
-from kilnlm.planning.machine import Machine
-from kilnlm.planning.resolve import resolve
 from kilnlm.runtime import clock, console, notices
-from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError
 
 _MAX_TOKENIZED_BYTES = 200e6  # more text than this is estimated, and not read
@@ -29,8 +25,27 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     given = parse_config(config, keys)
     if given.branch_from:
         raise UserError("plan takes no --from. Plan with the run's config.yaml and the new length.")
-    names_data = bool(keys.keys() & {"data", "data.train", "data_path"})
-    survey = _survey_if_local(given, may_be_absent=isinstance(config, str | Path) and not names_data)
+    if not isinstance(gpu, str | None):
+        raise UserError(
+            f"gpu is {quoted(gpu)}, but should be a name such as H100. The number of GPUs is devices."
+        )
+    names_data = bool(flatten(keys).keys() & {"data.train", "data.train.path", "data_path"})
+    with listing_scope([given.out]):
+        survey = _survey_if_local(given, may_be_absent=isinstance(config, str | Path) and not names_data)
+        return _resolve_and_forecast(config, given, survey, gpu)
+
+
+def _resolve_and_forecast(
+    config: Recipe, given: Config, survey: Survey | None, gpu: str | None
+) -> dict[str, Any]:
+    # Imported here, so that a mistake in the keys does not wait for torch.
+    import torch
+
+    from kilnlm.planning.estimates.forecast import forecast
+    from kilnlm.planning.machine import Machine
+    from kilnlm.planning.resolve import resolve
+    from kilnlm.runtime.distributed import World
+
     machine = Machine.with_gpus(gpu, given.devices or 1) if gpu else Machine.here(given)
     startup_seconds = clock.elapsed()  # the run will find its tokens cached, so tokenizing them here is free
 

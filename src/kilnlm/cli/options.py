@@ -1,36 +1,54 @@
 """Config keys as command-line options: `--section.key VALUE`."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
-from kilnlm.config.keys import canonical_key, flatten
-from kilnlm.config.yaml_files import parse_yaml
+from kilnlm.cli.parser import OPTION, say_last_counts
+from kilnlm.config.data import Source
+from kilnlm.config.keys import SOURCE_KEYS, as_path_sources, canonical_key, flatten, quoted
+from kilnlm.config.yaml_files import is_built_in, parse_yaml
+from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 
+_PATH_LIST_KEYS = (*SOURCE_KEYS, "data_path")  # the last is nanomind's
 _COMMA_SEPARATED_KEYS = ("data.weights", "optim.betas", "log.trackers")
 # A path or a prompt may hold a comma.
-_LIST_KEYS = (*_COMMA_SEPARATED_KEYS, "data.train", "data.val", "log.prompts")
+_LIST_KEYS = (*_COMMA_SEPARATED_KEYS, *_PATH_LIST_KEYS, "log.prompts")
 # Free text, in which `null` and `[...]` mean just that.
 _VERBATIM_KEYS = ("data.separator", "log.prompts")
+# Paths whose absence changes the run, with no error.
+_OPTIONAL_PATH_KEYS = (*_PATH_LIST_KEYS, "branch_from", "model.init_from", "model_name", "model.overrides")
+_YAML_SUFFIXES = (".yaml", ".yml")
+_DASHES_OF_A_WORD_PROCESSOR = ("\u2013", "\u2014")
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:
     """Dotted keys. An option with no value is `true`. Repeats of a list add up; of other keys, the last counts."""
     keys: dict[str, Any] = {}
+    repeated: dict[str, None] = {}  # a set that keeps its order
     for key, texts in _group_by_option(words):
+        _check_words(key, texts)
         values = [_parse_value(key, text) for text in texts]
         if key in _LIST_KEYS:
             if not values:
                 raise UserError(f"--{key} needs a value.")
             for value in values:
                 keys.setdefault(key, []).extend(_as_list_items(key, value))
-        elif len(values) > 1:
+            continue
+        if len(values) > 1:
             raise UserError(
                 f"--{key} takes one value, but is followed by {len(values)}. Quote one with spaces."
             )
-        else:
-            value = values[0] if values else True
-            keys |= flatten({key: value})  # a section may be given as `{key: value}`
+        # A section may be given as `{key: value}`.
+        for name, value in flatten({key: values[0] if values else True}).items():
+            if name in _LIST_KEYS:
+                value = [] if value is None else _as_list_items(name, value)
+            if keys.get(name, value) != value:
+                repeated[name] = None
+            keys[name] = value
+    for key in repeated:
+        _explain_repeat(key, keys)
     return keys
 
 
@@ -38,16 +56,49 @@ def _group_by_option(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     """Each option's key, with the words that follow it."""
     options: list[tuple[str, list[str]]] = []
     for word in words:
-        is_option = word.startswith("--") and word[2:3].isalpha()  # so `---` can be a value
-        if is_option:
+        if OPTION.match(word):
             name, equals, value = word.removeprefix("--").partition("=")
             options.append((canonical_key(name), [value] if equals else []))
         elif options:
             _, texts = options[-1]
             texts.append(word)
         else:
-            raise UserError(f"Unexpected {word!r}. Options look like --train.steps 100.")
+            raise UserError(f"Unexpected {quoted(word)}. Options look like --train.steps 100.")
     return options
+
+
+def _check_words(key: str, texts: list[str]) -> None:
+    """A list takes all the words that follow it, so it may have swallowed one that was meant otherwise."""
+    if key in _OPTIONAL_PATH_KEYS and "" in texts:
+        console.warn(f"--{key} is given an empty word, which is left out. Is a shell variable unset?")
+    if len(texts) < 2:
+        return
+    for text in texts[1:]:
+        if text.startswith(_DASHES_OF_A_WORD_PROCESSOR) and OPTION.match(f"--{text[1:]}"):
+            raise UserError(
+                f"{text} starts with a long dash. Write --{text[1:]}, or repeat --{key} before it."
+            )
+    *earlier, last = texts
+    is_only_yaml_file = last.endswith(_YAML_SUFFIXES) and not any(
+        text.endswith(_YAML_SUFFIXES) for text in earlier
+    )
+    if is_only_yaml_file or is_built_in(last):
+        raise UserError(
+            f"{last} may be the config, or one more value of --{key}. Put it right after the command, or repeat "
+            f"--{key} before it."
+        )
+
+
+def _explain_repeat(key: str, keys: dict[str, Any]) -> None:
+    """`--data a --data.split x --data b --data.split y` looks as if each source had its own."""
+    section, _, name = key.partition(".")
+    source_count = sum(len(keys.get(sources, ())) for sources in _PATH_LIST_KEYS)
+    if section == "data" and name in Source.model_fields and source_count > 1:
+        raise UserError(
+            f"--{key} is given twice, but holds for all sources. Give it once, or on each source: "
+            f"--data '[{{path: a, {name}: ...}}, {{path: b, {name}: ...}}]'"
+        )
+    say_last_counts(f"--{key}")
 
 
 def _parse_value(key: str, text: str) -> Any:
@@ -56,14 +107,15 @@ def _parse_value(key: str, text: str) -> Any:
         return text
     if text in ("null", "None"):
         return None
-    if (text[:1], text[-1:]) in (("[", "]"), ("{", "}")):
+    is_existing_path = key in _PATH_LIST_KEYS and os.path.lexists(text)
+    if (text[:1], text[-1:]) in (("[", "]"), ("{", "}")) and not is_existing_path:
         return parse_yaml(text, f"--{key}")
     return text
 
 
 def _as_list_items(key: str, value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return value
     if key in _COMMA_SEPARATED_KEYS and isinstance(value, str):
-        return value.split(",")
-    return [value] if value else []
+        return list(value.split(","))
+    if not isinstance(value, list):
+        value = [value] if value else []
+    return as_path_sources(value) if key in _PATH_LIST_KEYS else value

@@ -1,11 +1,16 @@
 """The verbs and their own options. Whatever else is on the line is a config key, for `options.py`."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from kilnlm import __version__
+from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, did_you_mean
+
+OPTION = re.compile(r"--[^\W\d_][^\s=]*(=|\Z)")
+"""How an option starts. `---` and `--and so on` are values."""
 
 _RECIPE_HELP = """RECIPE is a built-in name or a YAML file.
 Every config key is an option, and overrides the recipe. `kilnlm keys` lists them all. The usual ones:
@@ -44,6 +49,12 @@ _VERBS_WITH_RECIPE = ("train", "prepare", "plan")
 # These two take config keys beside a positional argument, which must then come first.
 _LEADING_POSITIONAL = {"resume": "RUN", "eval": "MODEL"}
 _VERBS_WITH_CONFIG_KEYS = (*_VERBS_WITH_RECIPE, *_LEADING_POSITIONAL)
+_TASK_OPTIONS = ("--task-path", "--limit", "--shots")
+
+
+def say_last_counts(option: str) -> None:
+    """A script overrides its defaults by repeating an option, so that is no error."""
+    console.say(f"{option} is given more than once. The last one counts.")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,13 +78,22 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser, verbs = _build_parsers()
     words = words or ["--help"]
     _check_first_words(words, verbs)
-    arguments, rest = parser.parse_known_args([_with_hyphens(word) for word in words])
+    words = [_with_hyphens(word) for word in words]
+    arguments, rest = parser.parse_known_args(words)
     verb = arguments.verb
     if verb is None:
         parser.error("a command is missing")
     if rest and verb not in _VERBS_WITH_CONFIG_KEYS:
         hint = did_you_mean(rest[0], verbs[verb].option_names)
         raise UserError(f"kilnlm {verb} does not take {rest[0]}.{hint}")
+    given_options = [word.partition("=")[0] for word in words]
+    for option in verbs[verb].option_names:
+        if given_options.count(option) > 1:
+            say_last_counts(option)
+        if option in _TASK_OPTIONS and option in given_options and not arguments.tasks:
+            console.say(
+                f"{option} has no effect without --tasks. To score less data, give --eval.max_tokens."
+            )
     if verb in _VERBS_WITH_RECIPE:
         # As an optional positional, argparse would fill the recipe with the value of the first config key.
         has_recipe = bool(rest) and not rest[0].startswith("-")
@@ -96,7 +116,7 @@ def _check_first_words(words: Sequence[str], verbs: dict[str, _Parser]) -> None:
 
 def _with_hyphens(word: str) -> str:
     """`--top_k=5` as `--top-k=5`."""
-    if not word.startswith("--"):
+    if not OPTION.match(word):
         return word
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value

@@ -1,6 +1,7 @@
 """Dotted keys such as `train.seq_len`: to and from nested sections, and what to say when one is wrong."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -9,6 +10,8 @@ from kilnlm.runtime.errors import UserError, did_you_mean
 
 _SHORT_KEYS = {"data": "data.train", "val": "data.val", "from": "branch_from"}
 _MAX_QUOTED_CHARS = 80
+MAX_DEPTH = 32
+SOURCE_KEYS = ("data.train", "data.val")
 
 
 def canonical_key(key: str) -> str:
@@ -19,15 +22,37 @@ def canonical_key(key: str) -> str:
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"train": {"steps": 1}}` as `{"train.steps": 1}`."""
-    flat: dict[str, Any] = {}
+    return dict(dotted_items(tree, prefix))
+
+
+def dotted_items(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A key comes twice where it is given under two of its names."""
     for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if key.count(".") > MAX_DEPTH:
+            raise UserError(f"The key {quoted(key)} nests deeper than {MAX_DEPTH} levels. Flatten it.")
         if isinstance(value, BaseModel):
             value = value.model_dump(exclude_unset=True)
         if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{name}.")
+            yield from dotted_items(value, f"{key}.")
         else:
-            flat[canonical_key(f"{prefix}{name}")] = value
-    return flat
+            yield canonical_key(key), value
+
+
+def as_path_sources(value: Any) -> Any:
+    """From Python, a list of strings may be the documents themselves. `{"path": ...}` never is."""
+    if isinstance(value, list):
+        return [{"path": item} if isinstance(item, str) else as_path_sources(item) for item in value]
+    return value
+
+
+def quoted(value: object) -> str:
+    """The start of a value, for a message."""
+    try:
+        text = reprlib.repr(value) if isinstance(value, list | tuple | dict) else str(value)
+    except ValueError:  # Python prints no integer of over 4,300 digits
+        return "a huge number"
+    return repr(text[:_MAX_QUOTED_CHARS])
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,6 +82,7 @@ def _both_value_and_section(key: str) -> UserError:
 
 def unknown_key_message(key: str, known: list[str]) -> str:
     """The message for a key that does not exist. It suggests the same name in another section first."""
+    key = key[:_MAX_QUOTED_CHARS]
     name = key.rpartition(".")[2]
     same_name = [other for other in known if other.rpartition(".")[2] == name]
     if same_name:
@@ -67,7 +93,7 @@ def unknown_key_message(key: str, known: list[str]) -> str:
 
 def explain_validation_error(error: ValidationError, known: list[str], within: str = "") -> UserError:
     """The first of pydantic's errors, as one plain message. `within` is the section that was validated."""
-    problem = error.errors()[0]
+    problem = error.errors(include_url=False)[0]
     value = problem["input"]
     path = [str(part) for part in problem["loc"]]
     if within:
@@ -81,13 +107,26 @@ def explain_validation_error(error: ValidationError, known: list[str], within: s
 
     key = ".".join(part for part in path if not _is_union_member(part))
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "missing" and key.startswith(SOURCE_KEYS):
+        return UserError(
+            f"{key} is missing. A source with keys of its own is written as [{{path: a.txt, weight: 2}}]."
+        )
     if problem["type"] == "missing":
         return UserError(f"{key} is missing. Add it.")
+    if problem["type"] == "model_type" and key.startswith(SOURCE_KEYS):
+        return UserError(
+            f"{key} is {quoted(value)}, which is no source. Give a path, or from Python also a list of texts or "
+            "a Dataset."
+        )
     if problem["type"] == "model_type":
         return UserError(f"{key} is a section and takes no value. Set one of its keys, as {key}.KEY.")
     if problem["type"] == "value_error" and isinstance(value, dict):
         return UserError(message)  # from a check over a whole section, which names its keys itself
-    return UserError(f"{key} is {str(value)[:_MAX_QUOTED_CHARS]!r}, but {message}.")
+    if value is None:
+        return UserError(f"{key} cannot be null. Give it a value, or leave it out for its default.")
+    if value is True:
+        return UserError(f"{key} needs a value.")  # an option with nothing after it is `true`
+    return UserError(f"{key} is {quoted(value)}, but {message}.")
 
 
 def _is_union_member(part: str) -> bool:

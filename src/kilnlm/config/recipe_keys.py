@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from kilnlm.config.keys import quoted
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 
@@ -50,7 +53,12 @@ def resolve_aliases(recipe: str, keys: dict[str, Any]) -> dict[str, Any]:
 
 def _precision_for(bf16: object) -> str:
     """`--bf16` asks for bf16 where the device has it, which is what `auto` does."""
-    return "fp32" if str(bf16).lower() in ("false", "0", "no") else "auto"
+    try:
+        return "auto" if bf16 is None or TypeAdapter(bool).validate_python(bf16) else "fp32"
+    except ValidationError:
+        raise UserError(
+            f"--bf16 is followed by {quoted(bf16)}. Give it alone, or with true or false."
+        ) from None
 
 
 def drop_overridden_keys(

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from kilnlm.config.data import DataConfig
 from kilnlm.config.keys import explain_validation_error, flatten, nest
+from kilnlm.config.limits import check_limits
 from kilnlm.config.model import SHAPES, ModelConfig
 from kilnlm.config.values import (
     CONTENT,
@@ -22,6 +23,7 @@ from kilnlm.config.values import (
     Section,
     Whole,
     parse_comma_list,
+    parse_count,
 )
 from kilnlm.runtime.errors import UserError
 
@@ -215,9 +217,12 @@ class Config(Section):
         try:
             super().__init__(**nest(keys))
         except ValidationError as error:
-            arch = str(keys.get("model.arch", "llama"))
-            raise explain_validation_error(error, known_keys(arch)) from None
+            arch = keys.get("model.arch", "llama")
+            raise explain_validation_error(error, known_keys(arch if isinstance(arch, str) else "")) from None
+        except (RecursionError, ValueError):  # Python's own limits, which pydantic lets through
+            raise UserError("A value nests too deep, or has too many digits. Shorten it.") from None
         _check_one_length(keys)
+        check_limits(flatten(self.model_dump(exclude_unset=True, warnings=False)))
 
     def given(self) -> dict[str, Any]:
         """The keys that were set, as dotted keys with plain values."""
@@ -235,8 +240,11 @@ class Config(Section):
 
 
 def _check_format_version(keys: dict[str, Any]) -> None:
-    version = str(keys.get("format_version", FORMAT_VERSION))
-    if version.isdigit() and int(version) > FORMAT_VERSION:
+    try:
+        version = parse_count(keys.get("format_version", FORMAT_VERSION))
+    except ValueError:
+        return  # the key's own type explains it
+    if version > FORMAT_VERSION:
         raise UserError(f"The config has format version {version}. Upgrade kilnlm to read it.")
 
 
@@ -253,10 +261,15 @@ def overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """The dotted keys of `base`, overridden by `over`. A new `train.tokens` also drops `train.steps`, and so on."""
     replaced: set[str] = set()
     for group in _MUTUALLY_EXCLUSIVE_KEYS:
-        if any(over.get(key) is not None and over[key] != base.get(key) for key in group):
+        if any(over.get(key) is not None and not _is_same(over[key], base.get(key)) for key in group):
             replaced.update(group)
     kept = {key: value for key, value in base.items() if key not in replaced}
     return kept | over
+
+
+def _is_same(one: object, other: object) -> bool:
+    """The values have not been checked yet, and an array's `==` gives an array."""
+    return (one == other) is True
 
 
 def section_classes() -> dict[str, type[Section]]:

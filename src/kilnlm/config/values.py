@@ -2,7 +2,7 @@
 
 import os
 import re
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -14,10 +14,16 @@ FREE: dict[str, Any] = {"kind": "free"}  # may change
 CONTENT: dict[str, Any] = {"kind": "content"}  # the path may change, but not what it holds
 
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-_MAX_EXPONENT = 18  # keeps a typo such as 1e999999 from being expanded into an integer
-_THOUSANDS_SEPARATED = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_NUMBER_LIMIT = 10**19
+_MAX_DAYS = 100_000  # about the longest that a thread can be told to wait
+_MAX_DURATION_CHARS = 100
+THOUSANDS_SEPARATED = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+# Much of the world writes thousands with a point. A fraction may well have three decimals, but seldom these.
+_DOUBTFUL_COUNT = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_DOUBTFUL_REAL = re.compile(r"[1-9]\d{1,2}\.000")
 _SECONDS_PER_UNIT = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(sec|min|s|m|h|d)\s*")
+MINUTES_OR_MILLIONS = re.compile(r"\d+(\.\d+)?\s*M")
 
 
 class Section(BaseModel):
@@ -36,26 +42,34 @@ class Section(BaseModel):
 # The messages of these parsers complete the sentence "KEY is VALUE, but ...".
 
 
-def _parse_decimal(value: object) -> Decimal:
+class DoubtfulNumber(ValueError):
+    """It has two readings."""
+
+
+def _parse_decimal(value: object, doubtful: re.Pattern[str]) -> Decimal:
     """Through Decimal and not float, so that a count above 2^53 stays exact."""
     text = str(value).strip().lower().replace("_", "")
-    if _THOUSANDS_SEPARATED.fullmatch(text):
+    if doubtful.fullmatch(text):
+        raise DoubtfulNumber(
+            f"that may mean {float(text):g} or {text.replace('.', '')}. Write one of the two"
+        )
+    if THOUSANDS_SEPARATED.fullmatch(text):
         text = text.replace(",", "")
     multiplier = 1
     if text[-1:] in _MULTIPLIERS:
         multiplier = _MULTIPLIERS[text[-1]]
         text = text[:-1]
     try:
-        number = Decimal(text)
-    except InvalidOperation:
+        number = Decimal(text) * multiplier
+    except ArithmeticError:
         number = Decimal("nan")
-    if not number.is_finite() or number.adjusted() > _MAX_EXPONENT:
+    if not number.is_finite() or abs(number) >= _NUMBER_LIMIT:
         raise ValueError("should be a number below 1e19, such as 512, 3e-4, 1e6 or 20B")
-    return number * multiplier
+    return number
 
 
 def parse_count(value: object) -> int:
-    number = _parse_decimal(value)
+    number = _parse_decimal(value, _DOUBTFUL_COUNT)
     if number != number.to_integral_value():
         raise ValueError("should be a whole number")
     return int(number)
@@ -63,18 +77,22 @@ def parse_count(value: object) -> int:
 
 def parse_real(value: object) -> float:
     if isinstance(value, str) and value.strip().endswith("%"):
-        percent = _parse_decimal(value.strip().removesuffix("%"))
+        percent = _parse_decimal(value.strip().removesuffix("%"), _DOUBTFUL_REAL)
         return float(percent / 100)
-    return float(_parse_decimal(value))
+    return float(_parse_decimal(value, _DOUBTFUL_REAL))
 
 
 def parse_duration(duration: str) -> float:
     """The length of a duration such as 90s, 10m or 1h30m."""
     text = duration.strip().lower()
+    if len(text) > _MAX_DURATION_CHARS:
+        text = ""  # the search below is quadratic in a run of digits
     total = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in _DURATION_PART.findall(text))
     unparsed = _DURATION_PART.sub("", text)
     if unparsed or total <= 0:
         raise ValueError("should be a duration with its unit, such as 90s, 10m, 1h30m or 2d")
+    if total > _MAX_DAYS * _SECONDS_PER_UNIT["d"]:
+        raise ValueError(f"should be at most {_MAX_DAYS}d")
     return total
 
 
@@ -82,7 +100,7 @@ def _check_duration(value: object) -> str:
     """A duration stays text, so that a stored config shows it as it was typed."""
     text = str(value).strip()
     parse_duration(text)
-    return text
+    return text.lower() if MINUTES_OR_MILLIONS.fullmatch(text) else text
 
 
 def _parse_interval(value: object) -> int | str:
@@ -91,6 +109,8 @@ def _parse_interval(value: object) -> int | str:
         return _check_duration(value)
     try:
         steps = parse_count(value)
+    except DoubtfulNumber:
+        raise
     except ValueError:
         steps = 0
     if steps <= 0:

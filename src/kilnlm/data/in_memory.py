@@ -1,75 +1,98 @@
 """Data given as Python objects. It is written to the cache, named by its content, and read as any file is."""
 
+import glob
 import json
 import os
 import re
-import tempfile
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
+from kilnlm.config.keys import SOURCE_KEYS, quoted
+from kilnlm.config.schema import Config
 from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.data.tokenize.cache import cache_folder, explain_write_errors, use_entry
-from kilnlm.runtime import console
-from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.files import checksum
+from kilnlm.runtime import notices
+from kilnlm.runtime.errors import UserError, first_line
+from kilnlm.runtime.files import checksum, draft_folder, move_file
 
 # Of `datasets`, pandas and NumPy. They are known by name, so that none of those is imported here.
 _COLUMN_TYPE_NAMES = ("Column", "Series", "ndarray")
-_PATH_LIKE = re.compile(r"\S*([/*]\S*|\.\w{1,7})")  # no spaces, and a slash, a star or a suffix
+_PATH = re.compile(r"(?=\S*\Z)(.*[/*].*|.*\.\w{1,7})")  # no spaces, and a slash, a star or a suffix
+_PATH_WITH_SPACES = re.compile(r"[.~]*/.*|.*(/\*|\*/).*|.*\S(\.[a-z]\w{0,6}|/)")
+_BARE_NAME = re.compile(r"[\w-]{1,32}")
 _MAX_PATH_CHARS = 4096  # PATH_MAX on Linux
-_STRINGS_SAMPLED = 100
+_MAX_TYPED_PATHS = 100  # a longer list comes from a listing, so its paths exist
 _MIN_LONE_DOCUMENT_CHARS = 200
 
 
 def with_data_stored(keys: dict[str, Any]) -> dict[str, Any]:
     """The config keys, with any data set or list of texts among the sources replaced by its file."""
+    cache_dir = Config(**{"data.cache_dir": keys.get("data.cache_dir")}).data.cache_dir
     stored = dict(keys)
-    for key in ("data.train", "data.val"):
+    for key in SOURCE_KEYS:
         if key in keys:
-            stored[key] = _replace_objects_by_files(keys[key], keys.get("data.cache_dir"))
+            stored[key] = _replace_object_by_file(key, keys[key], cache_dir)
+            if isinstance(stored[key], list | tuple):
+                stored[key] = [_replace_object_by_file(key, item, cache_dir) for item in stored[key]]
     return stored
 
 
-def _replace_objects_by_files(value: Any, cache_dir: str | None) -> Any:
-    documents = _as_documents(value)
-    if documents is not None:
-        console.say(f"Taking the {len(documents):,} strings as documents.")
-        return _write_to_cache(documents, cache_dir)
-    if isinstance(value, list | tuple):
-        return [_replace_objects_by_files(item, cache_dir) for item in value]
+def _replace_object_by_file(key: str, value: Any, cache_dir: str | None) -> Any:
     if type(value).__name__ == "IterableDataset":
         raise UserError(
             "An IterableDataset cannot be resumed exactly. Give a Dataset, or the Hub name with data.stream."
         )
+    if type(value).__name__ in _COLUMN_TYPE_NAMES and getattr(value, "ndim", 1) == 1:
+        value = list(value)
     if hasattr(value, "to_parquet"):  # a Dataset or a DataFrame
         return _write_to_cache(value, cache_dir)
+    if not isinstance(value, list | tuple) or not value:
+        return value
+    if all(isinstance(item, dict) and isinstance(item.get("text"), str) for item in value):
+        return _write_to_cache([item["text"] for item in value], cache_dir)
+    if all(isinstance(item, str) for item in value) and _are_documents(key, value):
+        notices.note(f"Taking the {len(value):,} strings of {key} as documents.")
+        return _write_to_cache(value, cache_dir)
+    for index, item in enumerate(value):
+        if item is None or isinstance(item, float):  # pandas has NaN for a missing text
+            raise UserError(f"Item {index} of {key} is {item}, and not a text or a path. Leave it out.")
     return value
 
 
-def _as_documents(value: Any) -> list[str] | None:
-    """A list of strings is documents, unless at least half of them look like paths."""
-    if type(value).__name__ in _COLUMN_TYPE_NAMES:
-        value = list(value)
-    if not isinstance(value, list | tuple) or not value:
-        return None
-    # Strings that have been through a `Config` come as {"path": string}.
-    strings = [item["path"] if isinstance(item, dict) and item.keys() == {"path"} else item for item in value]
-    if not all(isinstance(string, str) for string in strings):
-        return None
+def _are_documents(key: str, strings: Sequence[str]) -> bool:
+    """As opposed to paths. Raises where they may well be either."""
     if len(strings) == 1 and len(strings[0]) < _MIN_LONE_DOCUMENT_CHARS and "\n" not in strings[0]:
-        return None  # too short to train on, so it is a mistyped path
-    sample = strings[:: max(1, len(strings) // _STRINGS_SAMPLED)]
-    num_paths = sum(_looks_like_path(string) for string in sample)
-    return None if 2 * num_paths >= len(sample) else strings
-
-
-def _looks_like_path(string: str) -> bool:
-    if is_copy_paste(string):
-        return True
-    if len(string) >= _MAX_PATH_CHARS:
+        return False  # too short to train on, so it is a path
+    is_short = len(strings) <= _MAX_TYPED_PATHS
+    sample = strings[:: max(1, len(strings) // _MAX_TYPED_PATHS)]
+    lines = [string for string in sample if len(string) < _MAX_PATH_CHARS and not {"\n", "\0"} & set(string)]
+    found = [line for line in lines if _is_found(line)]
+    paths = [line for line in lines if line in found or _PATH.fullmatch(line)]
+    if 2 * len(paths) >= len(sample) and (found or is_short):
         return False
-    exists = os.path.exists(string)  # noqa: PTH110  # Path.exists raises on a long name
-    return exists or _PATH_LIKE.fullmatch(string) is not None
+
+    possible_paths = [
+        line
+        for line in lines
+        if line in paths or _PATH_WITH_SPACES.fullmatch(line) or (is_short and _BARE_NAME.fullmatch(line))
+    ]
+    has_one_found = bool(found) and is_short and len(lines) == len(sample)
+    if 2 * len(possible_paths) >= len(sample) or has_one_found:
+        missing = next(line for line in (*possible_paths, *lines) if line not in found)
+        raise UserError(
+            f"The strings of {key} may be paths or texts, and there is no file or folder {quoted(missing)}. "
+            'Check the paths, or give each text as {"text": ...}.'
+        )
+    return True
+
+
+def _is_found(string: str) -> bool:
+    path = os.path.expanduser(string)  # noqa: PTH111  # pathlib raises on an unknown user, or a long name
+    if is_copy_paste(string) or string.startswith("hf:") or os.path.exists(path):  # noqa: PTH110
+        return True
+    # Only a pattern that starts with a name is tried, as a comment such as `/** x */` would search the whole disk.
+    is_glob = glob.has_magic(path) and _PATH_WITH_SPACES.fullmatch(path) and re.match(r"[./]*\w", path)
+    return bool(is_glob and next(glob.iglob(path, recursive=True), None))  # noqa: PTH207
 
 
 def _write_to_cache(data: Any, cache_dir: str | None) -> str:
@@ -77,16 +100,22 @@ def _write_to_cache(data: Any, cache_dir: str | None) -> str:
     cache = cache_folder(cache_dir)
     with explain_write_errors(cache):
         cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        with draft_folder(cache, "given") as scratch:
             if hasattr(data, "to_parquet"):
-                draft = Path(scratch, "dataset.parquet")
-                data.to_parquet(str(draft))
+                draft = scratch / "dataset.parquet"
+                try:
+                    data.to_parquet(str(draft))
+                except (TypeError, ValueError, NotImplementedError) as error:  # Arrow's, for a mixed column
+                    raise UserError(
+                        f"The table cannot be stored: {first_line(error)}. Give its column of texts alone."
+                    ) from None
             else:
-                draft = Path(scratch, "texts.jsonl")
+                draft = scratch / "texts.jsonl"
                 with draft.open("w", encoding="ascii") as file:
                     file.writelines(json.dumps({"text": text}) + "\n" for text in data)
-            with use_entry(cache, "given", checksum(draft), "data given from Python") as entry:
+            content = checksum(draft)
+            with use_entry(cache, "given", content, "data given from Python") as entry:
                 path = entry / draft.name
-                if not path.exists():
-                    draft.replace(path)
+                if not path.is_file() or checksum(path) != content:
+                    move_file(draft, path)
     return str(path)

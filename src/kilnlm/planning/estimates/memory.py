@@ -3,18 +3,22 @@
 `benchmarks/recipes.py` and `benchmarks/budget.py` check the estimate on a CPU. The CUDA factors are untested.
 """
 
+import psutil
 import torch
 
-from kilnlm.config.resolved import ResolvedConfig
+from kilnlm.config.resolved import Resolution, ResolvedConfig
 from kilnlm.config.schema import OptimConfig
 from kilnlm.kernels import has_cpu_kernels, has_fused_loss, loss_chunk_size
 from kilnlm.models.protocol import LanguageModel, count_parameters
 from kilnlm.planning.machine import Machine
+from kilnlm.runtime import console
+from kilnlm.runtime.errors import UserError
 
 _MIXED_PRECISION_BYTES = 2.5  # per activation: norms and the residual stream stay float32
 _UNFUSED_BYTES_PER_LOGIT = 10  # 16-bit logits, and their log-softmax and gradient in float32
 _REVERSIBLE_STREAMS = 6  # two streams, their gradients, and those being rebuilt
 _GRADIENT_OVERLAP = 0.8  # how far gradients can reuse the memory that activations free
+_MIN_STATE_BYTES_PER_PARAMETER = 12  # its value, its gradient and one moment
 
 _PROCESS_BYTES = 350e6  # Python, torch, the tokenizer and the report
 _TRANSFORMERS_BYTES = 170e6
@@ -32,6 +36,19 @@ def training_state_bytes(model: LanguageModel, optim: OptimConfig) -> int:
         ema = 1 if optim.average else 0
         values += (2 + moments + ema) * parameter.numel()
     return torch.float32.itemsize * values
+
+
+def refuse_oversized_model(resolution: Resolution, machine: Machine) -> None:
+    """Where its state alone cannot fit. A host would grant the memory, and kill the process as it is filled."""
+    shards = resolution.config.train.shard_count(machine.ranks)
+    needed = _MIN_STATE_BYTES_PER_PARAMETER * resolution.parameters / shards
+    swap_bytes = 0 if machine.device_type == "cuda" else psutil.swap_memory().total
+    if needed > machine.memory_bytes + swap_bytes:
+        raise UserError(
+            f"A model of {console.format_count(resolution.parameters)} parameters needs over "
+            f"{console.format_bytes(needed)} on each rank, and there is {console.format_bytes(machine.memory_bytes)}. "
+            "Choose a smaller model, or shard it over more devices; `kilnlm plan` says how many."
+        )
 
 
 def checkpoint_bytes(model: LanguageModel, optim: OptimConfig) -> int:
