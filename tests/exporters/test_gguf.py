@@ -2,46 +2,42 @@
 
 import json
 import shutil
-import subprocess
 
 import gguf
 import pytest
 import tokenizers
+import torch
+import transformers
+from exporters import llama_cpp
+from exporters.llama_cpp import needs_llama_cpp
+from model_folders import (
+    EOS,
+    TEMPLATE,
+    TOOL_TEMPLATE,
+    VARIATIONS,
+    Variation,
+    edit_json,
+    random_variation,
+    write_model_folder,
+)
 from running import rows
 
 import kilnlm
 from kilnlm import UserError
+from kilnlm.runtime import notices
 from kilnlm.tokenizers import load_tokenizer
 
 TEXT = "the cat's  naïve 中文 🙂\n\n  x = 12345;\tIt'LL do"
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH"
-)
-
-
-def llama_cpp(program, *words):
-    done = subprocess.run(
-        [program, *map(str, words)], capture_output=True, stdin=subprocess.DEVNULL, timeout=120
-    )
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace")
 
 
 def assert_same_ids(file, run):
-    ids = json.loads(
-        llama_cpp(
-            "llama-tokenize", "-m", file, "-p", TEXT, "--ids", "--no-bos", "--no-escape", "--log-disable"
-        )
-    )
-    assert ids == load_tokenizer(str(run / "model")).encode(TEXT)
+    assert llama_cpp.tokenize(file, TEXT, "--no-bos") == load_tokenizer(str(run / "model")).encode(TEXT)
 
 
 def assert_same_text(file, run, prompt="5: the cat sees a river. my"):
     ours = kilnlm.generate(run, prompt, temperature=0, max_new_tokens=14)
-    words = ["-m", file, "-p", prompt, "-n", 14, "--temp", 0, "-t", 1, "-no-cnv", "--no-warmup"]
-    # On a busy machine it can exit before its logging thread has printed everything.
-    theirs = max((llama_cpp("llama-completion", *words) for _ in range(5)), key=len)
-    assert theirs.strip().removesuffix(" [end of text]") == ours.strip() != prompt
+    theirs = llama_cpp.complete(file, prompt, 14)
+    assert theirs.removeprefix("<s>").strip() == ours.strip() != prompt
 
 
 @needs_llama_cpp
@@ -107,3 +103,77 @@ def test_what_llama_cpp_would_get_wrong_is_refused(tiny, trained, tmp_path):
             format="gguf",
         )
     assert not list(tmp_path.glob("*gguf*"))
+
+
+FOLDERS = VARIATIONS | {f"random {seed}": random_variation(seed) for seed in range(12)}
+
+
+def needs_transformers(variation):
+    has_linear_rope = (variation.config.get("rope_scaling") or {}).get("type") == "linear"
+    return variation.model_type == "mistral" or has_linear_rope or variation.config.get("attention_bias")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("variation", FOLDERS.values(), ids=FOLDERS)
+def test_a_folder_runs_in_llama_cpp_as_in_transformers_or_is_refused(tmp_path, variation):
+    folder = write_model_folder(tmp_path / "model", variation)
+    file = tmp_path / "model.gguf"
+    try:
+        kilnlm.export(folder, file, format="gguf")
+    except UserError as error:
+        assert "llama.cpp" in str(error) and not file.exists()
+        has_scaled_qwen3 = variation.model_type == "qwen3" and "llama3" in str(variation.config)
+        assert (
+            needs_transformers(variation)
+            or has_scaled_qwen3
+            or variation.tokenizer_config.get("add_prefix_space")
+        )
+        return
+    prompt = "the tea is hot, and 12 é中 🙂\n of the kiln. " * 2
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected_ids = transformers.AutoTokenizer.from_pretrained(folder).encode(prompt)
+    ids, logits = llama_cpp.ids_and_last_logits(file, prompt)
+    warned_of_eos = any("appends EOS" in notice.text for notice in notices.collected())
+    assert ids + [EOS] * warned_of_eos == expected_ids
+    torch.testing.assert_close(
+        torch.tensor(logits), model(torch.tensor([ids])).logits[0, -1], rtol=0, atol=2e-3
+    )
+    assert llama_cpp.stop_ids(file) >= set(
+        torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
+    )
+
+
+@needs_llama_cpp
+def test_llama_cpp_stops_at_six_ids_and_more_get_a_warning(tmp_path):
+    stop_ids = [2, 300, 301, 302, 303, 304, 305]
+    folder = write_model_folder(tmp_path / "model", Variation(generation_config={"eos_token_id": stop_ids}))
+    file = kilnlm.export(folder, tmp_path / "model.gguf", format="gguf")
+    assert llama_cpp.stop_ids(file) == set(stop_ids[:6])
+    assert ["llama.cpp may run on past [305]" in notice.text for notice in notices.collected()] == [True]
+
+
+@pytest.mark.parametrize("template_in", [None, "tokenizer_config", "named_files"])
+def test_the_chat_templates_are_kept(tmp_path, template_in):
+    folder = write_model_folder(tmp_path / "model", Variation(template_in=template_in))
+    fields = gguf.GGUFReader(kilnlm.export(folder, tmp_path / "model.gguf", format="gguf")).fields
+    found = {key: fields[key].contents() for key in fields if key.startswith("tokenizer.chat_template")}
+    expected = {"tokenizer.chat_template": TEMPLATE} if template_in else {}
+    if template_in == "named_files":
+        expected |= {
+            "tokenizer.chat_template.tool_use": TOOL_TEMPLATE,
+            "tokenizer.chat_templates": ["tool_use"],
+        }
+    assert found == expected
+
+
+@needs_llama_cpp
+def test_the_name_of_the_file_does_not_change_the_ids(trained, tmp_path):
+    assert_same_ids(kilnlm.export(trained, tmp_path / "delphi3.gguf", format="gguf"), trained)
+
+
+@pytest.mark.parametrize("change", [{"vocab_size": 300}, {"intermediate_size": 48}, {"num_hidden_layers": 3}])
+def test_parts_that_do_not_belong_together_are_refused(tmp_path, change):
+    folder = write_model_folder(tmp_path / "model")
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(UserError, match="do not belong together"):
+        kilnlm.export(folder, tmp_path / "model.gguf", format="gguf")

@@ -1,5 +1,6 @@
 """Export to GGUF, the single file that llama.cpp loads, for Llama and Qwen3."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kilnlm.exporters.gguf_vocabulary import write_vocabulary
+from kilnlm.exporters.gguf_differences import find_differences
+from kilnlm.exporters.gguf_vocabulary import match_vocabulary, write_special_tokens, write_vocabulary
 from kilnlm.models.build import build_on_meta, stored_tensors
 from kilnlm.models.llama import LlamaSizes
 from kilnlm.models.registry import architecture
 from kilnlm.models.rope import Rotary
 from kilnlm.runs.saved_model import SavedModel
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import KilnError, UserError, require
 from kilnlm.runtime.files import atomic_path
 from kilnlm.runtime.tensors import Tensors
@@ -30,15 +32,20 @@ _FILE_TYPES = {
     "q8_0": "MOSTLY_Q8_0",
 }
 _Q8_BLOCK_SIZE = 32  # the weights that share one scale
+# llama.cpp changes how it tokenizes a model whose name holds one of these, and fails on other vocabularies.
+_NAMES_WITH_OWN_RULES = re.compile("phi-?3|modern-bert", re.IGNORECASE)
 
 
 def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
     config = source.model_config()
     if not architecture(config.arch).is_llama:
         raise UserError(
-            f"GGUF export supports Llama and Qwen3, and this model is {config.arch}. Use --format hf."
+            "GGUF export supports Llama and Qwen3 with no biases, no sliding window and no RoPE scaling but "
+            f"Llama 3's, which {source.folder} (of type {source.config_json.get('model_type')}) is not. "
+            "Use --format hf; llama.cpp's convert_hf_to_gguf.py takes many more models."
         )
-    if source.tokenizer is None:
+    tokenizer = source.tokenizer
+    if tokenizer is None:
         raise UserError(
             f"{source.folder} has no tokenizer, which GGUF needs. Put its tokenizer.json in that folder."
         )
@@ -46,18 +53,27 @@ def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
     shape = LlamaSizes(**config.own)
     if shape.rope_scaling and config.arch != "llama":
         raise UserError("llama.cpp supports this RoPE scaling only for Llama. Use --format hf.")
+    if tokenizer.vocab_size > shape.vocab_size:
+        raise UserError(
+            f"In {source.folder}, the tokenizer's vocabulary size is {tokenizer.vocab_size}, but the model's is "
+            f"{shape.vocab_size}. They do not belong together."
+        )
+    vocabulary = match_vocabulary(tokenizer)
+    weights = source.checked_tensors(config)
     names = list(stored_tensors(build_on_meta(config)))
-    weights = source.tensors_for(config, names)
+    for difference in find_differences(vocabulary):
+        notices.warn(difference)
 
     to.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(to) as draft:
         # With a temporary file, the writer does not hold all tensors in memory.
         writer = gguf.GGUFWriter(draft, config.arch, use_temp_file=True)
-        writer.add_name(to.stem)
+        writer.add_name(config.arch if _NAMES_WITH_OWN_RULES.search(to.stem) else to.stem)
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[dtype]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_hyperparameters(writer, shape)
-        write_vocabulary(writer, source.tokenizer, shape.vocab_size, add_bos=source.marks == "bos_eos")
+        write_vocabulary(writer, vocabulary, shape.vocab_size)
+        write_special_tokens(writer, source, tokenizer)
         tensor_count = len(names)
         if shape.rope_scaling:
             writer.add_tensor("rope_freqs.weight", _rope_frequency_divisors(shape).numpy())
