@@ -3,10 +3,13 @@ import math
 import pytest
 import torch
 import transformers
+from data.kit import write_jsonl
+from model_folders import EOS, TEXTS, VARIATIONS, write_model_folder
 from running import rows, write_corpus
 
 import kilnlm
 from kilnlm import UserError
+from kilnlm.runtime import notices
 
 
 def test_eval_equals_transformers_in_windows_of_the_trained_length(trained, corpus):
@@ -56,3 +59,45 @@ def test_data_is_read_as_in_training_unless_a_key_says_otherwise(tiny, tmp_path,
     loss = kilnlm.evaluate(run, text)["loss"]
     assert loss == kilnlm.evaluate(run, text, **{f"data.{key}": as_trained})["loss"]
     assert loss != kilnlm.evaluate(run, text, **{f"data.{key}": default})["loss"]
+
+
+@pytest.mark.parametrize("variation", VARIATIONS.values(), ids=VARIATIONS)
+def test_eval_of_any_folder_equals_transformers_with_its_bos(tmp_path, variation):
+    folder = write_model_folder(tmp_path / "model", variation)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.tensor([[one for text in TEXTS for one in (*tokenizer.encode(text), EOS)]])
+    scored = kilnlm.evaluate(folder, write_jsonl(tmp_path / "text.jsonl", TEXTS))
+    assert scored["tokens"] == ids.numel() - 1
+    assert scored["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+
+
+def warnings():
+    return [notice.text for notice in notices.collected() if notice.level == "warning"]
+
+
+def test_what_eval_infers_is_said_and_a_plain_eval_gets_no_warning(trained, corpus, capsys):
+    kilnlm.evaluate(trained, corpus, tokenizer=str(trained / "model"), eval={"max_tokens": 64})
+    assert "Scoring with --seq-len 64 --data.layout packed --data.marks eos." in capsys.readouterr().err
+    assert not warnings()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"tokenizer": "bytes"}, "is not the tokenizer of"),
+        ({"data.val_fraction": 0.1}, "ignores data.val_fraction"),
+        ({"data.weights": [2]}, "ignores data.weights"),
+    ],
+)
+def test_a_key_that_does_not_do_what_it_seems_to_gets_a_warning(trained, corpus, keys, message):
+    kilnlm.evaluate(trained, corpus, eval={"max_tokens": 64}, **keys)
+    assert [message in warning for warning in warnings()] == [True]
+
+
+def test_an_inherited_layout_that_leaves_text_out_gets_a_warning(tiny, tmp_path):
+    run = kilnlm.train(tiny | {"train.steps": 1, "data.layout": "rows"}).out
+    for length, is_cut in ((32, False), (33, True)):
+        scored = kilnlm.evaluate(run, write_jsonl(tmp_path / f"{length}.jsonl", ["a" * length]))
+        assert (scored["tokens"] < length) == is_cut
+        assert any("--data.layout packed" in warning for warning in warnings()) == is_cut

@@ -38,7 +38,8 @@ def test_generation_follows_the_context_length_and_the_bos_convention_of_trainin
 
 
 def test_a_model_without_a_tokenizer_needs_one_that_fits(trained, folder, corpus):
-    (folder / "tokenizer.json").unlink()
+    for path in folder.glob("tokenizer*.json"):
+        path.unlink()
     with pytest.raises(UserError, match="has no tokenizer"):
         kilnlm.stream(folder, "the")
     with pytest.raises(UserError, match="has no tokenizer"):

@@ -1,8 +1,15 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
+from data.kit import prose
+from lm_eval.models.huggingface import HFLM
+from model_folders import VARIATIONS, write_model_folder
 
+from kilnlm import UserError
+from kilnlm.inference.inference_model import InferenceModel
 from kilnlm.inference.lm_eval_adapter import HarnessModel
 from kilnlm.inference.text_generator import TextGenerator
 from kilnlm.tokenizers import load_tokenizer
@@ -24,7 +31,7 @@ def harness_model(model):
 
 
 def requests(*arguments):
-    return [SimpleNamespace(args=args) for args in arguments]
+    return [SimpleNamespace(args=args, task_name="mine") for args in arguments]
 
 
 def test_only_the_continuation_is_scored_with_the_space_at_the_seam(harness_model):
@@ -44,3 +51,55 @@ def test_a_long_text_is_scored_once_in_full_windows(harness_model, model):
 def test_generation_ends_at_a_stop_string_or_at_the_length(harness_model):
     options = [{"until": "ef"}, {"until": ["x", "d"]}, {"max_gen_toks": 5}]
     assert harness_model.generate_until(requests(*(("a", one) for one in options))) == ["bcd", "bc", "bcdef"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"max_new_tokens": 2}, "bc"),
+        ({"max_tokens": 1, "num_beams": 1, "repetition_penalty": 1}, "b"),
+        ({"max_gen_toks": 3, "max_new_tokens": 1}, "bcd"),
+        ({"max_length": 3}, "bc"),
+        ({"max_gen_toks": 3, "temperature": 9.0, "do_sample": False}, "bcd"),
+        ({"max_gen_toks": 3, "temperature": 9.0, "top_k": 1}, "bcd"),
+    ],
+)
+def test_a_tasks_generation_arguments_are_honoured(harness_model, options, expected):
+    assert harness_model.generate_until(requests(("a", options))) == [expected]
+
+
+def test_a_temperature_alone_samples(harness_model):
+    torch.manual_seed(0)
+    assert (
+        len(set(harness_model.generate_until(requests(*[("a", {"max_gen_toks": 3, "temperature": 1})] * 3))))
+        == 3
+    )
+
+
+@pytest.mark.parametrize("key", ["num_beams", "repetition_penalty", "typical_p"])
+def test_another_generation_argument_is_refused_by_name(harness_model, key):
+    with pytest.raises(UserError, match=f"The task mine sets {key} to 2"):
+        harness_model.generate_until(requests(("a", {key: 2})))
+
+
+@pytest.mark.parametrize("name", ["plain", "llama2", "llama3_instruct"])
+def test_every_kind_of_request_is_answered_as_by_the_harnesss_own_model(tmp_path, name):
+    folder = write_model_folder(tmp_path / "model", VARIATIONS[name])
+    loaded = InferenceModel(folder, device="cpu", trusted=False)
+    ours = HarnessModel(loaded.text_generator(loaded.require_tokenizer(None)))
+    theirs = HFLM(str(folder), device="cpu", dtype="float32")
+    long_text = prose(400)
+
+    def compare(kind, *arguments):
+        found = [getattr(model, kind)(requests(*arguments)) for model in (ours, theirs)]
+        if kind == "generate_until":
+            assert found[0] == found[1]
+        else:
+            np.testing.assert_allclose(*found, rtol=1e-4)
+
+    pairs = [("the tea ", "is"), ("", "the tea"), ("", "<s>a"), ("<s>the", " tea</s>"), (long_text, " tea")]
+    compare("loglikelihood", *pairs)
+    prompts = ["the tea", "<s>the</s> tea", long_text]
+    compare("generate_until", *((prompt, {"until": ["e"], "max_new_tokens": 9}) for prompt in prompts))
+    theirs.add_bos_token = False  # else it scores a second BOS after its own
+    compare("loglikelihood_rolling", ("the tea",), (long_text,))

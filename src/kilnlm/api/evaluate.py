@@ -1,13 +1,13 @@
 """`eval`: loss, perplexity and bits per byte."""
 
-from pathlib import Path
 from typing import Any
 
 from kilnlm.config.keys import flatten
 from kilnlm.config.schema import Config
 from kilnlm.data.in_memory import with_data_stored
+from kilnlm.data.readers.listing_scope import listing_scope
 from kilnlm.inference.corpus_evaluation import evaluate_corpus
-from kilnlm.inference.inference_model import InferenceModel
+from kilnlm.inference.inference_model import InferenceModel, ModelOrPath
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 
@@ -23,7 +23,7 @@ _KEYS_BESIDE_DATA = (
 
 
 def evaluate(
-    model: str | Path,
+    model: ModelOrPath,
     /,
     data: Any = None,
     *,
@@ -46,4 +46,5 @@ def evaluate(
             "There is no data to score. Give --data and a file, a folder, a glob or a Hub data set."
         )
     loaded = InferenceModel(model, device=config.train.device, trusted=trust_remote_code)
-    return evaluate_corpus(loaded, config)
+    with listing_scope():
+        return evaluate_corpus(loaded, config)

@@ -6,28 +6,29 @@ import torch
 
 from kilnlm.config.data import DataConfig
 from kilnlm.config.schema import Config
-from kilnlm.data.corpus import open_corpus, survey
+from kilnlm.data.corpus import Corpus, open_corpus, survey
 from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.inference.evaluation import Score, combine_scores, score
 from kilnlm.inference.inference_model import InferenceModel
 from kilnlm.runs.saved_model import SavedModel
-from kilnlm.runtime import console, devices
+from kilnlm.runtime import console, devices, notices
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError
 
 _DEFAULT_MICRO_BATCH_TOKENS = 4096
+_TRAINING_KEYS = ("weights", "val_fraction")  # of `data`; they choose among the tokens
 
 
 def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     """The metrics over all sources of `config.data`, and under `sources` those of each."""
     sources = [*config.data.train, *config.data.val]
-    data = _inherit_data_keys(config.data, loaded.saved)
-    has_text = survey(data.model_copy(update={"train": sources, "val": []})).needs_tokenizer
+    has_text = survey(config.data.model_copy(update={"train": sources, "val": []})).needs_tokenizer
 
     devices.configure_torch(loaded.device, torch.get_num_threads())
     model = loaded.model
     choose_tokenizer = loaded.require_tokenizer if has_text else loaded.find_tokenizer
     tokenizer = choose_tokenizer(config.tokenizer)
+    data = _inherit_data_keys(config.data, loaded.saved, loaded.marks(tokenizer))
     seq_len = config.train.seq_len or loaded.saved.context_length
     if model.max_length and seq_len > model.max_length:
         raise UserError(
@@ -45,6 +46,7 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     world = World(loaded.device)
     scores = {}
     with open_corpus(validation, tokenizer, vocab_size=model.vocab_size) as corpus:
+        _tell_what_is_scored(config, data, corpus, seq_len, has_text)
         for name, validation_set in corpus.validation_sets(seq_len, config.eval.max_tokens).items():
             with console.progress(f"Scoring {name}") as progress, devices.autocast(world.device, precision):
                 scores[name] = score(
@@ -57,18 +59,46 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     return _as_metrics(total) | {"seq_len": seq_len, "sources": by_source}
 
 
-def _inherit_data_keys(data: DataConfig, saved: SavedModel) -> DataConfig:
+def _inherit_data_keys(data: DataConfig, saved: SavedModel, marks: str) -> DataConfig:
     """The BOS/EOS convention, the masking and the layout of training, where the user has not set them."""
     inherited: dict[str, Any] = {
         key: saved.training[key]
-        for key in ("marks", "mask_documents", "parse_special_tokens")
+        for key in ("mask_documents", "parse_special_tokens")
         if key in saved.training
     }
+    inherited["marks"] = marks
     if saved.training.get("layout") == "rows":  # a packed model leaves the layout to the data
         inherited["layout"] = "rows"
     return data.model_copy(
         update={key: value for key, value in inherited.items() if key not in data.model_fields_set}
     )
+
+
+def _tell_what_is_scored(
+    config: Config, data: DataConfig, corpus: Corpus, seq_len: int, has_text: bool
+) -> None:
+    """Each of these follows from the model or the data unless it is given, and each changes the score."""
+    choices = [f"--seq-len {seq_len}", f"--data.layout {corpus.layout}"]
+    if has_text:
+        choices.append(f"--data.marks {data.marks}")
+    choices += [f"--data.{key}" for key in ("mask_documents", "parse_special_tokens") if getattr(data, key)]
+    notices.note(f"Scoring with {' '.join(choices)}.")
+
+    longest = corpus.longest_sequence
+    if longest and longest > seq_len + 1 and config.data.layout is None:
+        notices.warn(
+            f"Each document gets one sequence, so its tokens after the first {seq_len + 1:,} are not scored (the "
+            f"longest has {longest:,}). To score them all, give --data.layout packed or a larger --seq-len."
+        )
+    ignored = [
+        f"data.{key}" for key in _TRAINING_KEYS if key in config.data.model_fields_set and getattr(data, key)
+    ]
+    if any(source.weight is not None for source in (*data.train, *data.val)):
+        ignored.append("a source's weight")
+    if ignored:
+        notices.warn(
+            f"eval ignores {' and '.join(ignored)}: it scores the whole of each source, and every token counts alike."
+        )
 
 
 def _as_metrics(result: Score) -> dict[str, Any]:

@@ -14,6 +14,21 @@ _MAX_TEMPERATURE = 1e6
 _MIN_DIVISOR = 1e-20  # a smaller temperature could round to 0 in float32
 _SEED_RANGE = 2**63  # torch takes a seed of 64 bits, and the user may give any integer
 
+NEUTRAL_GENERATION_OPTIONS = {
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "bad_words_ids": [],
+    "stop_strings": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+}
+"""Options of transformers' `generate` that change even greedy text, each with the value that is computed here."""
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -68,7 +83,7 @@ def generate_ids(
     """
     device = next(model.parameters()).device
     rng = torch.Generator().manual_seed(sampling.seed % _SEED_RANGE)
-    window = _truncate_left(prompt_ids, context, ids_per_symbol)
+    window = truncate_left(prompt_ids, context, ids_per_symbol)
     kv_cache = model.new_cache()
     cached_length = 0
     # Positions past the trained length give nonsense, so a full window starts again from its latest ids.
@@ -76,7 +91,7 @@ def generate_ids(
     length_after_restart = context if kv_cache is None else max(1, context // 2)
     for _ in range(count):
         if len(window) > context:
-            window = _truncate_left(window, length_after_restart, ids_per_symbol)
+            window = truncate_left(window, length_after_restart, ids_per_symbol)
             kv_cache = model.new_cache()
             cached_length = 0
         with torch.no_grad():
@@ -88,7 +103,7 @@ def generate_ids(
         yield token
 
 
-def _truncate_left(ids: Sequence[int], max_length: int, ids_per_symbol: int) -> list[int]:
+def truncate_left(ids: Sequence[int], max_length: int, ids_per_symbol: int) -> list[int]:
     """At most the last `max_length` ids, starting on a symbol's boundary if there is one among them."""
     excess = max(0, len(ids) - max_length)
     start = round_up(excess, ids_per_symbol)

@@ -2,15 +2,32 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import lm_eval
+from datasets.exceptions import DatasetsError
+from jinja2 import TemplateError
 from lm_eval.tasks import TaskManager
 
 from kilnlm.inference.inference_model import InferenceModel
-from kilnlm.inference.lm_eval_adapter import HarnessModel
+from kilnlm.inference.lm_eval_adapter import HarnessModel, read_generation_options
 from kilnlm.runtime.errors import UserError, did_you_mean, first_line
+
+# What the harness raises for a task's own YAML, templates and data.
+_TASK_ERRORS = (ValueError, KeyError, TypeError, AssertionError, ImportError, TemplateError, DatasetsError)
+
+
+class _CheckingTaskManager(TaskManager):  # type: ignore[misc]
+    """Refuses a task's generation arguments as it is loaded, and not after the other tasks have been scored."""
+
+    def load(self, task_list: Any) -> Any:
+        loaded = super().load(task_list)
+        for name, task in loaded["tasks"].items():
+            if task.get_config("output_type") == "generate_until":
+                read_generation_options(task.get_config("generation_kwargs") or {}, name)
+        return loaded
 
 
 def run_tasks(
@@ -22,13 +39,16 @@ def run_tasks(
     shots: int | None,
 ) -> dict[str, dict[str, Any]]:
     """Each task's metrics, by name."""
-    tokenizer = loaded.saved.tokenizer
+    tokenizer = loaded.find_tokenizer(None)
     if tokenizer is None:
         raise UserError(
-            f"{loaded.name} was trained on token ids and has no tokenizer, so it cannot read a task's text."
+            f"{loaded.name} has no tokenizer, so it cannot read a task's text. Put its tokenizer.json beside it."
         )
     manager = _index_tasks(names, str(task_path) if task_path else None)
-    model = HarnessModel(loaded.text_generator(tokenizer))
+    generator = loaded.text_generator(tokenizer)
+    if not loaded.saved.training:  # the harness starts from the tokenizer's BOS, or else from its EOS
+        generator = replace(generator, start_id=tokenizer.bos_id)
+    model = HarnessModel(generator)
     try:
         with redirect_stdout(sys.stderr):  # stdout is for the results alone
             output = lm_eval.simple_evaluate(
@@ -38,15 +58,20 @@ def run_tasks(
         raise UserError(
             f"A task's data could not be read: {first_line(error)}. Check its path or the network."
         ) from None
+    except _TASK_ERRORS as error:
+        raise UserError(
+            f"lm-evaluation-harness cannot run {', '.join(names)}: {type(error).__name__}: {first_line(error)}. "
+            "Check the task's YAML and data, and --shots."
+        ) from error
     return {task: _select_metrics(result) for task, result in output["results"].items()}
 
 
 def _index_tasks(names: list[str], folder: str | None) -> TaskManager:
     if folder:  # indexing the harness's own tasks takes many seconds, so see first whether they are needed
-        manager = TaskManager(include_path=folder, include_defaults=False)
+        manager = _CheckingTaskManager(include_path=folder, include_defaults=False)
         if set(names) <= set(manager.all_tasks):
             return manager
-    manager = TaskManager(include_path=folder)
+    manager = _CheckingTaskManager(include_path=folder)
     for name in names:
         if name not in manager.all_tasks:
             raise UserError(
