@@ -4,10 +4,12 @@ import shutil
 import pytest
 import torch
 import transformers
+from model_folders import Variation, write_model_folder
 from running import same_weights, stopped, weights, without_shape
 
 import kilnlm
 from kilnlm import UserError
+from kilnlm.tokenizers import load_tokenizer
 
 SMALL = {
     "hidden_size": 32,
@@ -106,8 +108,48 @@ def test_custom_code_runs_only_when_trusted(tiny, tmp_path):
     with pytest.raises(UserError, match="trust_remote_code"):
         kilnlm.train(keys)
     assert not (tmp_path / "ran").exists()
-    run = kilnlm.train(keys | {"model.trust_remote_code": True})
+    stopped(keys | {"model.trust_remote_code": True}, 1)
     shutil.rmtree(folder)
+    run = kilnlm.resume(keys["out"], **{"model.trust_remote_code": True})
     with pytest.raises(UserError, match="trust-remote-code"):
         kilnlm.load(run.out)
     assert type(kilnlm.load(run.out, trust_remote_code=True).inner).__name__ == "OddForCausalLM"
+
+    (run.model / "notes.py").write_text("password = 1")
+    (run.model / "helper.py").write_text("")
+    with (run.model / "modeling_odd.py").open("a") as file:
+        file.write("from .helper import *\n")
+    exported = kilnlm.export(run.model, tmp_path / "export", trust_remote_code=True)
+    assert sorted(path.name for path in exported.glob("*.py")) == ["helper.py", "modeling_odd.py"]
+
+
+@pytest.mark.parametrize("unset", [None, "auto"])
+def test_an_unset_vocabulary_size_is_the_tokenizers(tiny, tmp_path, unset):
+    run = kilnlm.train(hf_keys(tiny, tmp_path, "gpt2") | {"model.vocab_size": unset, "train.steps": 1})
+    assert kilnlm.load(run.out).vocab_size == 257
+
+
+def test_a_negative_size_is_refused(tiny, tmp_path):
+    with pytest.raises(UserError, match="negative dimension"):
+        kilnlm.train(hf_keys(tiny, tmp_path, "gemma2") | {"model.intermediate_size": -3})
+
+
+def test_a_tokenizer_that_transformers_would_overrule_is_reported(tiny, tmp_path, capsys):
+    keys = without_shape(tiny) | {"model.arch": "hf", "tokenizer": "bpe:400", "train.steps": 1}
+    keys |= {f"model.{key}": value for key, value in SMALL.items()} | {"model.vocab_size": 400}
+    for kind in ("qwen2", "mistral"):
+        folder = kilnlm.train(keys | {"model.model_type": kind, "out": str(tmp_path / kind)}).model
+        ours = load_tokenizer(str(folder)).encode(text := "100: the cat.")
+        differs = transformers.AutoTokenizer.from_pretrained(folder).encode(text) != ours
+        assert ("AutoTokenizer splits text" in capsys.readouterr().err) == differs
+        assert transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(text) == ours
+
+
+def test_peft_wraps_a_transformers_model(tmp_path):
+    import peft
+
+    model = kilnlm.load(write_model_folder(tmp_path / "model", Variation(model_type="mistral")))
+    ids = torch.arange(10)[None]
+    plain = model(ids).logits
+    lora = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM", init_lora_weights=False)
+    assert not torch.allclose(peft.get_peft_model(model, lora)(ids).logits, plain)

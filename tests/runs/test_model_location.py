@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import kilnlm
 from kilnlm import UserError
 from kilnlm.runs.model_location import locate_model
+from kilnlm.runs.saved_model import find_model
 
 
 def flip_last_bit(file):
@@ -30,3 +32,14 @@ def test_an_unfinished_run_gives_its_newest_checkpoint_with_intact_weights(train
     shutil.rmtree(run / "checkpoints")
     with pytest.raises(UserError, match=r"no complete checkpoint yet.*kilnlm resume"):
         kilnlm.load(run)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("content", [None, b"{"])
+def test_a_run_with_a_damaged_model_gives_its_last_checkpoint(trained, tmp_path, capsys, file, content):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / "model" / file).unlink()
+    if content:
+        (run / "model" / file).write_bytes(content)
+    assert find_model(run).folder == run / "checkpoints/step-00000080"
+    assert re.search(f"{file}.*To export it again: kilnlm resume", capsys.readouterr().err)

@@ -5,9 +5,12 @@ import sys
 import time
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import load_tokenizer
+from kilnlm.tokenizers.loading import is_available_offline
 
 
 @pytest.mark.parametrize("name", ["byt5", "bits"])
@@ -49,3 +52,18 @@ def test_an_unreachable_hub_is_reported_promptly(tmp_path):
         )
     assert "--tokenizer" in done.stdout and done.stdout.endswith("set()\n") and not done.stderr
     assert time.monotonic() - began < 15
+
+
+@given(st.text("bytes/.-_~:é \0\ud800", max_size=8))
+@example("bytes.")
+@example("a--b")
+@example("a/b.git")
+@example("~nobody-of-this-name/x")
+@example("x" * 5000)
+def test_any_name_gives_a_tokenizer_or_one_message(name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        is_available_offline(name)
+        if name != "bytes":
+            with pytest.raises(UserError, match="--tokenizer"):
+                load_tokenizer(name)

@@ -2,12 +2,14 @@
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from kilnlm.runs.checkpoints import STATE, Checkpoint
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console
+from kilnlm.runtime.errors import UserError
 
 MODEL_CARD_FILE = "README.md"
 
@@ -54,7 +56,8 @@ def make_model_card(source: SavedModel) -> str:
         facts["Context length"] = f"{source.training['seq_len']:,} tokens"
     run = RunFolder(source.folder.parent.parent)  # a checkpoint lies at RUN/checkpoints/step-N
     if run.exists() and (source.folder / STATE).exists():
-        facts |= _describe_training(Checkpoint(source.folder), run)
+        with suppress(UserError):  # a damaged run.json or log costs these rows, and never the export
+            facts |= _describe_training(Checkpoint(source.folder), run)
 
     library = "kilnlm" if source.needs_kilnlm else "transformers"
     rows = [f"| {name} | {_escape_markdown(value)} |" for name, value in facts.items() if value]

@@ -14,6 +14,7 @@ from torch import Tensor
 from kilnlm.config.keys import unknown_key_message
 from kilnlm.config.model import ModelConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX
+from kilnlm.models.built_in import reject_unsupported_arguments
 from kilnlm.models.protocol import (
     CROSS_ENTROPY_SUM,
     SPECIAL_IDS,
@@ -22,7 +23,11 @@ from kilnlm.models.protocol import (
     Output,
     summed_cross_entropy,
 )
+from kilnlm.runtime.devices import is_out_of_memory
 from kilnlm.runtime.errors import UserError, first_line, require
+
+_remote_classes: dict[tuple[Path, str], Any] = {}
+"""A resume loads its code from a checkpoint, which may be pruned before a rollback builds the model again."""
 
 
 @dataclass
@@ -43,6 +48,7 @@ class TransformersModel(LanguageModel):
         for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[registry] = vars(inner)[registry]
         vars(self)["inner"] = inner
+        self.config = inner.config  # for peft, as is `prepare_inputs_for_generation`
         self.vocab_size = len(inner.get_input_embeddings().weight)
         limit = getattr(inner.config, "max_position_embeddings", None)
         self.max_length = limit if isinstance(limit, int) and limit > 0 else None
@@ -57,6 +63,9 @@ class TransformersModel(LanguageModel):
         self.inner.training = mode
         return super().train(mode)
 
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        return self.inner.prepare_inputs_for_generation(*args, **kwargs)
+
     def forward(
         self,
         input_ids: Tensor,
@@ -65,7 +74,9 @@ class TransformersModel(LanguageModel):
         lengths: Tensor | None = None,
         documents: Documents | None = None,
         cache: GenerationCache | None = None,
+        **unsupported: None,
     ) -> Output:
+        reject_unsupported_arguments(unsupported)
         if cache is not None:
             return Output(logits=self._decode(input_ids, cache))
         options = self._cache_option(False)
@@ -144,11 +155,17 @@ def _load_remote_class(reference: str, config: ModelConfig) -> Any:
         )
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    source = config.config
-    if source and Path(source).is_file():
-        source = str(Path(source).parent)
+    source = Path(config.config or "")
+    if source.is_file():
+        source = source.parent
+    local_reference = reference.rpartition("--")[2]  # `repository--module.Class` names another repository's
+    if (source / f"{local_reference.partition('.')[0]}.py").is_file():
+        reference = local_reference
+    elif source.is_absolute() and (source, local_reference) in _remote_classes:
+        return _remote_classes[source, local_reference]
     try:
-        return get_class_from_dynamic_module(reference, source)
+        _remote_classes[source, reference] = get_class_from_dynamic_module(reference, str(source))
+        return _remote_classes[source, reference]
     except (OSError, ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot load the code of {config.config}: {first_line(error)}. Fix it.") from None
 
@@ -226,7 +243,10 @@ def build(config: ModelConfig) -> TransformersModel:
     hf_config, cls = build_transformers_config(config)
     try:
         model = TransformersModel(cls._from_config(hf_config))
-    except (ValueError, AssertionError, TypeError, KeyError) as error:
+    except (ArithmeticError, AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        may_need_storage = torch.get_default_device().type == "meta"  # `build_on_meta` then tries again
+        if isinstance(error, RuntimeError) and (may_need_storage or is_out_of_memory(error)):
+            raise
         raise UserError(
             f"{cls.__name__} cannot be built: {first_line(error)}. Fix the model's keys."
         ) from None

@@ -24,7 +24,7 @@ from kilnlm.runs.saved_config import (
     read_config_json,
     read_generation_config,
 )
-from kilnlm.runs.saved_weights import WEIGHTS_FILE, open_weights, refuse_pickled_weights
+from kilnlm.runs.saved_weights import WEIGHTS_FILE, WEIGHTS_INDEX_FILE, open_weights, refuse_pickled_weights
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, first_line
 from kilnlm.runtime.tensors import InMemoryTensors, TensorFiles, Tensors
@@ -126,7 +126,8 @@ class SavedModel:
             return weights
         if self.hub_name or any(self.folder.glob("pytorch_model*.bin")):
             refuse_pickled_weights(self.hub_name or str(self.folder), self.folder)
-        raise UserError(f"{self.folder} has no {WEIGHTS_FILE}. Restore the file, or name another model.")
+        missing = WEIGHTS_INDEX_FILE if any(self.folder.glob("model-*.safetensors")) else WEIGHTS_FILE
+        raise UserError(f"{self.folder} has no {missing}. Restore the file, or name another model.")
 
     def _refuse_quantized(self) -> None:
         for key in _QUANTIZATION_KEYS:

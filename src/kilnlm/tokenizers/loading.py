@@ -88,8 +88,10 @@ def _load_folder(folder: Path, spec: str) -> Tokenizer:
     if BitTokenizer.is_saved_in(folder):
         return BitTokenizer()
     path = folder / TOKENIZER_FILE
-    backend, configs = complete(folder, _read_backend(path) if path.is_file() else None, read_configs(folder))
-    return _assemble(backend, configs, read_chat_templates(folder, configs), spec)
+    configs = read_configs(folder)
+    chat_templates = read_chat_templates(folder, configs)
+    backend, configs = complete(folder, _read_backend(path) if path.is_file() else None, configs)
+    return _assemble(backend, configs, chat_templates, spec)
 
 
 def _load_file(path: Path, spec: str) -> Tokenizer:

@@ -24,6 +24,7 @@ OLDER_VOCABULARY_FILES = ("vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 PROBE_TEXT = " The quick brown fox,  12345 naïve 中文 🙂\n\n    indented(x)"
 """Holds what tokenizers tend to split differently."""
 
+_MIN_MERGED_FRACTION = 0.9  # a merge makes each token, but for a few that were put in by hand
 _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")  # they run tokenizer.json as it is
 _KEYS_THAT_CHANGE_IDS = {
     "add_prefix_space",
@@ -50,6 +51,8 @@ def complete(
         require("transformers", f"The tokenizer in {folder} ({files})")
         if any(folder.glob("*.model")):
             require("sentencepiece", f"The SentencePiece tokenizer in {folder}")
+        if (folder / "vocab.json").is_file():
+            _check_merges(folder)
         return _load(folder, configs)
 
     config = configs.get(TOKENIZER_CONFIG, {})
@@ -97,6 +100,20 @@ def added_tokens(backend: tokenizers.Tokenizer) -> set[str]:
     return {token.content for token in backend.get_added_tokens_decoder().values()}
 
 
+def _check_merges(folder: Path) -> None:
+    """With too few merges a BPE still runs, and cuts words into pieces that the model never saw."""
+    path = folder / "merges.txt"
+    if any(folder.glob("*.model")):  # some SentencePiece tokenizers keep their ids in a vocab.json
+        return
+    longer_tokens = sum(len(token) > 1 and token[0] not in "<[" for token in read_json(folder / "vocab.json"))
+    merges = path.read_bytes().count(b"\n") if path.is_file() else 0
+    if merges < _MIN_MERGED_FRACTION * longer_tokens:
+        raise UserError(
+            f"{path} is missing or cut short: it has {merges} lines for the {longer_tokens} merged tokens of "
+            "vocab.json. Restore the file."
+        )
+
+
 def _declared_tokens(folder: Path, configs: Configs) -> set[str]:
     tokens = set(read_json(folder / ADDED_TOKENS_FILE)) if (folder / ADDED_TOKENS_FILE).is_file() else set()
     by_id = configs.get(TOKENIZER_CONFIG, {}).get("added_tokens_decoder")
@@ -118,6 +135,8 @@ def _load(folder: Path, configs: Configs) -> tuple[tokenizers.Tokenizer, Configs
     files = [path.name for path in older_vocabulary_files(folder)]
     files += [file for file in ("merges.txt", ADDED_TOKENS_FILE, *configs) if (folder / file).is_file()]
     where = f"{folder} ({', '.join(files)})"
+    if TOKENIZER_CONFIG not in configs:
+        where += f", which has no {TOKENIZER_CONFIG}"
     try:
         theirs = transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
     except Exception as error:  # each class and each parser fails in its own way

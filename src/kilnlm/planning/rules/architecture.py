@@ -60,6 +60,22 @@ def adopt_architecture(draft: Draft) -> Origin:
     return base
 
 
+def use_stored_code(draft: Draft) -> None:
+    """A resume or a branch runs the remote code that it was trained with, of which each checkpoint has a copy."""
+    config = draft.config
+    if config.model.arch != "hf" or "auto_map" not in json.loads(config.model.definition or "{}"):
+        return
+    from kilnlm.runs.checkpoints import list_checkpoints
+    from kilnlm.runs.folder import RunFolder
+
+    checkpoints = list_checkpoints(RunFolder(config.out).checkpoints) if config.out else []
+    intact = (
+        str(each.path.absolute()) for each in reversed(checkpoints) if not each.find_damage(skip="optimizer")
+    )
+    if folder := next(intact, config.branch_from):
+        draft.override("model.config", folder, "holds a copy of the model's code")
+
+
 def _adopt_pretrained(draft: Draft, name: str) -> Origin:
     from kilnlm.runs.model_location import lacks_safetensors
     from kilnlm.runs.saved_model import find_model
