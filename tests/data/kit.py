@@ -15,6 +15,7 @@ from kilnlm.config.data import DataConfig
 from kilnlm.data.corpus import open_corpus
 from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.data.tokenize import chunks, partitions
+from kilnlm.runtime import notices
 from kilnlm.tokenizers import load_tokenizer
 from kilnlm.tokenizers.byte_level import train_bpe
 
@@ -51,6 +52,7 @@ def write_ids(path, ids, dtype="<u2"):
 
 def opened(train=(), tokenizer=BYTES, vocab_size=None, needed_tokens=None, **options):
     data = DataConfig(train=train, **{"val_fraction": 0, **options})
+    notices.start()  # as each command does
     size = vocab_size or (tokenizer.vocab_size if tokenizer else 2**17)
     return open_corpus(data, tokenizer, vocab_size=size, needed_tokens=needed_tokens)
 
@@ -197,3 +199,31 @@ def from_hub(name):
         if "did not supply" not in str(error):
             raise
         pytest.skip(f"{name} cannot be downloaded here")
+
+
+def warned():
+    """The warnings of the latest command."""
+    return "\n".join(notice.text for notice in notices.collected() if notice.level == "warning")
+
+
+def zero_the_middle(path):
+    content = path.read_bytes()
+    start, count = len(content) // 2, len(content) // 8
+    path.write_bytes(content[:start] + bytes(count) + content[start + count :])
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGES = {
+    "missing": lambda path: path.unlink(),
+    "empty": lambda path: path.write_bytes(b""),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
+    "zeroed": zero_the_middle,
+    "flipped": flip_a_bit,
+    "a list": lambda path: path.write_text("[1]\n"),
+    "wrong types": lambda path: path.write_text('{"description": 1, "columns": 1, "model": 1}\n'),
+}

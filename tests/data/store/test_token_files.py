@@ -12,6 +12,7 @@ from data.kit import (
     opened,
     packed,
     validation_ids,
+    warned,
     write_ids,
     write_jsonl,
 )
@@ -76,6 +77,7 @@ def cut(path, size):
         (IDS % 9, lambda folder, ids: write_ids(folder / "digits.bin", ids)),
         (IDS, lambda folder, ids: write_ids(folder / "train.bin", ids, "<u4")),
         (WIDE, lambda folder, ids: write_ids(folder / "train.bin", ids, "<u4")),
+        (WIDE, lambda folder, ids: write_ids(folder / "numpy_default.bin", ids, "<i8")),
         (IDS, lambda folder, ids: write_ids(folder / "headerless.npy", ids)),
         (IDS, lambda folder, ids: npy(folder / "true.npy", ids.astype("<u2"))),
         (WIDE, lambda folder, ids: npy(folder / "misnamed.txt", ids.astype(">i8").reshape(30, 100))),
@@ -123,6 +125,7 @@ def test_a_loss_mask_is_honoured_and_the_sequences_stay_packed(tmp_path):
         (lambda at: write_ids(at, IDS), {"token_dtype": "uint32"}, "seems to hold uint16"),
         (lambda at: write_ids(at, IDS, "<u4"), {"token_dtype": "uint16"}, "every second id"),
         (lambda at: write_ids(at, WIDE, "<u4"), {"token_dtype": "uint16"}, "every second id"),
+        (lambda at: write_ids(at, IDS, "<i8"), {"token_dtype": "uint32"}, "uint64.*Leave out"),
         (lambda at: cut(write_ids(at, IDS), 1), {}, "not a whole number"),
         (lambda at: cut(write_ids(at, IDS, "<u4"), 2), {}, "not a whole number of uint32"),
         (lambda at: write_ids(at, IDS * 0), {}, "Cannot tell.*--data.token_dtype"),
@@ -206,3 +209,16 @@ def test_ids_past_32_bit_offsets_are_read_and_memory_stays_level(tmp_path):
             sampler.batch(range(start, start + 4))
             memory.append(psutil.Process().memory_info().rss)
     assert memory[-1] - memory[10] < 30e6
+
+
+def test_a_stored_run_goes_on_reading_64_bit_ids_as_it_began_and_is_warned(tmp_path):
+    with opened(write_ids(tmp_path / "a.bin", IDS, "<i8"), None, pipeline_version=1) as corpus:
+        assert corpus.train_tokens == 2 * len(IDS)
+    assert "every second id is 0" in warned()
+
+
+@pytest.mark.parametrize("padding", [0, 40])
+def test_padded_rows_of_an_array_get_a_warning(padding, tmp_path):
+    rows = np.pad(IDS.reshape(30, 100), ((0, 0), (0, padding)))
+    with opened(npy(tmp_path / "a.npy", rows), None):
+        assert ("end in padding" in warned()) == bool(padding)

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from kilnlm.config.data import Source
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, Source
 from kilnlm.data.readers.discovery import list_files, local_path
 from kilnlm.data.readers.hf_datasets import is_hub_source
-from kilnlm.data.readers.reader_messages import say_files
+from kilnlm.data.readers.reader_messages import abbreviate, say_files
 from kilnlm.data.store.file_arrays import FilePool
 from kilnlm.data.store.token_formats import (
     TokenFormat,
@@ -71,7 +71,11 @@ def find_token_files(source: Source, *, validation: bool) -> dict[Path, TokenFor
         if source.format or is_hub_source(source.path):
             return {}
 
-        paths = [path for path in list_files(source.path) if path.suffix not in _SIDECAR_SUFFIXES]
+        paths = [
+            path
+            for path in list_files(source.path, source.pipeline_version)
+            if path.suffix not in _SIDECAR_SUFFIXES
+        ]
         formats = _detect_formats(paths, dtype_declared=source.token_dtype is not None)
         if not formats:
             return {}
@@ -84,11 +88,10 @@ def find_token_files(source: Source, *, validation: bool) -> dict[Path, TokenFor
     _refuse_lookalikes(other_paths, list(formats))
     say_files("Skipped", "file{} beside the token files", other_paths)
     named_validation = [path for path in formats if _VALIDATION_NAME.search(path.name.lower())]
-    if not validation and len(named_validation) < len(formats):
-        say_files(
-            "Warning: training on",
-            "file{} named like validation data (give such with --val)",
-            named_validation,
+    if not validation and 0 < len(named_validation) < len(formats):
+        notices.warn(
+            f"Training on files that are named like validation data: {abbreviate(named_validation)}. "
+            "Name the training files with --data, and these with --val."
         )
     return formats
 
@@ -168,22 +171,33 @@ def _choose_itemsize(paths: list[Path], source: Source, file_pool: FilePool) -> 
         inferred = _infer_itemsize(path, file_pool)
         if inferred is not None:
             example_by_itemsize[inferred] = path
+    if 8 in example_by_itemsize and source.pipeline_version == FIRST_PIPELINE_VERSION:
+        example_by_itemsize[4] = example_by_itemsize.pop(8)
+        notices.warn(
+            f"{example_by_itemsize[4]} seems to hold 64-bit ids, but this run began to read it as uint32: "
+            "every second id is 0. A new run reads it rightly."
+        )
 
     if source.token_dtype:
         declared = np.dtype(source.token_dtype).itemsize
         for itemsize, path in example_by_itemsize.items():
             if itemsize != declared:
+                too_narrow = itemsize > declared
                 symptom = (
-                    "every second id would be 0 or tiny" if itemsize == 4 else "the ids would be huge, or cut"
+                    "every second id would be 0 or tiny" if too_narrow else "the ids would be huge, or cut"
                 )
+                way_out = "Leave out --data.token_dtype"
+                if itemsize != 8:
+                    way_out = f"Set --data.token_dtype uint{8 * itemsize}, or leave it out"
                 raise UserError(
                     f"{path} seems to hold uint{8 * itemsize} ids, and not {source.token_dtype}: "
-                    f"{symptom}. Set --data.token_dtype uint{8 * itemsize}, or leave it out."
+                    f"{symptom}. {way_out}."
                 )
         return declared
     if len(example_by_itemsize) > 1:
+        (narrow, narrow_path), (wide, wide_path), *_ = sorted(example_by_itemsize.items())
         raise UserError(
-            f"{example_by_itemsize[2]} seems to hold uint16 ids and {example_by_itemsize[4]} uint32 ids. "
+            f"{narrow_path} seems to hold uint{8 * narrow} ids and {wide_path} uint{8 * wide} ids. "
             "Give them as two sources."
         )
     if not example_by_itemsize:
@@ -196,17 +210,20 @@ def _choose_itemsize(paths: list[Path], source: Source, file_pool: FilePool) -> 
 
 
 def _infer_itemsize(path: Path, file_pool: FilePool) -> int | None:
-    """2 or 4, or None where a sample does not tell.
+    """2, 4 or 8, or None where a sample does not tell.
 
     Read as uint32, a file of uint16 ids has upper and lower halves that look alike. In a file of uint32 ids
-    the upper halves are 0, or nearly so while the lower halves are large.
+    the upper halves are 0, or nearly so while the lower halves are large. In a file of 64-bit ids, which is
+    what NumPy's `tofile` writes by default, every second uint32 is 0.
     """
     as_uint16 = open_array(path, "<u2", file_pool)
     as_uint32 = replace(as_uint16, dtype=np.dtype("<u4"), length=len(as_uint16) // 2)
-    windows = TokenStore([Segment(as_uint32)]).sample_windows(_PROBED_WINDOWS, _PROBED_WINDOW_IDS)
+    windows = list(TokenStore([Segment(as_uint32)]).sample_windows(_PROBED_WINDOWS, _PROBED_WINDOW_IDS))
     sample = np.concatenate([values for _, values in windows])
     if np.count_nonzero(sample) < _MIN_NONZERO_IDS:
         return None
+    if not any(values[1 - start % 2 :: 2].any() for start, values in windows):
+        return 8
     max_lower = int((sample & 0xFFFF).max())
     max_upper = int((sample >> 16).max())
     if max_upper >= _UPPER_HALF_LIMIT:

@@ -3,6 +3,8 @@
 Each is opened in place, as a segment.
 """
 
+import io
+import math
 import re
 import struct
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
 from kilnlm.data.store.file_arrays import FileArray, FilePool
-from kilnlm.data.store.token_store import Segment
+from kilnlm.data.store.token_store import Segment, evenly_spaced
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError, first_line
 
@@ -31,6 +33,10 @@ _LLMC_OTHER_FILES = (20240522, 20240326, 20240327, 20240328)  # models, tokenize
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
 _MEGATRON_INTEGER_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+_MAX_NPY_HEADER_BYTES = 1 << 14  # NumPy itself refuses more than 10,000
+_PROBED_ROWS = 16
+_MIN_PADDING_IDS = 16  # equal ids at the end of a row; more than the bits of a byte
 
 _DETECTION_BYTES = 4096
 _RAW_SUFFIXES = (".bin", ".npy", ".ds")  # OLMo's .npy files have no NumPy header
@@ -118,15 +124,18 @@ def open_llmc(path: Path, file_pool: FilePool) -> Segment:
 
 def open_npy(path: Path, file_pool: FilePool) -> Segment:
     with path.open("rb") as file:
+        head = io.BytesIO(file.read(_MAX_NPY_HEADER_BYTES))  # a damaged header may claim gigabytes
         try:
-            major_version, _ = npy.read_magic(file)
+            major_version, _ = npy.read_magic(head)
             read_header = npy.read_array_header_1_0 if major_version == 1 else npy.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(file)
-        except (ValueError, SyntaxError) as error:
+            shape, fortran_order, dtype = read_header(head)
+            if min(shape, default=0) < 0:
+                raise ValueError(f"its shape is {shape}")
+        except Exception as error:  # the header is Python source, and NumPy passes on what parsing it raises
             raise UserError(
                 f"{path} has a damaged .npy header: {first_line(error)}. {_REPLACE_ADVICE}"
             ) from None
-        header_bytes = file.tell()
+        header_bytes = head.tell()
     order_matters = sum(size > 1 for size in shape) > 1
     if dtype.kind not in "iu" or (fortran_order and order_matters):
         order = " in Fortran order" if fortran_order else ""
@@ -134,20 +143,54 @@ def open_npy(path: Path, file_pool: FilePool) -> Segment:
             f"{path} holds {dtype}{order}. Save the ids as integers in C order, "
             "as with numpy.ascontiguousarray(ids, 'uint32')."
         )
-    num_tokens = int(np.prod(shape))
-    return Segment(open_array(path, dtype, file_pool, header_bytes=header_bytes, expected_length=num_tokens))
+    token_ids = open_array(
+        path, dtype, file_pool, header_bytes=header_bytes, expected_length=math.prod(shape)
+    )
+    if order_matters:
+        _warn_if_padded(token_ids, row_length=shape[-1])
+    return Segment(token_ids)
+
+
+def _warn_if_padded(token_ids: FileArray, row_length: int) -> None:
+    """The rows of an array are joined, which is right for packed sequences only."""
+    if row_length < 2 * _MIN_PADDING_IDS or len(token_ids) == 0:
+        return
+    last_row = len(token_ids) // row_length - 1
+    stops = [(row + 1) * row_length for row in evenly_spaced(last_row, _PROBED_ROWS)]
+    row_ends = [token_ids.read(stop - _MIN_PADDING_IDS, stop) for stop in stops]
+    if 2 * sum(ids.min() == ids.max() for ids in row_ends) > len(row_ends):
+        notices.warn(
+            f"Most rows of {token_ids.path} end in padding, which is trained on like any other id. "
+            "Save the rows without it, as `input_ids` in JSONL or Parquet."
+        )
 
 
 @dataclass(frozen=True)
-class _MegatronDocumentEnds(FileArray):
+class _DocumentEnds(FileArray):
+    """The document index of another program. It may be too large to check at once, so each read is checked."""
+
+    token_ids: FileArray
+
+    def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        before = min(start, 1)  # the entry before must be in order too
+        ends = self._read_positions(start - before, stop)
+        if len(ends) and (ends[0] < 0 or ends[-1] > len(self.token_ids) or (ends[1:] < ends[:-1]).any()):
+            raise UserError(f"{self.path} has a damaged document table. {_REPLACE_ADVICE}")
+        return ends[before:]
+
+    def _read_positions(self, start: int, stop: int) -> NDArray[np.int64]:
+        return super().read(start, stop)
+
+
+@dataclass(frozen=True)
+class _MegatronDocumentEnds(_DocumentEnds):
     """Megatron's document table counts in sequences. This reads it as token positions."""
 
     sequence_pointers: FileArray
     """The byte at which each sequence starts in the .bin."""
-    token_ids: FileArray
 
-    def read(self, start: int, stop: int) -> NDArray[np.int64]:
-        sequences = super().read(start, stop)
+    def _read_positions(self, start: int, stop: int) -> NDArray[np.int64]:
+        sequences = super()._read_positions(start, stop)
         if len(sequences) == 0:
             return sequences
         first, last = int(sequences[0]), int(sequences[-1])
@@ -193,8 +236,8 @@ def open_megatron(path: Path, file_pool: FilePool) -> Segment:
         documents_offset + int64.itemsize,
         int64,
         num_documents,
-        pointers,
         token_ids,
+        pointers,
     )
     covers_all_tokens = num_documents > 0 and document_ends[num_documents - 1] == num_tokens
     return Segment(token_ids, document_ends if covers_all_tokens else None)
@@ -205,7 +248,8 @@ def open_raw(path: Path, itemsize: int, file_pool: FilePool) -> Segment:
     token_ids = open_array(path, f"<u{itemsize}", file_pool)
     document_ends = loss_mask = None
     if index_path := _find_sidecar(path, ".index"):
-        document_ends = open_array(index_path, "<u8", file_pool)
+        index = open_array(index_path, "<i8", file_pool)
+        document_ends = _DocumentEnds(file_pool, index.path, 0, index.dtype, len(index), token_ids)
     if mask_path := _find_sidecar(path, ".loss"):
         loss_mask = open_array(mask_path, "u1", file_pool, expected_length=len(token_ids))
     return Segment(token_ids, document_ends, loss_mask=loss_mask)
