@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from kilnlm.runtime import console
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import first_line
 from kilnlm.tokenizers.base import Encoded
 
@@ -98,7 +98,7 @@ class VerifiedFastEncoder:
 
     def _fall_back(self, reason: str) -> None:
         self._fast = None
-        console.say(f"The fast encoder {reason}. Going on with the slower `tokenizers` library.")
+        notices.note(f"The fast encoder {reason}. Going on with the slower `tokenizers` library.")
 
 
 def _take_excerpts(texts: list[str], count: int) -> list[str]:

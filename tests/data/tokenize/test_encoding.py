@@ -51,3 +51,35 @@ def test_workers_limits_the_threads_of_the_tokenizer_libraries(tmp_path, monkeyp
         monkeypatch.setenv(variable, "99")
     checked(write_jsonl(tmp_path / "a.jsonl", ["text"]), workers=1)
     assert [os.environ[variable] for variable in variables] == ["1", "1"]
+
+
+@pytest.mark.parametrize("marks", ["eos", "bos_eos"])
+def test_a_document_that_brings_its_own_bos_or_eos_gets_no_second(marks, tmp_path):
+    tokenizer = loaded(tmp_path / "llama", llama_style())
+    texts = ["a</s>", "<s>b", "<s>c</s>", "d", "e</s>\n", "f</s>g", "</s>"]
+    path = write_jsonl(tmp_path / "a.jsonl", texts)
+    with opened(val=[path], tokenizer=tokenizer, marks=marks, parse_special_tokens=True) as corpus:
+        decoded = tokenizer.decode(validation_ids(corpus), special=True).replace(" ", "")
+    assert (
+        decoded
+        == {
+            "eos": "a</s><s>b</s><s>c</s>d</s>e</s>f</s>g</s></s>",
+            "bos_eos": "<s>a</s><s>b</s><s>c</s><s>d</s><s>e</s><s>f</s>g</s><s></s>",
+        }[marks]
+    )
+
+
+def test_a_stored_run_keeps_its_second_eos_and_a_new_run_does_not_inherit_it(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["a<|endoftext|>"])
+    assert checked(path, parse_special_tokens=True, pipeline_version=1)["digest"] == digest_of([97, 256, 256])
+    assert checked(path, parse_special_tokens=True)["digest"] == digest_of([97, 256])
+
+
+def test_token_rows_get_no_bos_or_eos(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [7, 256]}, {"input_ids": [8]}])
+    assert checked(path, parse_special_tokens=True, marks="bos_eos")["digest"] == digest_of([7, 256, 8])
+
+
+def test_a_long_document_is_not_cut_inside_a_special_token(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["<|endoftext|>" * 100_000])
+    assert checked(path, parse_special_tokens=True)["digest"] == digest_of([256] * 100_000)

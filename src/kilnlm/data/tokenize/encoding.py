@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm.config.data import DataConfig
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, DataConfig
 from kilnlm.data.readers.records import TokenRow
 from kilnlm.data.tokenize.chunks import Chunk
 from kilnlm.data.tokenize.long_text import split_long_text
-from kilnlm.runtime import console
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.base import BulkEncoder
@@ -37,6 +37,10 @@ class ChunkEncoder:
     def __init__(self, tokenizer: Tokenizer | None, data: DataConfig) -> None:
         self._tokenizer = tokenizer
         self._parse_special_tokens = data.parse_special_tokens
+        self._heeds_marks_in_text = (
+            data.parse_special_tokens and data.pipeline_version > FIRST_PIPELINE_VERSION
+        )
+        """Whether a document that brings its own BOS or EOS gets no second one."""
         self._workers = data.workers
         self._bos_id: int | None = None
         self._eos_id: int | None = None
@@ -46,16 +50,18 @@ class ChunkEncoder:
             if data.marks == "bos_eos" and tokenizer.bos_id != tokenizer.eos_id:
                 self._bos_id = tokenizer.bos_id
                 if self._bos_id is None:
-                    console.warn("data.marks is bos_eos, but the tokenizer has no BOS. Only EOS is added.")
+                    notices.warn("data.marks is bos_eos, but the tokenizer has no BOS. Only EOS is added.")
 
     @property
     def cache_key(self) -> list[object]:
         """All that the token ids depend on, besides the text."""
         fingerprint = None if self._tokenizer is None else self._tokenizer.fingerprint
-        return [fingerprint, self._bos_id, self._eos_id, self._parse_special_tokens]
+        parsing = "marks once" if self._heeds_marks_in_text else self._parse_special_tokens
+        return [fingerprint, self._bos_id, self._eos_id, parsing]
 
     def split_long_text(self, pieces: Iterator[str]) -> Iterator[tuple[str, str]]:
-        return split_long_text(pieces, self._require_tokenizer())
+        parsing_encoder = self._bulk_encoder if self._heeds_marks_in_text else None
+        return split_long_text(pieces, self._require_tokenizer(), parsing_encoder)
 
     def encode_chunks(
         self, chunks: Iterator[Chunk], source_name: str
@@ -86,12 +92,20 @@ class ChunkEncoder:
         return self._require_tokenizer().bulk_encoder(parse_special=self._parse_special_tokens)
 
     def _encode_texts(self, chunk: Chunk, encode: BulkEncoder) -> ChunkTokens:
+        # Of a long document, only the first fragment takes BOS, and only the last one EOS.
+        bos_id = None if chunk.context else self._bos_id
+        eos_id = self._eos_id if chunk.hashes else None
+        texts = chunk.texts
+        if self._heeds_marks_in_text and eos_id is not None:
+            # The line break that ends a file would stand between the document's own EOS and a second one.
+            eos = self._require_tokenizer().decode([eos_id], special=True)
+            texts = [text.rstrip() if text.rstrip().endswith(eos) else text for text in texts]
         try:
             if chunk.context:
-                token_ids = _encode_after_context(chunk.context, chunk.texts[0], encode)
+                token_ids = _encode_after_context(chunk.context, texts[0], encode)
                 lengths = np.array([len(token_ids)])
             else:
-                token_ids, offsets = encode(chunk.texts)
+                token_ids, offsets = encode(texts)
                 lengths = np.diff(offsets)
         except Exception as error:  # `tokenizers` raises nothing narrower
             if type(error) is not Exception:
@@ -100,16 +114,24 @@ class ChunkEncoder:
                 f"The tokenizer cannot encode this text: {error}. Choose another --tokenizer."
             ) from None
 
-        # Of a long document, only the first fragment takes BOS, and only the last one EOS.
-        starts_documents = not chunk.context
-        ends_documents = len(chunk.hashes) > 0
-        if self._eos_id is not None and ends_documents:
-            token_ids = np.insert(token_ids, np.cumsum(lengths), self._eos_id)
-            lengths = lengths + 1
-        if self._bos_id is not None and starts_documents:
-            token_ids = np.insert(token_ids, np.cumsum(lengths) - lengths, self._bos_id)
-            lengths = lengths + 1
-        return ChunkTokens(token_ids, lengths)
+        tokens = ChunkTokens(token_ids, lengths)
+        if eos_id is not None:
+            tokens = self._add_mark(tokens, eos_id, at_end=True)
+        if bos_id is not None:
+            tokens = self._add_mark(tokens, bos_id, at_end=False)
+        return tokens
+
+    def _add_mark(self, tokens: ChunkTokens, mark_id: int, *, at_end: bool) -> ChunkTokens:
+        """Put BOS before each document, or EOS after it."""
+        ends = np.cumsum(tokens.lengths)
+        positions = ends if at_end else ends - tokens.lengths
+        lacks_mark = np.ones(len(positions), bool)
+        if self._heeds_marks_in_text:
+            has_tokens = tokens.lengths > 0
+            outermost = positions - 1 if at_end else positions
+            lacks_mark[has_tokens] = tokens.token_ids[outermost[has_tokens]] != mark_id
+        token_ids = np.insert(tokens.token_ids, positions[lacks_mark], mark_id)
+        return ChunkTokens(token_ids, tokens.lengths + lacks_mark)
 
 
 def limit_tokenizer_threads(workers: int) -> None:
