@@ -1,8 +1,10 @@
 import os
+import shutil
 
 import pytest
-from data.kit import BYTES, TEXTS, checked, kill, prose, start_paused, with_eos, write_jsonl
+from data.kit import BYTES, DAMAGES, TEXTS, checked, kill, prose, start_paused, with_eos, write_jsonl
 
+import kilnlm
 from kilnlm.data.tokenize import cache
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import load_tokenizer
@@ -60,3 +62,58 @@ def test_a_change_of_the_split_or_of_deduplication_never_reuses_a_store(four_fil
 def test_entries_have_the_names_that_the_release_gave_them(cache_dir):
     checked("copy-paste:rows=50", load_tokenizer("byt5"), val_fraction=0.1, max_rows=40)
     assert [entry.name for entry in cache.list_entries(cache_dir)] == ["tokens-d0db47936121a7bec637"]
+
+
+def prepared(path):
+    return kilnlm.prepare(data=path, tokenizer="bpe:270", **{"data.drop_duplicates": True})
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_any_damaged_file_is_made_again_and_blocks_nothing(damage, tmp_path, cache_dir):
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS[:50] * 2)
+    whole = prepared(path)
+    names = [
+        file.relative_to(cache_dir) for file in cache_dir.rglob("*") if file.is_file() and file.stat().st_size
+    ]
+    assert {name.suffix for name in names} == {".json", ".shard", ".kilnlm"}
+    pristine = shutil.copytree(cache_dir, tmp_path / "pristine")
+    for name in names:
+        DAMAGES[damage](cache_dir / name)
+        assert prepared(path) == whole, name
+        shutil.copytree(pristine, cache_dir, dirs_exist_ok=True)
+    for name in names:
+        if name.suffix != ".shard" or damage != "missing":
+            DAMAGES[damage](cache_dir / name)
+    assert len(cache.clear(cache_dir)) >= 1 and not list(cache_dir.glob("token*/*.json"))
+    assert not list(cache_dir.rglob("*.shard"))
+
+
+@pytest.mark.parametrize(
+    "name", ["tokens-*/part-000000/000000.shard", "tokens-*/entry.json", "*/tokenizer/tokenizer.json"]
+)
+def test_a_folder_in_place_of_a_file_is_named(name, tmp_path, cache_dir):
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS[:50])
+    prepared(path)
+    (file,) = cache_dir.glob(name)
+    file.unlink()
+    file.mkdir()
+    with pytest.raises(UserError, match=f"{file}.*(Delete it|Move it away)"):
+        prepared(path)
+
+
+def test_clearing_leaves_a_foreign_file_inside_an_entry(four_files, cache_dir):
+    checked(four_files)
+    (partition,) = cache_dir.glob("*/part-000001")
+    notes = write_jsonl(partition / "notes.jsonl", ["keep"])
+    assert len(cache.clear(cache_dir)) == 1 and cache.list_entries(cache_dir) == []
+    assert [file for file in partition.parent.rglob("*") if file.is_file()] == [notes]
+
+
+@pytest.mark.parametrize("damage", ["missing", "empty", "zeroed"])
+def test_damaged_data_from_python_is_refused_by_name(damage, cache_dir):
+    kilnlm.prepare(data=TEXTS[:50], tokenizer="bytes")
+    (path,) = cache_dir.glob("given-*/texts.jsonl")
+    assert kilnlm.prepare(data=path, tokenizer="bytes")["documents"] == 50
+    DAMAGES[damage](path)
+    with pytest.raises(UserError, match=f"{path}.*Give the same data again"):
+        kilnlm.prepare(data=path, tokenizer="bytes")

@@ -2,10 +2,21 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from data.kit import TEXTS, checked, digest_of, kill, prose, start_paused, with_eos, write_jsonl
+from data.kit import (
+    TEXTS,
+    checked,
+    digest_of,
+    kill,
+    prose,
+    start_paused,
+    with_eos,
+    write_jsonl,
+    zero_the_middle,
+)
 
 from kilnlm.data.readers.file_input import FileInput
 from kilnlm.data.readers.records import PIECE_CHARS
+from kilnlm.data.tokenize import partitions
 from kilnlm.runtime.files import UNFINISHED
 
 pytestmark = pytest.mark.usefixtures("small_shards", "cache_dir")
@@ -58,7 +69,36 @@ def test_a_damaged_shard_is_made_again(damage, four_files, cache_dir, capsys):
 def test_the_next_writer_removes_the_half_written_shard_of_a_dead_one(four_files, cache_dir):
     kill(start_paused(four_files, 2))
     (partition,) = cache_dir.glob("*/part-000000")
-    draft = partition / f".000001.shard.0{UNFINISHED}"
+    draft = partition / f".000001.shard.0123abcd{UNFINISHED}"
     draft.write_bytes(b"half")
     checked(four_files)
     assert not draft.exists()
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])  # release 0.1.0 wrote none
+@pytest.mark.parametrize("always_verified", [0, 10**9])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_partly_zeroed_shard_is_made_again(
+    has_checksums, always_verified, stream, four_files, cache_dir, monkeypatch
+):
+    monkeypatch.setattr(partitions, "ALWAYS_VERIFIED_BYTES", always_verified)
+    first = checked(four_files)
+    if not has_checksums:
+        for path in cache_dir.rglob("*.kilnlm"):
+            path.unlink()
+    zero_the_middle(next(cache_dir.glob("*/part-000000/000001.shard")))
+    assert checked(four_files, stream=stream) == first
+
+
+def test_a_start_reads_no_untouched_shard_of_a_large_cache(four_files, cache_dir, monkeypatch):
+    monkeypatch.setattr(partitions, "ALWAYS_VERIFIED_BYTES", 1)
+    checked(four_files)
+    for path in cache_dir.rglob("*.kilnlm"):
+        path.unlink()
+    checked(four_files)  # gives the shards of release 0.1.0 their checksums
+    read, verify = [], partitions.read_shard
+    monkeypatch.setattr(
+        partitions, "read_shard", lambda *args, **keys: read.append(keys["verify"]) or verify(*args, **keys)
+    )
+    checked(four_files)
+    assert len(read) > 10 and read.count(True) == 1

@@ -11,20 +11,22 @@ follow in that order, with nothing between them:
     places         int64: for each validation document, the training tokens before it in the source
 
 The two sections make the validation split a view that copies nothing, and "places" restores the source's
-order.
+order. A checksum lies beside the shard.
 """
 
 import os
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field
 
+from kilnlm.data.store.checksums import has_checksum, matches_checksum, write_checksum
 from kilnlm.data.store.file_arrays import FileArray, FilePool
 from kilnlm.data.store.skip_counts import SkipCounts
 from kilnlm.data.store.token_store import Segment, iter_blocks
@@ -33,6 +35,39 @@ from kilnlm.runtime.files import atomic_file
 # What the file calls its training and validation sections.
 _TRAIN = "kept"
 _VAL = "held"
+_MAX_HEADER_BYTES = 1 << 20
+_SUSPECT_ZERO_IDS = 32  # in a row. Text has no such run, and a lost disk block has 256 or more
+
+_Size = Annotated[int, Field(ge=0, lt=2**63)]
+_Hash = Annotated[int, Field(ge=0, lt=2**64)]
+
+
+class DamagedShard(Exception):
+    """Its text completes "The cached shard ..."."""
+
+
+class _SectionHeader(BaseModel, strict=True):
+    text_bytes: _Size | None
+    longest: _Size
+
+
+class _Header(BaseModel, strict=True, extra="allow"):
+    """The first line of a shard. `ShardInfo` says what the keys mean."""
+
+    columns: dict[str, tuple[Literal["u1", "<u2", "<u4", "<u8", "<i8"], _Size]]
+    kept: _SectionHeader
+    held: _SectionHeader
+    size: _Size
+    highest_id: _Size
+    hash_sums: tuple[_Hash, _Hash]
+    skipped: dict[str, _Size]
+    examples: dict[str, list[str]]
+    skipped_bytes: _Size = 0
+    warnings: list[tuple[str, list[str], _Size]] = []
+    cursor: tuple[_Size, _Size, _Size] | None
+    open_tokens: _Size
+    fraction: Annotated[float, Field(ge=0, le=2)]
+    last: bool
 
 
 class ReadPosition(NamedTuple):
@@ -145,22 +180,56 @@ def write_shard(
         for dtype, parts in arrays.values():
             for part in parts:
                 file.write(np.ascontiguousarray(part, dtype).data)
+    write_checksum(path)
 
 
-def read_shard(path: Path, file_pool: FilePool) -> Shard:
-    """Reads the header alone. Raises ValueError, KeyError or TypeError if the file is damaged."""
+def read_shard(path: Path, file_pool: FilePool, *, verify: bool) -> Shard:
+    """Reads the header alone, unless it is to `verify` the content. Raises `DamagedShard`."""
+    try:
+        shard = _parse_shard(path, file_pool)
+    except (ValueError, KeyError):
+        raise DamagedShard("is damaged") from None
+    if verify and not has_checksum(path):
+        _check_consistency(path)
+    elif verify and not matches_checksum(path):
+        raise DamagedShard("is damaged")
+    return shard
+
+
+def _check_consistency(path: Path) -> None:
+    """What can be told of a shard without a checksum."""
+    with closing(FilePool()) as file_pool:  # another pool would go on reading the file once it is replaced
+        shard = _parse_shard(path, file_pool)
+        hash_sum = 0
+        for section in (shard.train, shard.val):
+            assert section.document_ends is not None and section.document_hashes is not None
+            token_ids = section.token_ids.read(0, len(section.token_ids))
+            ends = section.document_ends.read(0, section.num_documents)
+            hash_sum += int(section.document_hashes.read(0, section.num_documents).sum())
+            is_index_sound = (np.diff(ends, prepend=0, append=len(token_ids)) >= 0).all()
+            if not is_index_sound or token_ids.max(initial=0) > shard.info.max_token_id:
+                raise DamagedShard("is damaged")
+            if bytes(_SUSPECT_ZERO_IDS * token_ids.itemsize) in token_ids.tobytes():
+                raise DamagedShard("has a run of zeros, and no checksum to show that it is whole")
+        if hash_sum % 2**64 != shard.info.hash_sum:
+            raise DamagedShard("is damaged")
+
+
+def _parse_shard(path: Path, file_pool: FilePool) -> Shard:
     with path.open("rb") as file:
-        header = orjson.loads(file.readline())
+        header = _Header.model_validate_json(file.readline(_MAX_HEADER_BYTES)).model_dump()
         offset = file.tell()
         file_size = file.seek(0, os.SEEK_END)
     arrays = {}
     for name, (dtype, length) in header["columns"].items():
         arrays[name] = FileArray(file_pool, str(path), offset, np.dtype(dtype), length)
         offset += length * arrays[name].dtype.itemsize
-    if offset != file_size:
+    if offset != file_size or len(arrays["places"]) != len(arrays[f"{_VAL} ends"]):
         raise ValueError("its size is wrong")
 
     def section(name: str) -> Segment:
+        if len(arrays[f"{name} hashes"]) != len(arrays[f"{name} ends"]):
+            raise ValueError("its index is wrong")
         return Segment(
             token_ids=arrays[f"{name} ids"],
             document_ends=arrays[f"{name} ends"],
@@ -174,17 +243,18 @@ def read_shard(path: Path, file_pool: FilePool) -> Shard:
 
 
 def _info_to_header(info: ShardInfo) -> dict[str, Any]:
-    # A file name that is not UTF-8 holds surrogates, which JSON cannot.
-    examples = {
-        reason: [location.encode(errors="replace").decode() for location in locations]
-        for reason, locations in info.skipped.examples.items()
+    # Keys that have a default are left out at it, so that a shard has the bytes that release 0.1.0 gave it.
+    fields = _Header.model_fields
+    skipped = {
+        key: value
+        for key, value in info.skipped.to_header().items()
+        if value or (key in fields and fields[key].is_required())
     }
     return {
         "size": info.input_bytes,
         "highest_id": info.max_token_id,
         "hash_sums": [info.hash_sum, info.weighted_hash_sum],
-        "skipped": dict(info.skipped.counts),
-        "examples": examples,
+        **skipped,
         "cursor": None if info.resume_position is None else list(info.resume_position),
         "open_tokens": info.unfinished_tokens,
         "fraction": info.source_fraction,
@@ -199,7 +269,7 @@ def _info_from_header(header: dict[str, Any]) -> ShardInfo:
         max_token_id=header["highest_id"],
         hash_sum=hash_sum,
         weighted_hash_sum=weighted_hash_sum,
-        skipped=SkipCounts(Counter(header["skipped"]), header["examples"]),
+        skipped=SkipCounts.from_header(header),
         resume_position=None if header["cursor"] is None else ReadPosition(*header["cursor"]),
         unfinished_tokens=header["open_tokens"],
         source_fraction=header["fraction"],

@@ -16,29 +16,32 @@ So ranks split the files, runs share a cache, and the work of a killed job is ta
 import threading
 import time
 from collections.abc import Generator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from kilnlm.data.store.checksums import is_untouched, write_checksum
 from kilnlm.data.store.file_arrays import FilePool
-from kilnlm.data.store.shards import ReadPosition, Shard, read_shard
+from kilnlm.data.store.shards import DamagedShard, ReadPosition, Shard, read_shard
 from kilnlm.data.store.tokenized_source import join_shards
 from kilnlm.data.tokenize.cache import explain_write_errors
 from kilnlm.data.tokenize.chunks import SourceReader
 from kilnlm.data.tokenize.duplicates import SeenHashes
 from kilnlm.data.tokenize.encoding import ChunkEncoder
 from kilnlm.data.tokenize.shard_writer import ShardWriter
-from kilnlm.runtime import console
-from kilnlm.runtime.files import remove_unfinished
+from kilnlm.runtime import console, notices
+from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.files import remove_file, remove_unfinished
+from kilnlm.runtime.locks import Lock
 
 # These three decide which files an entry holds, so they are part of the cache's format.
 PARTITION_BYTES = 32_000_000  # of stored files
 SHARD_BYTES = 32_000_000  # of text
 FIRST_SHARD_BYTES = 1_000_000  # the source's first shards double from here, so that a stream starts soon
 POLL_SECONDS = 0.03
+# So much of a source's shards is verified at every start. Of the rest, only files that were touched are.
+ALWAYS_VERIFIED_BYTES = 64_000_000
 
 
 @dataclass
@@ -53,6 +56,8 @@ class TokenizeJob:
     val_fraction: float
     drop_duplicates: bool
     cancelled: threading.Event = field(default_factory=threading.Event)
+    loaded_bytes: int = 0
+    """The size of the shards that this process has loaded."""
 
     def partitions(self) -> list["Partition"]:
         inputs = self.reader.inputs
@@ -78,6 +83,7 @@ class Partition:
         self._start_input = start_input
         self._stop_input = stop_input
         self._folder = job.folder / f"part-{start_input:06}"
+        self._lock: Lock | None = None
         self._lock_and_writer = ExitStack()
         self._writer: Generator[int] | None = None
         """`_write_shards`, suspended between two shards. None unless this process holds the lock."""
@@ -104,13 +110,17 @@ class Partition:
             return False
         path = self._shard_path(len(self.shards))
         try:
-            self.shards.append(read_shard(path, self._job.file_pool))
+            self.shards.append(self._read_shard(path))
         except FileNotFoundError:
             return False
-        except (ValueError, KeyError, TypeError):
+        except DamagedShard as damage:
             if self._writer is not None:
-                console.warn(f"The cached shard {path} is damaged, and is made again.")
+                notices.note(f"The cached shard {path} {damage}. It is made again.")
             return False
+        except OSError as error:
+            raise UserError(
+                f"Cannot read {error.filename or path}: {error.strerror}. Delete it, and it is made again."
+            ) from None
         if self.is_complete:
             self.release_lock()
         return True
@@ -131,7 +141,7 @@ class Partition:
             # A writer that resumes inside a long document first writes some earlier shards again.
             for written in self._writer:
                 if written == len(self.shards):
-                    self._wanted_path().unlink(missing_ok=True)
+                    remove_file(self._wanted_path())
                     break
             return self.load_next_shard()
 
@@ -139,14 +149,24 @@ class Partition:
         self._lock_and_writer.close()
         self._writer = None
 
+    def _read_shard(self, path: Path) -> Shard:
+        job = self._job
+        is_early = job.loaded_bytes < ALWAYS_VERIFIED_BYTES
+        verify = is_early or not is_untouched(path)
+        shard = read_shard(path, job.file_pool, verify=verify)
+        if verify and not is_early:
+            with suppress(OSError):  # it only spares the next start this read
+                write_checksum(path)
+        job.loaded_bytes += path.stat().st_size
+        return shard
+
     def _try_lock(self) -> bool:
         self._folder.mkdir(exist_ok=True)
-        try:
-            self._lock_and_writer.enter_context(
-                FileLock(self._folder / "lock", timeout=0, thread_local=False)
-            )
-        except Timeout:
+        if self._lock is None:
+            self._lock = Lock(self._folder / "lock")
+        if not self._lock.acquire():
             return False
+        self._lock_and_writer.callback(self._lock.release)
         return True
 
     def _shard_path(self, number: int) -> Path:
