@@ -5,6 +5,7 @@ from typing import Any
 
 from kilnlm.api.arguments import Recipe, parse_config
 from kilnlm.config.yaml_files import as_yaml
+from kilnlm.data.readers.listing_scope import listing_scope
 from kilnlm.planning.data_probe import CountedData
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules.budget import Budget
@@ -29,7 +30,7 @@ def prepare(config: Recipe = None, /, **keys: Any) -> dict[str, Any]:
 
     # The first part of `resolve`, which needs no torch unless there is a budget.
     draft = Draft(given)
-    with ExitStack() as files:
+    with listing_scope(), ExitStack() as files:
         probe = CountedData(files, fallback_vocab_size=_ANY_VOCAB_SIZE)
         survey = probe.survey(given)
         budget = _measure_budget(draft, given.budget) if given.budget else None

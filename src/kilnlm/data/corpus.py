@@ -3,10 +3,13 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-from kilnlm.config.data import DataConfig
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, DataConfig
+from kilnlm.data import source_files
+from kilnlm.data.contamination import warn_if_trained_on
 from kilnlm.data.data_check import check_data
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
 from kilnlm.data.sampling.packing import Layout, SequencePacker
@@ -18,7 +21,7 @@ from kilnlm.data.sampling.sampler import (
     WindowShuffle,
 )
 from kilnlm.data.sampling.validation_sequences import ValidationSequences
-from kilnlm.data.source_files import Survey, find_source_files, survey
+from kilnlm.data.source_files import Survey, find_source_files
 from kilnlm.data.source_opener import SourceOpener
 from kilnlm.data.store.token_store import TokenStore
 from kilnlm.data.store.tokenized_source import (
@@ -27,10 +30,11 @@ from kilnlm.data.store.tokenized_source import (
     TokenizedSource,
     sum_statistics,
 )
-from kilnlm.data.store.validation_split import effective_val_fraction
+from kilnlm.data.store.validation_split import SplitRule, effective_val_fraction, split_source
 from kilnlm.data.tokenize.bpe_training import resolve_tokenizer
+from kilnlm.data.tokenize.cache import check_given_file
 from kilnlm.data.tokenize.streaming import TokenStream
-from kilnlm.runtime import console
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
 
@@ -39,16 +43,30 @@ __all__ = ["Corpus", "Survey", "open_corpus", "resolve_tokenizer", "survey"]
 TRAIN_SOURCE_LABEL = "training source"  # stored in `run.json`, with the source's number
 
 
+def survey(data: DataConfig) -> Survey:
+    """A quick look at the sources, which also finds those that are missing or unreadable."""
+    for source in (*data.train, *data.val):
+        check_given_file(source.path)
+    return source_files.survey(data)
+
+
 @contextmanager
 def open_corpus(
-    data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, needed_tokens: int | None = None
+    data: DataConfig,
+    tokenizer: Tokenizer | None,
+    *,
+    vocab_size: int,
+    needed_tokens: int | None = None,
+    stored_digests: dict[str, str] | None = None,
 ) -> Iterator["Corpus"]:
     """Tokenize what the cache lacks, or start to under `data.stream`. Many processes may call it at once.
 
     `needed_tokens`, the length of the run where it is known, keeps streams from reading further.
+    `stored_digests` is the `identity` of the run that is resumed.
     """
     with ExitStack() as stack:
-        corpus = Corpus(data, tokenizer, vocab_size, needed_tokens, SourceOpener(data, tokenizer, stack))
+        opener = SourceOpener(data, tokenizer, stack)
+        corpus = Corpus(data, tokenizer, vocab_size, needed_tokens, opener, stored_digests or {})
         yield corpus
         corpus.print_stream_totals()
 
@@ -61,6 +79,7 @@ class Corpus:
         vocab_size: int,
         needed_tokens: int | None,
         opener: SourceOpener,
+        stored_digests: dict[str, str],
     ) -> None:
         self._data = data
         self._tokenizer = tokenizer
@@ -78,16 +97,23 @@ class Corpus:
         self._val_sources = [opener.open_whole(files) for files in val_files]
         self._streams = [source for source in self._train_sources if isinstance(source, TokenStream)]
         if data.stream and self._train_sources and not self._streams:
-            console.say("Token files need no streaming: they are read in place, and shuffled as a whole.")
+            notices.note("Token files need no streaming: they are read in place, and shuffled as a whole.")
+
+        # One source with labels sets the layout of all, and the layout decides where a split may cut.
+        unsplit = self._train_snapshots()
+        has_labels = any(source.store.has_labels for source in unsplit or self._val_sources)
+        self.layout: Layout = data.layout or ("rows" if has_labels else "packed")
+        for source in (*unsplit, *self._val_sources):
+            source.check_usable(vocab_size)
+            self._check_document_boundaries(source)
+        for index in range(len(self._train_sources)):
+            self._split_train_source(index, stored_digests.get(f"{TRAIN_SOURCE_LABEL} {index + 1}"))
 
         train = self._train_snapshots()
-        self._check_and_print_sources(train)
+        self._print_sources(train)
+        for files, source in zip(val_files, self._val_sources, strict=True):
+            warn_if_trained_on(files, source, self._train_files, train)
         self._tokens_at_opening = sum(source.store.num_tokens for source in train)
-
-        has_labels = any(source.store.has_labels for source in train or self._val_sources)
-        self.layout: Layout = data.layout or ("rows" if has_labels else "packed")
-        for source in (*train, *self._val_sources):
-            self._check_document_boundaries(source)
         self.train_tokens = None if self._streams else sum(source.train.num_tokens for source in train)
 
     @cached_property
@@ -120,7 +146,7 @@ class Corpus:
         for name, store in stores.items():
             truncated = packer.count_waste(store).truncated_documents
             if truncated:
-                console.say(
+                notices.note(
                     f"{truncated:,} of the {store.num_documents:,} validation documents of {name} "
                     f"are truncated to {seq_len:,} tokens."
                 )
@@ -183,6 +209,21 @@ class Corpus:
             return self._opener.open_stream(files, self._tokens_needed_from(index))
         return self._opener.open_whole(files)
 
+    def _split_train_source(self, index: int, stored_digest: str | None) -> None:
+        source = self._train_sources[index]
+        version = self._data.pipeline_version
+        rule = SplitRule(effective_val_fraction(self._data), self.layout == "rows", version)
+        if isinstance(source, TokenStream):
+            source.split_head(partial(split_source, rule=rule, tokenizer=self._tokenizer))
+            return
+        split = replace(source, split=split_source(source.split, rule, self._tokenizer))
+        may_cut_document = version == FIRST_PIPELINE_VERSION and rule.whole_documents and stored_digest
+        if may_cut_document and split.digest() != stored_digest:
+            # Version 1 cut a document of a source that had the rows layout from another source's labels.
+            rule = rule._replace(whole_documents=False)
+            split = replace(source, split=split_source(source.split, rule, self._tokenizer))
+        self._train_sources[index] = split
+
     def _tokens_needed_from(self, index: int) -> int | None:
         if self._needed_tokens is None:
             return None
@@ -230,14 +271,13 @@ class Corpus:
         token_weight = self._weights[index] if self._weights else num_tokens
         return MixtureComponent(shuffle, [source.name], token_weight / mean_length, num_tokens)
 
-    def _check_and_print_sources(self, train: list[TokenizedSource]) -> None:
+    def _print_sources(self, train: list[TokenizedSource]) -> None:
         unfinished_streams = {stream.name for stream in self._streams if not stream.has_ended}
         for source in (*train, *self._val_sources):
-            source.check_usable(self._vocab_size)
             source.print_summary(unfinished=source.name in unfinished_streams)
         for source in train:
             if effective_val_fraction(self._data) and source.val.num_tokens == 0:
-                console.warn(
+                notices.warn(
                     f"{source.name} is too small for a validation split. Give validation data with --val."
                 )
 
@@ -261,7 +301,7 @@ class Corpus:
             )
         sample = source.store.sample_windows(SAMPLE_WINDOWS, SAMPLE_WINDOW_TOKENS)
         if not any(separator_id in token_ids for _, token_ids in sample):
-            console.warn(
+            notices.warn(
                 f"A sample of {source.name} has no id {separator_id}, the BOS or EOS that should separate "
                 "its documents."
             )
@@ -292,11 +332,11 @@ def _check_sequences(
     waste = packer.count_waste(store)
     if waste.truncated_documents:
         counted = f"first {store.num_documents:,}" if unfinished else f"{store.num_documents:,}"
-        console.say(
+        notices.note(
             f"{waste.truncated_documents:,} of the {counted} documents of {name} are truncated to "
             f"{packer.seq_len:,} tokens, which leaves out {waste.unused_tokens:,}."
         )
     elif waste.unused_tokens and not unfinished:
-        console.say(
+        notices.note(
             f"The last {waste.unused_tokens:,} tokens of {name} do not fill a sequence, and are not used."
         )

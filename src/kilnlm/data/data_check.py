@@ -11,7 +11,7 @@ from kilnlm.data.sampling.packing import SequencePacker
 from kilnlm.data.store.token_store import TokenStore
 from kilnlm.data.store.tokenized_source import TokenizedSource, sum_statistics
 from kilnlm.data.tokenize.duplicates import count_duplicates
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 from kilnlm.tokenizers import Tokenizer
 
 _SAMPLES_PER_SOURCE = 3
@@ -42,7 +42,7 @@ def check_data(
 
     num_sequences = packer.count_sequences(train)
     if train_sources and num_sequences == 0:
-        console.warn(
+        notices.warn(
             f"The data is too little to train on: less than one sequence of {packer.seq_len:,} tokens."
         )
     waste = packer.count_waste(train)

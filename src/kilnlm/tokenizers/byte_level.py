@@ -137,4 +137,8 @@ def train_bpe(texts: Sequence[str], vocab_size: int, *, mark_aware: bool | None 
     )
     backend = _make_backend({}, mark_aware=mark_aware)
     backend.train_from_iterator(texts, trainer)
+    return as_trained_bpe(backend)
+
+
+def as_trained_bpe(backend: tokenizers.Tokenizer) -> JsonTokenizer:
     return JsonTokenizer(backend, eos_id=0, bos_id=0)  # the trainer numbers special tokens first

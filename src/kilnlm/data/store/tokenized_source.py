@@ -82,7 +82,6 @@ class TokenizedSource:
 
     def statistics(self) -> dict[str, Any]:
         """One entry of "sources" in the output of `kilnlm prepare --json`."""
-        split_method = "document" if self.split.by_hash else "tail"
         skipped = self.skipped
         return {
             "name": self.name,
@@ -90,7 +89,7 @@ class TokenizedSource:
             "bytes": self.store.text_bytes,
             "tokens": self.store.num_tokens,
             "held_out_tokens": self.val.num_tokens,
-            "held_out_by": split_method if self.val.num_tokens else None,
+            "held_out_by": self.split.method if self.val.num_tokens else None,
             "skipped": dict(skipped.counts),
             "skipped_at": skipped.examples,
         }
@@ -106,13 +105,14 @@ class TokenizedSource:
         if unfinished:
             line += " so far"
         if self.val.num_tokens:
-            taken = _count_documents(self.val) if self.split.by_hash else "the tail"
+            taken = {
+                "document": _count_documents(self.val),
+                "stretches": f"{self.split.stretches:,} stretches",
+                "tail": "the tail",
+            }[self.split.method]
             line += f"; validation split: {taken} ({console.format_count(self.val.num_tokens)} tokens)"
         console.say(line)
-
-        skipped = self.skipped
-        for reason in skipped.counts:
-            console.say(f"{self.name}: skipped {skipped.describe(reason)}")
+        self.skipped.tell(self.name, self.store.text_bytes)
 
 
 def _count_documents(store: TokenStore) -> str:

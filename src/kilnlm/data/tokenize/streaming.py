@@ -28,14 +28,14 @@ class _Progress(NamedTuple):
 class TokenStream:
     """A training store that grows at its end, so nothing that a run has seen ever changes.
 
-    The head, the first shards that cover `head_bytes`, is split into training and validation data as a whole
-    source would be. Later shards add to the training data only.
+    The head, the first shards that cover `head_bytes`, is split into training and validation data by
+    `split_head`. Later shards add to the training data only.
     """
 
     def __init__(
         self,
         job: TokenizeJob,
-        choose_split: Callable[[Split], Split],
+        choose_split: Callable[[Split], Split] | None = None,
         *,
         head_bytes: int,
         read_ahead_tokens: int,
@@ -43,7 +43,6 @@ class TokenStream:
     ) -> None:
         self.name = job.source_name
         self._job = job
-        self._choose_split = choose_split
         self._head_bytes = head_bytes
         self._read_ahead_tokens = read_ahead_tokens
         self._needed_tokens = needed_tokens
@@ -54,6 +53,7 @@ class TokenStream:
         self._split = Split(TokenStore([]), TokenStore([]), by_hash=True)
         self.head = TokenStore([])
         """The training data of the head."""
+        self._num_head_shards = 0
         self._progress = [_Progress(0, 0.0)]
         """At the start, after the head, and after each later shard."""
         self._reported_skip_reasons: set[str] = set()
@@ -66,6 +66,17 @@ class TokenStream:
         self._thread.start()
 
     # The consumer's side
+
+    def split_head(self, split: Callable[..., Split]) -> None:
+        """Before any token is used. `split` takes the head's hash split, and `is_whole_source`."""
+        self._wait_for_head()
+        with self._changed:
+            head_shards = self._shards[: self._num_head_shards]
+            later_shards = self._shards[self._num_head_shards :]  # that another process has asked for
+            is_whole_source = self.has_ended and not later_shards
+            self._start_from_head(split(split_shards_by_hash(head_shards), is_whole_source=is_whole_source))
+            for shard in later_shards:
+                self._extend_training_data(shard)
 
     def wait_until(self, is_enough: Callable[[TokenStore], bool]) -> TokenStore:
         """The training store, once it is enough or the source has ended."""
@@ -187,27 +198,28 @@ class TokenStream:
             if self._has_head:
                 self._extend_training_data(shard)
             elif ends_source or sum(each.info.input_bytes for each in self._shards) > self._head_bytes:
-                self._split_head()
+                self._num_head_shards = len(self._shards)
+                self._start_from_head(split_shards_by_hash(self._shards))
             else:
                 return
-            source_fraction = max(shard.info.source_fraction, self._progress[-1].source_fraction)
-            self._progress.append(_Progress(self._split.train.num_tokens, source_fraction))
             self._consumer_is_waiting = False
             self.has_ended = ends_source
             self._changed.notify_all()
 
-    def _split_head(self) -> None:
-        self._split = self._choose_split(split_shards_by_hash(self._shards))
-        self.head = self._split.train
-        for shard in self._shards:  # the summary that is printed on opening covers these
-            self._reported_skip_reasons.update(shard.info.skipped.counts)
+    def _start_from_head(self, split: Split) -> None:
+        self._split = split
+        self.head = split.train
+        head_shards = self._shards[: self._num_head_shards]
+        head_progress = _Progress(split.train.num_tokens, head_shards[-1].info.source_fraction)
+        self._progress = [_Progress(0, 0.0), head_progress]
+        for shard in head_shards:  # the summary that is printed on opening covers these
+            self._reported_skip_reasons.update(shard.info.skipped.counts, shard.info.skipped.warnings.counts)
 
     def _extend_training_data(self, shard: Shard) -> None:
         # Documents that the hash selects may repeat the head's validation documents, so they are not trained
         # on.
         added = [shard.train] if self._split.by_hash else [shard.val, shard.train]
         self._split = self._split._replace(train=TokenStore(self._split.train.segments + added))
-        for reason in shard.info.skipped.counts:
-            if reason not in self._reported_skip_reasons:
-                self._reported_skip_reasons.add(reason)
-                console.say(f"{self.name}: skipped {shard.info.skipped.describe(reason)}")
+        source_fraction = max(shard.info.source_fraction, self._progress[-1].source_fraction)
+        self._progress.append(_Progress(self._split.train.num_tokens, source_fraction))
+        shard.info.skipped.tell(self.name, shard.info.input_bytes, self._reported_skip_reasons)
