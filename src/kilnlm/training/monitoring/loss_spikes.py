@@ -26,6 +26,8 @@ class LossHistory:
     """Bad steps in a row."""
     streak_position: int = 0
     """Where the first of them began."""
+    hard_data_loss: float = 0.0
+    """The highest of their losses that was the data's doing: the model still did well on the last healthy batch."""
 
     @classmethod
     def of(cls, state: State) -> "LossHistory":
@@ -65,6 +67,12 @@ def find_divergence(
     if history.streak == 0:
         history.streak_position = positions.start
     history.streak += 1
+    if not result.skip_reason and result.loss > history.hard_data_loss:
+        # Asked from the first bad step on, as a few steps on other data make a small model forget the old batch.
+        assert history.mean is not None
+        rise_on_old_batch = loss_at(history.good_position) - history.good_loss
+        if rise_on_old_batch < (result.loss - history.mean) / 2:
+            history.hard_data_loss = max(history.hard_data_loss, result.loss)
     state.guard = asdict(history)
     patience = config.patience if state.progress < 1 else min(config.patience, _PATIENCE_AT_THE_END)
     if history.streak < patience:
@@ -72,10 +80,8 @@ def find_divergence(
     if result.skip_reason:
         return f"{result.skip_reason}, after {history.streak} bad steps in a row"
 
-    assert history.mean is not None
-    rise_on_old_batch = loss_at(history.good_position) - history.good_loss
-    if rise_on_old_batch < (result.loss - history.mean) / 2:
-        # The model is about as good as it was, so it is the data that has become harder.
+    if result.loss <= history.hard_data_loss + config.spike / 2:
+        # A sound model did about as badly, so it is the data that has become harder.
         state.guard = asdict(LossHistory(result.loss, history.spread, result.loss, positions.start))
         return None
     return f"the loss rose from {history.mean:.2f} to {result.loss:.2f} for {history.streak} steps"
