@@ -85,10 +85,10 @@ def branch_state(
 
 def _has_same_data(origin: Checkpoint, old_config: Config, config: Config, data: TrainingData) -> bool:
     """By content where the origin's run is still there, and otherwise by path."""
-    run = RunFolder(origin.path.parent.parent)
-    if not run.exists():
+    record = RunFolder(origin.path.parent.parent).readable_record()
+    if record is None:
         return config.data.train == old_config.data.train
-    theirs = run.record().content
+    theirs = record.content
     labels = [label for label in theirs.keys() | data.digests.keys() if label.startswith(TRAIN_SOURCE_LABEL)]
     return all(theirs.get(label) == data.digests.get(label) for label in labels)
 
