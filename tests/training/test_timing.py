@@ -5,6 +5,7 @@ from running import losses, rows, saved_steps
 
 import kilnlm
 from kilnlm.training.engine import Engine
+from kilnlm.training.timing import Deadline
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +34,24 @@ def test_the_end_of_a_slurm_job_is_met_with_a_checkpoint(tiny, now, monkeypatch)
     with pytest.raises(kilnlm.Stopped):
         kilnlm.train(tiny | {"train.steps": 100})
     assert now == [40] and saved_steps(tiny["out"]) == [len(losses(tiny["out"]))] == [4]
+
+
+@pytest.mark.parametrize(
+    "seconds_of_step",
+    [
+        lambda step: 400 if step == 0 else 1,
+        lambda step: 400 if step == 50 else 1,
+        lambda step: 1 if step < 700 else 40,
+        lambda step: 60 if step % 3 == 0 else 1,
+    ],
+    ids=["a pause in the first step", "a later pause", "slowing", "long evaluations"],
+)
+def test_a_time_limit_is_used_and_kept_whatever_comes_between(now, seconds_of_step):
+    deadline, step = Deadline("1000s", checkpoint_bytes=0), 0
+    while not deadline.is_near():
+        now[0] += seconds_of_step(step)
+        step += 1
+    assert 850 < now[0] + seconds_of_step(step) < 1000
 
 
 def test_intervals_may_be_durations(tiny):
