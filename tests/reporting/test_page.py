@@ -112,3 +112,14 @@ def test_a_crashed_run_is_overlaid_on_another_and_text_stays_text_in_a_browser(
     assert (screen[..., 0] - screen[..., 2] > 0.4).sum() > 500 and (
         screen[..., 2] - screen[..., 0] > 0.4
     ).sum() > 200
+
+
+def test_a_comparison_uses_each_id_once(trained, run_with_logs, tmp_path):
+    page = kilnlm.report(trained, run_with_logs(), to=tmp_path / "both.html").read_text()
+    ids = re.findall(r' id="(.*?)"', page)
+    assert len(ids) == len(set(ids)) >= 7
+
+
+def test_the_page_and_the_picture_name_their_maker(trained):
+    assert '<meta name="generator" content="kilnlm">' in (trained / "report.html").read_text()[:200]
+    assert b"Software\0kilnlm" in (trained / "report.png").read_bytes()[:200]

@@ -10,24 +10,29 @@ from kilnlm.runtime import console
 
 _MAX_WAITING_FRACTION = 0.1
 _MAX_WAITING_SECONDS = 1
+_HANDOVER_SECONDS_PER_STEP = 0.005  # a ready batch still has to come from another thread
 
 _MAX_SKIPPED_FRACTION = 0.01
 _EXPECTED_FP16_SKIPS = 20  # dynamic loss scaling starts high, and skips a step each time it halves
 
 
 def warn_about_outcome(run: RunFolder) -> None:
-    """Print the run's warnings at its end, where they are seen."""
-    for finding in list_findings(read_history(run, run.path.name)):
+    """At a run's end, print what casts doubt on its model. A warning from the start has long scrolled away."""
+    for finding in _doubts_about_model(read_history(run, run.path.name)):
         console.warn(finding)
 
 
 def list_findings(history: History) -> list[str]:
+    waiting = _check_data_loading(history)
+    return _doubts_about_model(history) + ([waiting] if waiting else [])
+
+
+def _doubts_about_model(history: History) -> list[str]:
     findings = [
         *find_learning_problems(history),
         *(notice.text for notice in history.notices if notice.level == "warning"),
-        _check_data_loading(history),
-        _check_rollbacks(len(history.events_of("rollback")), gave_up=bool(history.events_of("gave_up"))),
-        _check_skipped_steps(history, len(history.events_of("skip"))),
+        _check_rollbacks(history),
+        _check_skipped_steps(history),
     ]
     return [finding for finding in findings if finding]
 
@@ -35,7 +40,8 @@ def list_findings(history: History) -> list[str]:
 def _check_data_loading(history: History) -> str | None:
     waited = history.last_metrics.get("waited_seconds", 0)
     seconds = history.last_metrics.get("seconds", 0)
-    if waited <= max(_MAX_WAITING_SECONDS, _MAX_WAITING_FRACTION * seconds):
+    handover = _HANDOVER_SECONDS_PER_STEP * history.last_metrics.get("step", 0)
+    if waited <= max(_MAX_WAITING_SECONDS, handover, _MAX_WAITING_FRACTION * seconds):
         return None
     return (
         f"The run spent {console.format_duration(waited)} of {console.format_duration(seconds)} waiting on data. "
@@ -43,17 +49,20 @@ def _check_data_loading(history: History) -> str | None:
     )
 
 
-def _check_rollbacks(rollbacks: int, *, gave_up: bool) -> str | None:
-    if gave_up:
+def _check_rollbacks(history: History) -> str | None:
+    rollbacks = len(history.events_of("rollback"))
+    if history.events_of("gave_up"):
         return "The run stopped, as rolling back did not get it past a loss spike or NaN. Lower optim.lr."
     if rollbacks:
         return f"The run was rolled back {rollbacks} time(s). events.jsonl has the batches."
     return None
 
 
-def _check_skipped_steps(history: History, skipped: int) -> str | None:
+def _check_skipped_steps(history: History) -> str | None:
+    skipped = len(history.events_of("skip"))
     steps = history.last_metrics.get("step", 0)
     expected = _EXPECTED_FP16_SKIPS if history.config["train.precision"] == "fp16" else 0
     if skipped <= max(expected, _MAX_SKIPPED_FRACTION * steps):
         return None
-    return f"{skipped:,} of {steps:,} steps were skipped. See the events below."
+    tried = max(steps, skipped)  # a rollback takes the step count back
+    return f"{skipped:,} of {tried:,} steps were skipped. events.jsonl says why."

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kilnlm.runs.folder import RunFolder, RunRecord
-from kilnlm.runs.logs import Row
+from kilnlm.runs.logs import JsonLines, Row
 from kilnlm.runtime.notices import Notice
 
 T = TypeVar("T")
@@ -89,11 +89,15 @@ def read_history(run: RunFolder, name: str) -> History:
         last_metrics=numbers_of(last_row),
         last_loss_is_nan=last_row.get("loss", 0) is None,
         evaluations=[row for row in evaluations if row.keys() >= {"step", "tokens", "val_loss"}],
-        events=[event for event in run.events if isinstance(event.get("event"), str)],
+        events=list(JsonLines(run.events.path, _has_kind)),  # also those that a resume could not act on
         samples=list(run.samples),
         sources=[source for source in as_type(record.data.get("sources"), list) if isinstance(source, dict)],
         notices=_read_notices(record),
     )
+
+
+def _has_kind(event: Row) -> bool:
+    return isinstance(event.get("event"), str)
 
 
 def _validation_series(evaluations: list[dict[str, float]]) -> dict[str, Series]:
@@ -109,5 +113,5 @@ def _read_notices(record: RunRecord) -> list[Notice]:
     return [
         Notice("note" if notice.get("level") == "note" else "warning", notice["text"])
         for notice in record.notices
-        if isinstance(notice, dict) and isinstance(notice.get("text"), str)
+        if "text" in notice
     ]

@@ -5,6 +5,7 @@ decides where there is one, and the training loss is only ever taken as a mean.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,20 +19,28 @@ _UNIFORM_LOSS_FRACTION = 0.98
 _STEPS_TO_JUDGE_UNFINISHED = 100  # after the warm-up
 _LAST_FRACTION = 0.1  # of the logged losses
 # An update moves a weight by about the learning rate at most, and weights are of the order of 0.01.
-_MIN_SUMMED_LR = 1e-6
-# The loss on the same sequences, before and after a run that starts from trained weights.
-_WORSE_BY_NATS = 0.02
+_MIN_SUMMED_LR_FROM_SCRATCH = 1e-3
+_MIN_SUMMED_LR_OF_FINE_TUNE = 1e-6
 
-# Divergence: the loss is far above its lowest.
-_DIVERGED_BY_NATS = 0.5
-_DIVERGED_BY_FRACTION = 0.2
+# The training loss is cut into segments, whose means are compared.
 _MAX_SEGMENTS = 20
 _MIN_SEGMENT_POINTS = 3
 _NOISE_IN_STANDARD_ERRORS = 4
 
-# The validation loss over its lowest.
-_OVERFIT_LOSS_RATIO = 1.01
-_WORSE_LOSS_RATIO = 1.05
+
+class _Margin(NamedTuple):
+    """How far one loss must be above another to count. Near 0, a fraction alone would be mere noise."""
+
+    nats: float
+    fraction: float
+
+    def is_above(self, loss: float, lowest: float) -> bool:
+        return loss > lowest + max(self.nats, self.fraction * lowest)
+
+
+_SLIGHTLY = _Margin(0.02, 0.01)
+_CLEARLY = _Margin(0.1, 0.05)
+_FAR = _Margin(0.5, 0.2)
 
 
 def find_learning_problems(history: History) -> list[str]:
@@ -64,10 +73,15 @@ def _has_had_time_to_learn(history: History) -> bool:
 def _check_lr_is_not_zero(history: History) -> str | None:
     lr = history.config["optim.lr"]
     steps = history.last_metrics.get("step")
-    if not (history.finished and lr and steps) or lr * steps >= _MIN_SUMMED_LR:
+    is_fine_tune = history.config["model.init_from"]
+    minimum = _MIN_SUMMED_LR_OF_FINE_TUNE if is_fine_tune else _MIN_SUMMED_LR_FROM_SCRATCH
+    if not (history.finished and lr and steps) or lr * steps >= minimum:
         return None
     learner = "The hidden layers have" if history.config["optim.name"] == "muon" else "The model has"
-    return f"{learner} learnt nothing: optim.lr is {lr:.3g}, too low to move a weight. Raise it, or leave it out."
+    return (
+        f"{learner} learnt nothing: {steps:,} step(s) at a learning rate of {lr:.3g} hardly move a weight. "
+        "Raise optim.lr, or leave it out."
+    )
 
 
 def _uniform_loss(history: History) -> float:
@@ -83,7 +97,7 @@ def _check_beats_uniform(history: History) -> str | None:
     if latest < _UNIFORM_LOSS_FRACTION * uniform or not _has_had_time_to_learn(history):
         return None
     finding = f"its loss is {latest:.3g}, where a uniform guess gives {uniform:.3g}"
-    if _is_far_above(float(losses.max()), uniform) or _is_far_above(latest, float(losses.min())):
+    if _FAR.is_above(float(losses.max()), uniform) or _FAR.is_above(latest, float(losses.min())):
         return f"The run has diverged, and has learnt nothing: {finding}. {_LOWER_THE_LR}"
     return f"The model has learnt nothing: {finding}. Check optim.lr, the length of the run and the data."
 
@@ -107,7 +121,7 @@ def _check_beats_its_start(history: History) -> str | None:
     if not probes:
         return None
     before, after = as_number(probes[0].get("loss")), as_number(probes[-1].get("loss"))
-    if before is None or after is None or after <= before + _WORSE_BY_NATS:
+    if before is None or after is None or not _SLIGHTLY.is_above(after, before):
         return None
     return (
         f"The run ended worse than the model that it started from: on the same text, the loss rose from "
@@ -127,18 +141,18 @@ def _check_validation_loss(history: History) -> str | None:
     which_model = _where_is_step(history, best["step"])
 
     repeats_data = history.last_metrics.get("epochs", math.inf) > 1
-    if change < 0 and repeats_data and latest > _OVERFIT_LOSS_RATIO * lowest:
+    if change < 0 and repeats_data and _SLIGHTLY.is_above(latest, lowest):
         return (
             f"The model is overfitting: {finding}, while its training loss fell. "
             f"Give more data, or train for fewer epochs. {which_model}"
         )
-    if change < 0 and latest > _WORSE_LOSS_RATIO * lowest:
+    if (change < 0 or _is_in_source_order(history)) and _CLEARLY.is_above(latest, lowest):
         return (
-            f"The model has become worse: {finding}, while its training loss fell. "
-            f"The later training data is unlike the validation data. {which_model}"
+            f"The model has become worse: {finding}. Most likely the later training data is unlike the validation "
+            f"data; if not, lower optim.lr. {which_model}"
         )
-    if change > 0 and latest > _WORSE_LOSS_RATIO * lowest:
-        verdict = "The run has diverged" if _is_far_above(latest, lowest) else "The model has become worse"
+    if change > 0 and _CLEARLY.is_above(latest, lowest):
+        verdict = "The run has diverged" if _FAR.is_above(latest, lowest) else "The model has become worse"
         return f"{verdict}: {finding}, and its training loss rose too. {_LOWER_THE_LR} {which_model}"
     return None
 
@@ -167,18 +181,19 @@ def _check_training_loss(history: History) -> str | None:
     segments = np.array_split(losses, max(1, min(_MAX_SEGMENTS, len(losses) // _MIN_SEGMENT_POINTS)))
     points = len(segments[-1])
     is_evaluated = history.evaluations and history.evaluations[-1]["tokens"] >= tokens[-points]
-    if len(segments) < 2 or is_evaluated:
+    if len(segments) < 2 or is_evaluated or _is_in_source_order(history):
         return None
     means = [float(segment.mean()) for segment in segments]
     # Differences between neighbours hold the noise of two batches, and nearly none of the trend.
     standard_error = math.sqrt(np.mean(np.diff(losses) ** 2) / points)
-    if not _is_far_above(means[-1] - _NOISE_IN_STANDARD_ERRORS * standard_error, min(means)):
+    if not _FAR.is_above(means[-1] - _NOISE_IN_STANDARD_ERRORS * standard_error, min(means)):
         return None
     return (
-        f"The run has diverged, unless its data has become harder: the mean training loss rose from "
+        f"The run has diverged: its mean training loss rose from "
         f"{min(means):.2f} to {means[-1]:.2f}. {_LOWER_THE_LR}"
     )
 
 
-def _is_far_above(loss: float, lowest: float) -> bool:
-    return loss > lowest + max(_DIVERGED_BY_NATS, _DIVERGED_BY_FRACTION * lowest)
+def _is_in_source_order(history: History) -> bool:
+    """A stream's first epoch is shuffled only within windows, so its training loss follows the data."""
+    return history.config["data.stream"] is True and history.last_metrics.get("epochs", 0) <= 1
