@@ -203,8 +203,9 @@ def test_an_export_is_written_through_a_link(trained, tmp_path, is_dangling):
 @pytest.mark.parametrize("name", ["hf", "empty", "model.gguf"])
 def test_the_draft_of_a_killed_export_is_swept(trained, tmp_path, name):
     (tmp_path / "empty").mkdir()
+    homes = (tmp_path, tmp_path / "empty")
     with pytest.MonkeyPatch.context() as killed:
-        killed.setattr("kilnlm.runtime.files.flush", lambda path: 1 / 0)
+        killed.setattr("kilnlm.runtime.files.flush", lambda path: path.parent not in homes or 1 / 0)
         killed.setattr(shutil, "rmtree", lambda *_, **__: None)
         killed.setattr(Path, "unlink", lambda *_, **__: None)
         with pytest.raises(ZeroDivisionError):

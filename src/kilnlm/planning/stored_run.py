@@ -23,13 +23,12 @@ ONE_COMMAND_KEYS = ("train.time_limit", "train.stop_at_step")
 
 def stored_command(run: RunFolder) -> dict[str, Any]:
     """The keys that the user gave. One that may change and was edited in `config.yaml` has its value from there."""
-    config, saved_file = run.config(), run.saved_config_file()
     given = {key: value for key, value in run.record().given.items() if key not in ONE_COMMAND_KEYS}
     try:
         Config(**given)
     except UserError as error:
         raise run.damaged_record(f"has no valid 'given' ({error})") from None
-    now = config.values()
+    now, saved_file = run.config().values(), run.saved_config_file()
     before = read_stored_config(saved_file).values() if saved_file else now
     edited = [key for key in given if kind_of(key) != "identity" and now.get(key) != before.get(key)]
     return given | {key: now[key] for key in edited if key in now and given[key] not in (None, "auto")}
