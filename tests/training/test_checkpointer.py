@@ -1,7 +1,9 @@
 import shutil
+from pathlib import Path
 
 import pytest
-from running import rows, saved_steps
+from running import rows, saved_steps, without_shape
+from safetensors.torch import load_file
 
 import kilnlm
 
@@ -29,3 +31,26 @@ def test_checkpoints_hold_no_pickle_and_stand_alone(trained, tmp_path):
     alone = shutil.copytree(trained / "checkpoints/step-00000080", tmp_path / "alone")
     assert {path.suffix for path in alone.iterdir()} == {".json", ".safetensors", ".yaml"}
     assert kilnlm.generate(alone, "the cat") == kilnlm.generate(trained, "the cat")
+
+
+COUNTING_MODEL = """
+class Counting(ConvLM):
+    def __init__(self, vocab_size):
+        super().__init__(vocab_size, width=16)
+        self.register_buffer("calls", torch.zeros(1))
+        self.register_forward_pre_hook(Counting.count)
+
+    def count(self, _):
+        if self.training:
+            self.calls %s 1
+"""
+
+
+@pytest.mark.parametrize("increment", ["+=", "= self.calls +"])
+def test_a_buffer_is_saved_as_it_was_after_the_step(tiny, tmp_path, increment):
+    example = Path(__file__).parents[2] / "examples/own_model.py"
+    (tmp_path / "own.py").write_text(f"import torch\n{example.read_text()}{COUNTING_MODEL % increment}")
+    keys = without_shape(tiny) | {"model.arch": f"{tmp_path}/own.py:Counting", "train.context_warmup": 0}
+    run = kilnlm.train(keys, checkpoint={"every": 1, "keep": "all"})
+    calls = [load_file(path)["calls"].item() for path in sorted(run.out.glob("checkpoints/*/weights-*"))]
+    assert [count - calls[0] for count in calls] == list(range(12))

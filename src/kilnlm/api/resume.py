@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from kilnlm.api.arguments import StoredKeys
 from kilnlm.api.train import Result, train
 from kilnlm.planning.stored_run import stored_command
 from kilnlm.runs.folder import RunFolder
@@ -17,4 +18,4 @@ def resume(run: str | Path, /, **keys: Any) -> Result:
             f"resume goes on in the run's own folder, and {keys['out']} holds no run. To go on elsewhere, copy the "
             f"folder, or use: kilnlm train --from {run} --out {keys['out']}"
         )
-    return train(stored_command(folder) | {"out": str(run)}, **keys)
+    return train(StoredKeys(stored_command(folder) | {"out": str(run)}), **keys)

@@ -53,6 +53,7 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
     from kilnlm.exporters.run_model import has_outlived_its_checkpoints
     from kilnlm.planning.branching import origin_run
     from kilnlm.planning.data_probe import CountedData
+    from kilnlm.planning.estimates.memory import refuse_oversized_model
     from kilnlm.planning.machine import Machine
     from kilnlm.planning.resolve import resolve
     from kilnlm.planning.stored_run import StoredRun
@@ -80,8 +81,11 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
             # Resolve
             stored = world.on_rank_zero(partial(StoredRun.find, run))
             probe = CountedData(files, stored, origin=origin)
-            resolution = resolve(given, Machine.of(world), probe, world, stored)
-            if stored and world.on_rank_zero(partial(has_outlived_its_checkpoints, run)):
+            machine = Machine.of(world)
+            resolution = resolve(given, machine, probe, world, stored)
+            if stored is None:
+                refuse_oversized_model(resolution, machine)
+            elif world.on_rank_zero(partial(has_outlived_its_checkpoints, run)):
                 console.say(f"{run.path} has finished already. The model is in {run.model}.")
                 return
             # Open

@@ -15,7 +15,7 @@ from kilnlm.data.store.shards import bytes_per_token_id
 from kilnlm.models.registry import architecture
 from kilnlm.planning.stored_run import TOKENIZER_LABEL, StoredRun
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runtime import console, notices
+from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, load_tokenizer
 from kilnlm.tokenizers.loading import is_available_offline
@@ -123,8 +123,6 @@ class CountedData:
             self.tokenizer = self._stored.load_tokenizer(config.tokenizer, config.data)
         else:
             self.tokenizer = resolve_tokenizer(config.tokenizer, config.data)
-            if config.model.init_from and not config.branch_from:
-                _warn_if_not_the_models(self.tokenizer, config.model.init_from)
         return self.tokenizer.vocab_size
 
     def measure(self, config: Config, vocab_size: int) -> CorpusSize:
@@ -245,15 +243,3 @@ class EstimatedData:
 
 def _estimate_tokens(survey: Survey | None) -> int | None:
     return survey.text_bytes // BYTES_PER_TOKEN if survey and survey.text_bytes else None
-
-
-def _warn_if_not_the_models(tokenizer: Tokenizer, model: str) -> None:
-    from kilnlm.runs.saved_model import find_model  # imports torch
-
-    theirs = find_model(model, weights=False).tokenizer
-    text = "The 12 quick brown foxes jumped."
-    if theirs and theirs.encode(text) != tokenizer.encode(text):
-        notices.warn(
-            f"The tokenizer gives other ids than that of {model}, so the model must learn their meanings anew. "
-            "Leave out --tokenizer to keep its own."
-        )

@@ -26,6 +26,7 @@ from kilnlm.planning.rules import (
     vocabulary,
 )
 from kilnlm.planning.rules.budget import Budget
+from kilnlm.planning.rules.unused_keys import note_unused_keys
 from kilnlm.planning.stored_run import StoredRun
 from kilnlm.runtime import clock
 from kilnlm.runtime.distributed import World
@@ -88,6 +89,8 @@ def resolve(
     hardware.choose_micro_batch(draft, machine, model, stored)
 
     resolved, choices = world.on_rank_zero(lambda: (ResolvedConfig.of(config), draft.choices))
+    if is_new_run:
+        note_unused_keys(given, resolved)
     return Resolution(
         config=resolved,
         given=given.given(),

@@ -15,6 +15,7 @@ from kilnlm.runs.folder import RunFolder, RunRecord
 from kilnlm.runs.logs import Row
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
+from kilnlm.tokenizers.loading import is_source_of
 
 TOKENIZER_LABEL = "the tokenizer"  # of its digest in `run.json`
 # These apply to one command, so a resume does not inherit them.
@@ -49,11 +50,14 @@ class StoredRun:
         return cls(folder, record=folder.record(), config=folder.config(), out_of_memory_events=failures)
 
     def load_tokenizer(self, name: str, data: DataConfig) -> Tokenizer:
-        """The run's own copy, unless the command names another tokenizer, or a file that may have changed."""
-        is_local_file = Path(name).is_absolute() and Path(name).exists()
-        own_copy = self._own_tokenizer() if name == self.config.tokenizer and not is_local_file else None
+        """The run's own copy, unless the command names another tokenizer. A local original must not have changed."""
+        own_copy = self._own_tokenizer() if name == self.config.tokenizer else None
         tokenizer = own_copy or resolve_tokenizer(name, data)
-        if not self._is_the_runs(tokenizer):
+        original = Path(name)
+        has_original = original.is_absolute() and (original.is_file() or has_tokenizer(original))
+        if not self._is_the_runs(tokenizer) or (
+            own_copy and has_original and not is_source_of(original, own_copy)
+        ):
             self.refuse([f"the tokenizer ({name}) has changed"])
         return tokenizer
 

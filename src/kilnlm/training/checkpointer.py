@@ -12,7 +12,7 @@ from kilnlm.inference.evaluation import Score, combine_scores
 from kilnlm.runs.checkpoint_saver import AsyncCheckpointSaver, CheckpointContents
 from kilnlm.runs.checkpoints import STATE, prune_checkpoints
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.saved_model import make_config_json
+from kilnlm.runs.saved_config import make_config_json
 from kilnlm.runtime.files import write_json
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.training.engine import Engine
@@ -80,9 +80,12 @@ class Checkpointer:
         prune_older = partial(
             prune_checkpoints, self._run.checkpoints, limit, protected, saved_state["extra_steps"]
         )
-        self.saver.save(
-            state.step, CheckpointContents(engine.shards_to_save(), write_small_files, prune_older)
-        )
+        shards = engine.shards_to_save()
+        # The saver reads tensors during the next forward pass, in which a buffer may change.
+        for name, buffer in engine.model.named_buffers():
+            if name in shards["weights"]:
+                shards["weights"][name] = (0, buffer.detach().clone())
+        self.saver.save(state.step, CheckpointContents(shards, write_small_files, prune_older))
 
     def close(self) -> None:
         self.saver.close()

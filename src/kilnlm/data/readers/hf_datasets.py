@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar
 
 from kilnlm.config.data import Source
 from kilnlm.data.readers.file_input import FileInput
-from kilnlm.data.readers.hub_pins import HubListing, pinned_listing
+from kilnlm.data.readers.hub_pins import HubListing, add_pin, find_pin
 from kilnlm.data.readers.reader_messages import abbreviate
 from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import KilnError, UserError, first_line, require
@@ -86,30 +86,30 @@ def find_hub_inputs(source: Source, validation: bool) -> list[FileInput]:
         raise UserError(f"{source.path} does not name a Hub data set. Write it as hf:org/name.")
     repo, revision, glob = address[1], address[2] or source.revision, address[3] or None
     key = json.dumps([repo, revision, glob, source.hub_config, source.split, source.text_field, validation])
-    listing = pinned_listing(key, partial(_ask_hub, repo, revision, glob, source, validation))
-    return [
-        _hub_input(repo, listing.commit, path, size, source, listing.is_text)
-        for path, size in listing.sizes.items()
-    ]
+    if pin := find_pin(key):
+        return _hub_inputs(repo, pin.commit, pin.sizes, source, pin.is_text)
+    commit, sizes = _ask_hub(repo, revision, glob, source, validation)
+    inputs = _hub_inputs(repo, commit, sizes, source, is_text=None)
+    add_pin(key, lambda: HubListing(commit, sizes, inputs[0].is_text))
+    return inputs
 
 
 def _ask_hub(
     repo: str, revision: str | None, glob: str | None, source: Source, validation: bool
-) -> HubListing:
+) -> tuple[str, dict[str, int]]:
+    """The commit, and its files of this split."""
     from huggingface_hub import HfApi
 
     try:
         # Asked first because `datasets` is slow to import, and slow to give up on an unreachable Hub.
         ask = partial(HfApi().dataset_info, repo, revision=revision, timeout=_FIRST_TIMEOUT, expand=["sha"])
         commit = str(_retry(ask, repo, fail_fast=True).sha)
-        sizes = _retry(partial(_list_split, repo, commit, glob, source, validation), repo)
+        return commit, _retry(partial(_list_split, repo, commit, glob, source, validation), repo)
     except UserError:
         raise
     except Exception as error:  # the clients raise many kinds
         local = "" if source.path.startswith("hf:") else f"There is no file or folder {source.path}. "
         raise UserError(local + _HubFailure(error).explain(repo, revision)) from None
-    first_path, first_size = next(iter(sizes.items()))
-    return HubListing(commit, sizes, _hub_input(repo, commit, first_path, first_size, source).is_text)
 
 
 def _list_split(repo: str, commit: str, glob: str | None, source: Source, validation: bool) -> dict[str, int]:
@@ -149,12 +149,15 @@ def _file_system() -> Any:
     return HfFileSystem(endpoint=constants.ENDPOINT, token=None)
 
 
-def _hub_input(
-    repo: str, commit: str, path: str, size: int, source: Source, is_text: bool | None = None
-) -> FileInput:
-    name, url = f"hf:{repo}/{path}", _url(repo, commit, path)
-    # The URL names the commit, which pins the content and so serves as the stamp.
-    return FileInput(name, size, url, partial(_open_hub_file, url, name, size), source, is_text=is_text)
+def _hub_inputs(
+    repo: str, commit: str, sizes: dict[str, int], source: Source, is_text: bool | None
+) -> list[FileInput]:
+    inputs = []
+    for path, size in sizes.items():
+        name, url = f"hf:{repo}/{path}", _url(repo, commit, path)
+        # The URL names the commit, which pins the content and so serves as the stamp.
+        inputs.append(FileInput(name, size, url, partial(_open_hub_file, url, name, size), source, is_text))
+    return inputs
 
 
 def _open_hub_file(url: str, name: str, size: int) -> IO[bytes]:

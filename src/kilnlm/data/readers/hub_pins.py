@@ -33,8 +33,15 @@ def hub_pins(stored: Listings) -> Iterator[Listings]:
         _pins.reset(token)
 
 
-def pinned_listing(key: str, ask_hub: Callable[[], HubListing]) -> HubListing:
+def find_pin(key: str) -> HubListing | None:
     stored, used = _pins.get() or ({}, {})
-    if key not in used:
-        used[key] = stored.get(key) or ask_hub()
-    return used[key]
+    if key in stored:
+        used[key] = stored[key]
+    return used.get(key)
+
+
+def add_pin(key: str, make_listing: Callable[[], HubListing]) -> None:
+    """Outside `hub_pins` nothing is made, which spares a download."""
+    if pins := _pins.get():
+        _, used = pins
+        used[key] = make_listing()
