@@ -118,3 +118,9 @@ def test_an_edit_of_a_key_that_may_change_is_used(runs, corpus, tmp_path):
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace(str(corpus), str(moved)))
     assert same_weights(kilnlm.resume(run).out, runs / "finished")
     assert str(moved) in (run / "config.yaml").read_text()
+
+
+def test_a_stopped_run_without_its_checkpoints_says_that_it_starts_again(runs, tmp_path, capsys):
+    run = shutil.copytree(runs / "stopped", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert same_weights(kilnlm.resume(run).out, runs / "finished")
+    assert "Step 5 was saved, but" in capsys.readouterr().err

@@ -1,6 +1,6 @@
 """What `resolve` asks of the data: counted from the real corpus, or for a plan estimated without reading it."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -81,7 +81,9 @@ def survey_sources(config: Config) -> Survey:
 def bpe_size(tokenizer: str) -> int | None:
     """The N of `bpe:N`, which is known before that tokenizer is trained."""
     kind, _, size = tokenizer.partition(":")
-    return parse_count(size) if kind == "bpe" and size.replace("_", "").isdigit() else None
+    with suppress(ValueError):  # loading the tokenizer explains that
+        return parse_count(size) if kind == "bpe" else None
+    return None
 
 
 class CountedData:

@@ -36,13 +36,13 @@ CACHE_ENTRY = re.compile(r"(tokens|tokenizer|given)-[0-9a-f]{20}")
 _DRAFT = re.compile(rf"\.(.+\.[0-9a-f]{{8}}|step-\d+){re.escape(DRAFT_SUFFIX)}")
 _CHECKPOINT = re.compile(r"step-\d+")
 _TENSOR_FILE = re.compile(r"(weights|optimizer)-\d{5}\.safetensors")
-_CHECKPOINT_FILE = re.compile(rf"{_TENSOR_FILE.pattern}|(manifest|state|config)\.json|config\.yaml")
+_CHECKPOINT_FILE = re.compile(r"(manifest|state|config)\.json|config\.yaml")
 _TOKENIZER_FILE = re.compile(r"(bit_)?tokenizer(_config)?\.json")
 _CACHE_FILE = re.compile(
     rf"entry\.json|lock|(tokenizer/|part-\d+/)?[^/]+\.kilnlm|user-\w+\.lock|dataset\.parquet|texts\.jsonl|tokenizer/({_TOKENIZER_FILE.pattern})"
     r"|part-\d+/(lock|\d+\.(shard|wanted))"
 )
-# A run makes these as it starts, so no other file can have had their names. The rest come later.
+# A run has made these by the time it first stops, so no other file can have their names. The rest come later.
 _FIRST_RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "events.jsonl")
 _TRACKER_FOLDERS = ("wandb", "tensorboard")
 
@@ -65,6 +65,8 @@ def is_own_file(path: Path) -> bool:
     path = path.absolute()
     if any(is_draft(part) for part in (path, *path.parents)):
         return True
+    if _TENSOR_FILE.fullmatch(path.name):  # first, as a checkpoint may have thousands
+        return _CHECKPOINT.fullmatch(path.parent.name) is not None
     for folder in path.parents[:_MAX_DEPTH]:
         if CACHE_ENTRY.fullmatch(folder.name):
             return _CACHE_FILE.fullmatch(path.relative_to(folder).as_posix()) is not None

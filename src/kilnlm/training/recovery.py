@@ -41,6 +41,11 @@ def restore_latest(run: RunFolder, world: World) -> tuple[Checkpoint | None, Sta
             continue
         world.on_rank_zero(partial(_truncate_logs, run, state.step))
         return checkpoint, state
+    stops = world.on_rank_zero(partial(run.events_of, "stop"))
+    if stops and not checkpoints and not rollbacks:
+        console.warn(
+            f"Step {stops[-1]['step']} was saved, but {run.checkpoints} is empty, so the run starts again."
+        )
     world.on_rank_zero(partial(_truncate_logs, run, 0))
     return None, State()
 

@@ -1,7 +1,6 @@
 """Stopping before the end: on a signal, at a time limit or at a step. A stop stays one when torchrun restarts."""
 
 from contextlib import ExitStack
-from functools import partial
 
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.runs.folder import RunFolder
@@ -43,9 +42,10 @@ class Stopper:
         reasons, launches = zip(*self._world.all_gather((self._reason, torchrun_launch())), strict=True)
         reason = next(filter(None, reasons), "train.stop_at_step")
         known_launches = sorted(set(filter(None, launches)))
-        self._world.on_rank_zero(
-            partial(self._run.log_event, "stop", step, reason=reason, launches=known_launches)
-        )
+        if self._world.is_rank_zero:
+            self._run.metrics.path.touch()  # claims the name, where no row was due yet
+            self._run.log_event("stop", step, reason=reason, launches=known_launches)
+        self._world.all_gather(None)  # no rank may exit, and be restarted, before that is on record
         return _stopped_error(self._run, step)
 
 
