@@ -91,3 +91,11 @@ def test_evaluation_gives_the_cross_entropy_of_the_logits(tiny, tmp_path, model)
     assert run.metrics["val_loss"] == pytest.approx(expected, abs=1e-4)
     scored = kilnlm.evaluate(run.out, data=keys["data.val"], trust_remote_code=True)
     assert scored["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("weight", "declares", "is_told"), [(0.02, False, True), (0.02, True, False), (0, False, False)]
+)
+def test_a_term_that_is_not_declared_is_pointed_out(tiny, capsys, weight, declares, is_told):
+    kilnlm.train(without_shape(tiny) | own_model(weight, declares) | {"train.steps": 1})
+    assert ("terms beside the cross-entropy" in capsys.readouterr().err) == is_told

@@ -1,7 +1,8 @@
 import pytest
-from running import chosen, without_shape
+from running import chosen, same_weights, stopped, without_shape
 
 import kilnlm
+from kilnlm.planning.draft import Draft
 
 
 @pytest.mark.parametrize(
@@ -50,3 +51,23 @@ def test_repeated_data_gets_more_weight_decay_than_new_data(tiny):
 def test_bigram_initialisation_is_refused_where_it_would_do_nothing(tiny):
     with pytest.raises(kilnlm.UserError, match="counted_tokens"):
         kilnlm.train(tiny | {"model.arch": "pmnet", "train.counted_tokens": 100})
+
+
+def test_naming_the_default_schedule_changes_nothing(tiny):
+    keys = tiny | {"gpu": "H100"}
+    named = chosen(**keys | {"optim.schedule": "wsd"})
+    assert named == chosen(**keys) and named["optim.average"] > 0
+
+
+def test_a_run_that_was_stored_without_an_ema_resumes_without_one(tiny, tmp_path):
+    keys = tiny | {"optim.schedule": "wsd"}
+    whole = kilnlm.train(keys | {"optim.average": 0, "out": str(tmp_path / "whole")})
+    with pytest.MonkeyPatch.context() as patch:  # as release 0.1.0 chose for these keys
+        choose = Draft.choose
+        patch.setattr(
+            Draft,
+            "choose",
+            lambda self, key, *rest: None if key == "optim.average" else choose(self, key, *rest),
+        )
+        stopped(keys, 6)
+    assert same_weights(kilnlm.train(keys).out, whole.out)

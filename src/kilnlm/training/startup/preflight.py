@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kilnlm.data.sampling.batch import Batch
-from kilnlm.models.protocol import model_arguments
-from kilnlm.runtime import console, devices
+from kilnlm.models.protocol import CROSS_ENTROPY_SUM, model_arguments
+from kilnlm.runtime import console, devices, notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.engine import Engine
 from kilnlm.training.parallel import to_local
@@ -25,6 +25,7 @@ _MIN_SEQ_LEN_TO_JUDGE_LOSS = 9  # on fewer targets, a low loss may be luck
 _WARN_ABOVE = 2
 _REFUSE_ABOVE = 10
 _MAX_GAP_RATIO = 2  # loose, as a model with dropout may draw other masks when it has targets
+_MIN_AUXILIARY_NATS = 0.005  # per target
 _CONSTANT_RANGE = 1e-3
 # A change in a logit counts as a leak above this fraction of the largest change.
 _FP32_TOLERANCE = 1e-3
@@ -55,6 +56,7 @@ class _Probe:
         self.vocab_size = engine.model.vocab_size
         self.seq_len = min(_SEQ_LEN, engine.config.train.seq_len)
         self.ids, self.targets = np.random.RandomState(0).randint(self.vocab_size, size=(2, 1, self.seq_len))
+        self.gives_cross_entropy = False
         is_exact = engine.precision == "fp32" and engine.world.device.type == "cpu"
         self._tolerance = _FP32_TOLERANCE if is_exact else _LOW_PRECISION_TOLERANCE
 
@@ -74,7 +76,9 @@ class _Probe:
             arguments["targets"] = None
         devices.seed_dropout(device, 0)
         with devices.autocast(device, self.engine.precision):
-            value = getattr(self.engine.model(**arguments), name, None)
+            output = self.engine.model(**arguments)
+        self.gives_cross_entropy = CROSS_ENTROPY_SUM in getattr(output, "metrics", {})
+        value = getattr(output, name, None)
         found = tuple(value.shape) if isinstance(value, Tensor) else value
         if not isinstance(value, Tensor) or found != shape:
             raise UserError(
@@ -156,7 +160,8 @@ def _check_documents_are_masked(probe: _Probe) -> None:
 def _check_loss_matches_logits(probe: _Probe, logits: Tensor) -> None:
     """Compares the loss on the least and the most likely ids: auxiliary terms cancel, and a second shift does not."""
     best, worst = logits.argmax(-1), logits.argmin(-1)
-    own_gap = probe.loss(worst.cpu().numpy()).item() - probe.loss(best.cpu().numpy()).item()
+    own_best_loss = probe.loss(best.cpu().numpy()).item()
+    own_gap = probe.loss(worst.cpu().numpy()).item() - own_best_loss
     best_loss = F.cross_entropy(logits[0], best[0], reduction="sum").item()
     worst_loss = F.cross_entropy(logits[0], worst[0], reduction="sum").item()
     ratio = (own_gap + 1e-6) / (worst_loss - best_loss + 1e-6)
@@ -164,6 +169,13 @@ def _check_loss_matches_logits(probe: _Probe, logits: Tensor) -> None:
         raise UserError(
             "The model's loss is not the summed cross-entropy of its logits. "
             "The targets are shifted already: score position t against targets[t]."
+        )
+    has_same_logits = abs(ratio - 1) < _FP32_TOLERANCE  # other dropout masks would move the loss too
+    auxiliary = abs(own_best_loss - best_loss) / probe.seq_len
+    if has_same_logits and auxiliary > _MIN_AUXILIARY_NATS and not probe.gives_cross_entropy:
+        notices.note(
+            "The model's loss has terms beside the cross-entropy, which the logged training loss includes. "
+            f"To log them apart, return the cross-entropy alone as metrics[{CROSS_ENTROPY_SUM!r}]."
         )
 
 
