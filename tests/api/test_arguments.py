@@ -112,7 +112,7 @@ def test_an_empty_path_is_not_the_working_folder(here):
 )
 def test_a_value_with_two_readings_is_refused_unless_a_run_has_stored_it(keys, message, here):
     Path("run.yaml").write_text(as_yaml(keys))
-    for arguments in ((None, keys), ("run.yaml", {})):
+    for arguments in ((None, keys), (keys, {}), ("run.yaml", {})):
         with pytest.raises(UserError, match=message):
             parse_config(*arguments)
     resumed = parse_config(StoredKeys(keys), {}).given()

@@ -46,7 +46,7 @@ def merge_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     base = {key: value for key, value in base.items() if not key.startswith(replaced)}
     merged = overlay(base, keys)
 
-    is_stored = isinstance(recipe, dict) or "format_version" in base
+    is_stored = isinstance(recipe, StoredKeys) or "format_version" in base
     refuse_ambiguous_values(keys if is_stored else merged, merged.get("model.arch"))
     return Config(**with_data_stored(merged))
 

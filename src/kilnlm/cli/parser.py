@@ -199,7 +199,7 @@ def _add_generate_arguments(parser: _Parser) -> None:
 
 def _add_export_arguments(parser: _Parser) -> None:
     add = parser.add_argument
-    add("--format", choices=("hf", "gguf"), default="hf", help="for transformers (default) or llama.cpp")
+    add("--format", choices=("hf", "gguf"), help="by default gguf where --to ends in .gguf, and else hf")
     add("--to", required=True, metavar="PATH", help="the folder or file to write")
     add("--dtype", default="float32", help="f32 (default), f16, bf16; for gguf also the quantised q8_0")
     add("--shard-size", type=whole_number, metavar="BYTES", help="of each safetensors shard (default: 5G)")

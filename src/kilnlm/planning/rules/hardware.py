@@ -13,8 +13,8 @@ from kilnlm.planning.draft import Draft
 from kilnlm.planning.estimates import memory
 from kilnlm.planning.estimates.speed import ASSUMED_GPU_MFU
 from kilnlm.planning.machine import Machine
-from kilnlm.planning.resuming import StoredRun
 from kilnlm.planning.rules.run_length import RunLength
+from kilnlm.planning.stored_run import StoredRun
 from kilnlm.runtime import console, devices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
