@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from running import weights
+from model_folders import CHAT, VARIATIONS, write_model_folder
+from running import weights, without_shape
 from safetensors.torch import load_file
 
 import kilnlm
@@ -20,8 +21,12 @@ IN_VERSION_4 = """
 import json, sys, torch, transformers
 assert transformers.__version__.startswith("4.57")
 found = []
-for folder in sys.argv[2:]:
-    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(sys.argv[1])
+for folder in sys.argv[3:]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(sys.argv[1])
+    if tokenizer.chat_template:
+        ids += tokenizer.encode(tokenizer.apply_chat_template(json.loads(sys.argv[2]), tokenize=False))
+        ids += sorted(tokenizer.all_special_ids)
     found.append([ids, transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits.tolist()])
 print(json.dumps(found))
 """
@@ -39,15 +44,24 @@ def test_transformers_4_and_5_load_alike(tiny, tmp_path):
     folders = [
         kilnlm.train(tiny | keys | {"out": str(tmp_path / str(n))}).model for n, keys in enumerate(variants)
     ]
+    for name in ("llama3_instruct", "added_tokens_decoder", "sentencepiece"):
+        source = write_model_folder(tmp_path / name, VARIATIONS[name])
+        keys = {"model.init_from": str(source), "tokenizer": "auto", "train.steps": 1, "out": f"{source}-run"}
+        folders.append(kilnlm.train(without_shape(tiny) | keys).model)
     done = subprocess.run(
-        [sys.executable, "-c", IN_VERSION_4, TEXT, *folders],
+        [sys.executable, "-c", IN_VERSION_4, TEXT, json.dumps(CHAT), *folders],
         env=os.environ | {"PYTHONPATH": str(older)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
     for folder, (ids, logits) in zip(folders, json.loads(done.stdout), strict=True):
-        assert transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT) == ids
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        expected = tokenizer.encode(TEXT)
+        if tokenizer.chat_template:
+            expected += tokenizer.encode(tokenizer.apply_chat_template(CHAT, tokenize=False))
+            expected += sorted(tokenizer.all_special_ids)
+        assert ids == expected
         for model in (kilnlm.load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)):
             torch.testing.assert_close(
                 model(torch.tensor([ids])).logits, torch.tensor(logits), rtol=0, atol=1e-4

@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 from running import rows, stopped
 
 import kilnlm
@@ -27,3 +28,11 @@ def test_the_name_of_a_file_stays_text(tiny, corpus, tmp_path):
     stopped(tiny | {"data": str(data)}, 1)
     card = (kilnlm.export(tiny["out"], tmp_path / "out") / "README.md").read_text()
     assert "| Data | &#60;b&#62;a&#124;b.jsonl, " in card
+
+
+@pytest.mark.parametrize("file", ["run.json", "config.yaml", "metrics.jsonl"])
+def test_a_damaged_file_of_the_run_does_not_block_the_export_of_a_checkpoint(trained, tmp_path, file):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / file).write_text("{")
+    card = (kilnlm.export(run / "checkpoints/step-00000040", tmp_path / "out") / "README.md").read_text()
+    assert "| Context length | 64 tokens |" in card

@@ -111,6 +111,8 @@ def test_custom_code_runs_only_when_trusted(tiny, tmp_path):
     stopped(keys | {"model.trust_remote_code": True}, 1)
     shutil.rmtree(folder)
     run = kilnlm.resume(keys["out"], **{"model.trust_remote_code": True})
+    branch = {"branch_from": keys["out"], "train.steps": 3, "out": str(tmp_path / "branch")}
+    kilnlm.train(branch | {"model.trust_remote_code": True})
     with pytest.raises(UserError, match="trust-remote-code"):
         kilnlm.load(run.out)
     assert type(kilnlm.load(run.out, trust_remote_code=True).inner).__name__ == "OddForCausalLM"

@@ -49,11 +49,11 @@ def export_hf(
         _write_weights(source, draft, getattr(torch, dtype), shard_bytes)
         write_json(draft / CONFIG_FILE, config)
         write_json(draft / GENERATION_CONFIG_FILE, _make_generation_config(source, config))
-        _write_tokenizer(source, draft)
+        exported = SavedModel(draft, source.trusted)
+        _write_tokenizer(source, exported)
         _copy_files(_find_code_files(source), source.folder, draft)
         write_text(draft / MODEL_CARD_FILE, make_model_card(source))
 
-        exported = SavedModel(draft, source.trusted)
         verify_round_trip(source, exported)
         if verify:
             verify_in_transformers(exported)
@@ -84,15 +84,16 @@ def _make_generation_config(source: SavedModel, config: dict[str, Any]) -> dict[
     return source.generation_config | {key: config.get(key) for key in SPECIAL_IDS}
 
 
-def _write_tokenizer(source: SavedModel, folder: Path) -> None:
+def _write_tokenizer(source: SavedModel, exported: SavedModel) -> None:
     """Another program's files are copied, so that each release of transformers reads them as it did before."""
     if source.tokenizer is None:
         return
     if not source.training and (source.folder / TOKENIZER_FILE).is_file():
         files = [path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)]
-        _copy_files(files, source.folder, folder)
+        _copy_files(files, source.folder, exported.folder)
+        exported.tokenizer = source.tokenizer  # reading the same files again would repeat their notices
     else:
-        source.tokenizer.save(folder, add_bos=source.marks == "bos_eos", add_eos=source.adds_eos)
+        source.tokenizer.save(exported.folder, add_bos=source.marks == "bos_eos", add_eos=source.adds_eos)
 
 
 def _find_code_files(source: SavedModel) -> set[Path]:

@@ -26,8 +26,8 @@ from kilnlm.models.protocol import (
 from kilnlm.runtime.devices import is_out_of_memory
 from kilnlm.runtime.errors import UserError, first_line, require
 
-_remote_classes: dict[tuple[Path, str], Any] = {}
-"""A resume loads its code from a checkpoint, which may be pruned before a rollback builds the model again."""
+_stored_classes: dict[tuple[str | None, str], Any] = {}
+"""The remote code of a resumed run, by `model.config` and reference. See `use_code_from`."""
 
 
 @dataclass
@@ -153,21 +153,32 @@ def _load_remote_class(reference: str, config: ModelConfig) -> Any:
             f"{config.config} comes with its own Python code. If you trust that code, add "
             "--model.trust_remote_code to train, or --trust-remote-code to another command."
         )
+    if (config.config, reference) in _stored_classes:
+        return _stored_classes[config.config, reference]
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    source = Path(config.config or "")
-    if source.is_file():
-        source = source.parent
-    local_reference = reference.rpartition("--")[2]  # `repository--module.Class` names another repository's
-    if (source / f"{local_reference.partition('.')[0]}.py").is_file():
-        reference = local_reference
-    elif source.is_absolute() and (source, local_reference) in _remote_classes:
-        return _remote_classes[source, local_reference]
+    source = config.config
+    if source and Path(source).is_file():
+        source = str(Path(source).parent)
     try:
-        _remote_classes[source, reference] = get_class_from_dynamic_module(reference, str(source))
-        return _remote_classes[source, reference]
+        return get_class_from_dynamic_module(reference, source)
     except (OSError, ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot load the code of {config.config}: {first_line(error)}. Fix it.") from None
+
+
+def use_code_from(checkpoint: Path | None, config: ModelConfig) -> None:
+    """From here on, build `config` with a checkpoint's copy of its remote code; with None, with the original.
+
+    The classes are loaded at once, as the checkpoint may be pruned before a rollback builds the model again.
+    """
+    _stored_classes.clear()
+    auto_map = json.loads(config.definition or "{}").get("auto_map") or {}
+    if checkpoint is None or "AutoModelForCausalLM" not in auto_map:
+        return
+    stored = config.model_copy(update={"config": str(checkpoint.absolute())})
+    for key in auto_map.keys() & {"AutoConfig", "AutoModelForCausalLM"}:
+        local_reference = auto_map[key].rpartition("--")[2]
+        _stored_classes[config.config, auto_map[key]] = _load_remote_class(local_reference, stored)
 
 
 def _find_classes(definition: dict[str, Any], config: ModelConfig) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, first_line
 from kilnlm.tokenizers.loading import TOKENIZER_FILES, is_hub_name
 
-_SMALL_FILES = ["*.json", "*.py", *TOKENIZER_FILES]  # configs, remote code and the tokenizer
+_SMALL_FILES = ["*.json", "*.py", "README.md", *TOKENIZER_FILES]  # with remote code and the model card
 _WEIGHT_FILES = ["model*.safetensors"]
 # A `*` matches a slash too. Of the sub-folders, only `additional_chat_templates` is wanted.
 _IN_SUB_FOLDERS = ["*/*.json", "*/*.py", "*/*.model", "*/*.tiktoken", "*/*.safetensors"]

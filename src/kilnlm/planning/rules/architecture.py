@@ -60,20 +60,20 @@ def adopt_architecture(draft: Draft) -> Origin:
     return base
 
 
-def use_stored_code(draft: Draft) -> None:
-    """A resume or a branch runs the remote code that it was trained with, of which each checkpoint has a copy."""
+def choose_remote_code(draft: Draft, *, is_new_run: bool) -> None:
+    """A resume or a branch runs the code that it was trained with, of which each checkpoint has a copy."""
     config = draft.config
-    if config.model.arch != "hf" or "auto_map" not in json.loads(config.model.definition or "{}"):
+    if config.model.arch != "hf" and not config.model.init_from:
         return
-    from kilnlm.runs.checkpoints import list_checkpoints
+    from kilnlm.models import hf
+    from kilnlm.runs.checkpoints import TENSOR_KINDS
     from kilnlm.runs.folder import RunFolder
 
-    checkpoints = list_checkpoints(RunFolder(config.out).checkpoints) if config.out else []
-    intact = (
-        str(each.path.absolute()) for each in reversed(checkpoints) if not each.find_damage(skip="optimizer")
-    )
-    if folder := next(intact, config.branch_from):
-        draft.override("model.config", folder, "holds a copy of the model's code")
+    folder = Path(config.branch_from) if config.branch_from else None
+    if not is_new_run and config.out:
+        newest = RunFolder(config.out).newest_checkpoint(skip=TENSOR_KINDS)
+        folder = newest.path if newest else folder
+    hf.use_code_from(folder, config.model)
 
 
 def _adopt_pretrained(draft: Draft, name: str) -> Origin:

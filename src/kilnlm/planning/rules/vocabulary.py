@@ -5,7 +5,7 @@ import math
 from kilnlm.data.corpus import Survey
 from kilnlm.planning.data_probe import CountedData, DataProbe, bpe_size
 from kilnlm.planning.draft import Draft
-from kilnlm.planning.rules.architecture import Origin, adopt_architecture, use_stored_code
+from kilnlm.planning.rules.architecture import Origin, adopt_architecture, choose_remote_code
 from kilnlm.planning.rules.budget import Budget
 from kilnlm.planning.rules.inheritance import inherit_text_settings, warn_if_transformers_overrules
 from kilnlm.runtime import console
@@ -23,12 +23,11 @@ def choose_vocabulary(
     draft: Draft, probe: DataProbe, survey: Survey | None, budget: Budget | None, *, is_new_run: bool
 ) -> int:
     """The model to start from, the tokenizer and the vocabulary size. `prepare` stops after this."""
+    choose_remote_code(draft, is_new_run=is_new_run)
     origin = Origin()
     starts_afresh = is_new_run and not draft.config.branch_from
     if starts_afresh:
         origin = adopt_architecture(draft)
-    else:
-        use_stored_code(draft)
     if is_new_run:
         _choose_tokenizer(draft, survey, budget, origin.vocab_size)
     vocab_size = _choose_vocab_size(draft, probe, origin.vocab_size)
