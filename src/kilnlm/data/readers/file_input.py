@@ -24,12 +24,13 @@ from kilnlm.data.readers.records import (
 from kilnlm.data.readers.text_share import TextTally
 from kilnlm.runtime.errors import UserError
 
+_BUFFER_BYTES = 8192  # naming a size spares asking the system whether the file is a terminal
 _BAD_RECORDS_TO_STOP_EARLY = 1000  # fewer may be one damaged spot in a long file
 
 MOSTLY_LEFT_OUT = 1 / 3  # a share that one language of a parallel corpus stays well above
 MIN_RECORDS_TO_JUDGE = 10
 _MIN_CHARS_TO_JUDGE = 1 << 16  # where there are fewer records
-_TALLY_STRIDE = 31  # a prime, so that records which alternate are all met
+_TALLY_STRIDE = 31
 _SAMPLE_RECORDS = MIN_RECORDS_TO_JUDGE * _TALLY_STRIDE
 _SAMPLE_CHARS = 1 << 20
 
@@ -66,7 +67,7 @@ class FileInput:
         with explain_os_errors(name):
             stat = os.stat(name)  # noqa: PTH116 - a Path for each file would double the time
         stamp = f"{real_path}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-        file = cls(name, stat.st_size, stamp, lambda: open(real_path, "rb"), source)  # noqa: PTH123, SIM115
+        file = cls(name, stat.st_size, stamp, lambda: open(real_path, "rb", _BUFFER_BYTES), source)  # noqa: PTH123, SIM115
         file.is_local = True
         return file
 

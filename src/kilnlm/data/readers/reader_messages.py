@@ -1,7 +1,6 @@
 """Notices and errors that several readers share."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from kilnlm.config.data import FIRST_PIPELINE_VERSION, ReadOptions
 from kilnlm.runtime import notices
@@ -29,10 +28,18 @@ def stop_in_doubt(question: str, options: ReadOptions) -> None:
     notices.warn(f"This run keeps the reading that it began with, which a new run would refuse. {question}")
 
 
-@contextmanager
-def explain_os_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reason = error.strerror or error
-        raise UserError(f"Cannot read {error.filename or name}: {reason}. Check the path.") from None
+class explain_os_errors:
+    """A class, as a generator would cost more than the `stat` that it guards for each file."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            reason = error.strerror or error
+            raise UserError(
+                f"Cannot read {error.filename or self._name}: {reason}. Check the path."
+            ) from None

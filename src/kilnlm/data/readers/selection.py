@@ -85,6 +85,8 @@ def _warn_if_most_bytes(files: list[FileInput], chosen: list[FileInput], problem
 
 def warn_of_validation_files(files: list[FileInput]) -> None:
     """As where a folder holds train.jsonl and test.jsonl."""
+    if not any("train" in file.name.lower() for file in files):
+        return
     splits = {file: match for file in files if (match := _SPLIT_NAME.search(_base_name(file)))}
     held_out = [file for file, match in splits.items() if not match["train"]]
     is_data_set = 2 * len(splits) > len(files)  # and not a source tree with its tests

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 _Kind = Literal["word", "phrase", "sentence"]
+LongStrings = Mapping[str, tuple[str, int]]
+"""The start and the length of each string that a placeholder stands for."""
+
 _MARKUP = re.compile(
     r"""\s*(<[!?a-zA-Z]|\{\s*["']|\[\s*[\[{"']|\[[\d\s.,e-]{20})"""
 )  # HTML, or JSON in a string
@@ -18,6 +21,7 @@ _SENTENCE_CHARS = 24  # in a script without spaces
 _SEQUENCE_CHARS = 80  # of letters alone, as in DNA; longer than any hash
 _CHARS_LOOKED_AT = 200
 _MAX_REMEMBERED_VALUES = 10_000
+_RECORDS_PER_STRIDE = 64
 _MAX_PATHS = 1000
 _ANY_KEY = "*"
 
@@ -76,11 +80,12 @@ class TextShare(NamedTuple):
 
 
 class TextTally:
-    """A reader adds one record in every `stride`."""
+    """The text of some records, by field. With a `stride` above 1, the records thin out along a long file."""
 
     def __init__(self, field: str, *, is_guessed: bool, stride: int) -> None:
         self.field, self.is_guessed, self.stride = field, is_guessed, stride
         self.records = 0
+        self._weight = 1
         self._chars: Counter[tuple[str, _Kind]] = Counter()
         self._distinct_chars: Counter[tuple[str, _Kind]] = Counter()
         self._distinct_values_taken = 0
@@ -90,8 +95,15 @@ class TextTally:
     def chars(self) -> int:
         return self._chars.total()
 
-    def add(self, record: object, long_strings: Mapping[str, tuple[str, int]] | None = None) -> None:
-        """`long_strings` gives the start and the length of each string that a placeholder stands for."""
+    def add_and_stride(self, record: object, long_strings: LongStrings | None = None) -> int:
+        """Returns how many records on the next one to add lies."""
+        self.add(record, long_strings)
+        if self.stride > 1 and self.records % _RECORDS_PER_STRIDE == 0:
+            self.stride = 2 * self.stride + 1  # odd, so that records which alternate are all met
+            self._weight *= 2
+        return self.stride
+
+    def add(self, record: object, long_strings: LongStrings | None = None) -> None:
         self.records += 1
         for path, text in string_leaves(record):
             length = len(text)
@@ -100,10 +112,10 @@ class TextTally:
             key = (path or self.field, _classify(text))  # a bare string is a document
             if path != self.field and key not in self._chars and len(self._chars) > _MAX_PATHS:
                 key = (_ANY_KEY, key[1])
-            self._chars[key] += length
+            self._chars[key] += length * self._weight
             value_hash = hash((path, text))
             if value_hash not in self._seen:
-                self._distinct_chars[key] += length
+                self._distinct_chars[key] += length * self._weight
                 self._distinct_values_taken += path == self.field
                 if len(self._seen) < _MAX_REMEMBERED_VALUES:
                     self._seen.add(value_hash)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import IO, Any
 
 import pyarrow as pa
@@ -22,7 +21,8 @@ from kilnlm.runtime.errors import UserError, first_line
 
 _BATCH_BYTES = 1 << 22  # so that long rows come in small batches
 _BATCH_ROWS = 256
-_SAMPLED_ROW_GROUPS = 6
+_TALLIED_ROW_GROUPS = 6  # of a Parquet file
+_TALLIED_ROWS = 100  # in a row, at the start of a row group or a file
 _BYTES_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
@@ -41,6 +41,10 @@ def _open(file: IO[bytes], name: str) -> Iterator[tuple[Any, pa.Schema]]:
             yield reader, reader.schema
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{name} is truncated or damaged ({first_line(error)}). Download it again.") from None
+    except MemoryError:  # a damaged length asks for any amount
+        raise UserError(
+            f"{name} is damaged, or has a record batch too large for memory. Write it again."
+        ) from None
 
 
 def _is_text(kind: pa.DataType) -> bool:
@@ -69,34 +73,40 @@ def _rows_per_batch(group: pq.RowGroupMetaData) -> int:
     return int(min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
 
 
-def _add_rows(tally: TextTally, batch: pa.RecordBatch) -> None:
+def _text_columns(schema: pa.Schema) -> list[int]:
+    return [at for at, column in enumerate(schema) if _text_paths(column) or column.type in _BYTES_TYPES]
+
+
+def _tally_rows(batch: pa.RecordBatch, row: int, tally: TextTally) -> int:
+    """From `row` on, at the tally's stride. Returns where that leads in the next batch."""
+    last = min(len(batch), row + _TALLIED_ROWS) if tally.stride == 1 else len(batch)
+    try:
+        if row < last:
+            batch = batch.select(_text_columns(batch.schema))
+            batch.validate(full=True)
+        while row < last:
+            row += tally.add_and_stride(batch.slice(row, 1).to_pylist()[0])
+    except (ValueError, OverflowError):  # damage, or a date that Python has no value for
+        return 0
+    return max(0, row - len(batch))
+
+
+def _tally_row_group(reader: pq.ParquetFile, index: int, first: pa.RecordBatch, tally: TextTally) -> None:
+    """Its other columns are read only where the first batch shows that they may hold most of the text.
+
+    The footer has each column's size too, but pyarrow aborts the process if that part of it is damaged.
+    """
+    group = reader.metadata.row_group(index)
+    if 2 * first.nbytes * group.num_rows < group.total_byte_size * len(first):
+        schema = reader.schema_arrow
+        names = [schema.names[at] for at in _text_columns(schema)]
+        with suppress(pa.ArrowException, OSError):  # damage in a column that is not read
+            first = next(
+                reader.iter_batches(_rows_per_batch(group), [index], names, use_threads=False), first
+            )
     with suppress(ValueError, OverflowError):  # invalid Unicode, or a date that Python has no value for
-        for row in batch.to_pylist():
+        for row in first.slice(0, _TALLIED_ROWS).to_pylist():
             tally.add(row)
-
-
-def _tally_arrow(batch: pa.RecordBatch, columns: list[int], tally: TextTally) -> None:
-    """Some rows from the start of each batch."""
-    rows = min(_BATCH_ROWS, 1 + len(batch) // tally.stride)
-    with suppress(pa.ArrowInvalid):  # damage in a column that is not read
-        batch = batch.select(columns)
-        batch.validate(full=True)
-        _add_rows(tally, batch.slice(0, rows))
-
-
-def _tally_parquet(reader: pq.ParquetFile, names: list[str], tally: TextTally) -> None:
-    """The footer gives each column's size, so the others are read only where they may hold most of the text."""
-    groups = [reader.metadata.row_group(index) for index in range(reader.num_row_groups)]
-    sampled = range(0, len(groups), 1 + len(groups) // _SAMPLED_ROW_GROUPS)
-    chunks = [groups[index].column(at) for index in sampled for at in range(groups[index].num_columns)]
-    strings = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"]
-    taken = sum(chunk.total_uncompressed_size for chunk in strings if chunk.path_in_schema == tally.field)
-    if 2 * taken >= sum(chunk.total_uncompressed_size for chunk in strings):
-        sampled = sampled[: 1 if tally.is_guessed else 0]  # it may still be a label
-    for index in sampled:
-        batches = reader.iter_batches(_rows_per_batch(groups[index]), [index], names, use_threads=False)
-        for batch in islice(batches, 1):
-            _add_rows(tally, batch)
 
 
 def read_arrow(file: IO[bytes], size: int, field: TextField, location: Location) -> Iterator[Record]:
@@ -105,7 +115,12 @@ def read_arrow(file: IO[bytes], size: int, field: TextField, location: Location)
         if isinstance(reader, pq.ParquetFile):
             for index in range(reader.num_row_groups):
                 rows = _rows_per_batch(reader.metadata.row_group(index))
-                for batch in reader.iter_batches(rows, [index], columns, use_threads=False):
+                is_tallied = index % (1 + reader.num_row_groups // _TALLIED_ROW_GROUPS) == 0
+                for number, batch in enumerate(
+                    reader.iter_batches(rows, [index], columns, use_threads=False)
+                ):
+                    if location.tally and is_tallied and number == 0:
+                        _tally_row_group(reader, index, batch, location.tally)
                     yield batch, (location.number + len(batch)) / reader.metadata.num_rows
         elif isinstance(reader, pa.ipc.RecordBatchFileReader):
             for index in range(reader.num_record_batches):
@@ -114,25 +129,19 @@ def read_arrow(file: IO[bytes], size: int, field: TextField, location: Location)
             yield from ((batch, file.tell() / size) for batch in reader)
 
     start, end, first_row, rows = 0.0, 0.0, 0, 1  # of the current batch, within which progress is linear
+    tallied_row = 0
     location.unit = "row"
     location.fraction = lambda: start + (end - start) * (location.number - first_row) / rows
     with _open(file, location.name) as (reader, schema):
-        is_parquet = isinstance(reader, pq.ParquetFile)
         columns = _columns_to_read(schema, field)
-        tally = location.tally
-        tallied = [
-            at for at, column in enumerate(schema) if _text_paths(column) or column.type in _BYTES_TYPES
-        ]
-        if tally and is_parquet:
-            _tally_parquet(reader, [schema.names[at] for at in tallied], tally)
         for batch, fraction in batches(reader, columns):
             start, end = end, fraction
             first_row, rows = location.number, max(len(batch), 1)
             selected = batch.select([batch.schema.names.index(name) for name in columns])
-            if not is_parquet:
+            if not isinstance(reader, pq.ParquetFile):
                 selected.validate(full=True)  # Arrow trusts the file's offsets, and crashes on damaged ones
-            if tally and not is_parquet:
-                _tally_arrow(batch, tallied, tally)
+                if location.tally:
+                    tallied_row = _tally_rows(batch, tallied_row, location.tally)
             for at in range(0, len(batch), _BATCH_ROWS):
                 part = selected.slice(at, _BATCH_ROWS)
                 if field.name == INPUT_IDS:

@@ -291,8 +291,7 @@ def read_table(
             continue
         until_tally -= 1
         if until_tally == 0 and tally:
-            tally.add(dict(zip(table.columns, row, strict=False)))
-            until_tally = tally.stride
+            until_tally = tally.add_and_stride(dict(zip(table.columns, row, strict=False)))
         if len(row) <= column or any(row[width:]):
             yield location.skip("wrong number of columns", size=sum(map(len, row_lines)))
         elif is_valid(row[column]):

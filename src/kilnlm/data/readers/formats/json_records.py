@@ -46,6 +46,8 @@ def _parse_leniently(data: bytes) -> object:
 
 def is_json_lines(head: bytes, declared: bool) -> bool | None:
     """Whether a file that starts with `head` is JSON Lines or other JSON. None if it is not JSON."""
+    if not declared and b"{" not in head and b"[" not in head:  # most prose
+        return None
     lines = [line.lstrip() for line in head.split(b"\n", SAMPLE_RECORDS)[:SAMPLE_RECORDS] if line.strip()]
     opens_json = _OPENING.match(head)
     opens_array = head.lstrip().startswith(b"[")
@@ -82,8 +84,7 @@ class JsonReader:
         for value in self.values:
             until_tally -= 1
             if until_tally == 0 and tally:
-                tally.add(value, self._scanner.preview_long_strings())
-                until_tally = tally.stride
+                until_tally = tally.add_and_stride(value, self._scanner.preview_long_strings())
             if type(value) is not dict:
                 yield value if isinstance(value, Skipped) else self._to_text(value)
             elif name == INPUT_IDS:

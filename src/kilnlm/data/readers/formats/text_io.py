@@ -35,6 +35,7 @@ _UTF8_LINE = re.compile(rb"\n(?:[^\n\x80-\xff]*+" + _UTF8_CHARACTER + rb")++[^\n
 _NON_ASCII_LINE = re.compile(rb"[\x80-\xff][^\n]*+")
 _MAX_CHANCE_UTF8_LINES = 0.2  # a short line in a code page can be valid UTF-8 by chance
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's BOM starts like UTF-16's
+_BOMS = {encoding: "\ufeff".encode(encoding) for encoding in (*_WIDE_ENCODINGS, "utf-8")}
 # Like surrogateescape, which refuses the bytes below 128 that occur in damaged UTF-16.
 codecs.register_error("kilnlm-decode", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 codecs.register_error("kilnlm-encode", lambda error: (b"\xff", error.end))  # type: ignore[attr-defined]
@@ -48,6 +49,9 @@ _CODECS: dict[str, tuple[bytes, Callable[[], Any], int]] = {
     "bzip2": (rb"BZh[1-9](1AY&SY|\x17\x72\x45\x38\x50\x90)", bz2.BZ2Decompressor, 1024),
     "xz": (rb"\xfd7zXZ\x00", lzma.LZMADecompressor, 1024),
 }
+_COMPRESSED = re.compile(
+    b"|".join(b"(?P<%b>%b)" % (codec.encode(), magic) for codec, (magic, _, _) in _CODECS.items())
+)
 
 
 def decode(data: bytes) -> str:
@@ -83,9 +87,8 @@ def _read_chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
     file.seek(0)
     start = file.read(10)
     file.seek(0)
-    for codec, (magic, _, _) in _CODECS.items():
-        if re.match(magic, start):
-            return _decompress(file, codec, name)
+    if match := _COMPRESSED.match(start):
+        return _decompress(file, str(match.lastgroup), name)
     return iter(partial(file.read, READ_BYTES), b"")
 
 
@@ -122,8 +125,8 @@ def _choose_encoding(start: bytes, declared: str) -> tuple[str, bytes]:
         "a".encode(declared)
     except (LookupError, ValueError):
         raise UserError(f"data.encoding {declared!r} is not a text encoding. Use one like cp1252.") from None
-    for encoding in (*_WIDE_ENCODINGS, "utf-8"):
-        if start.startswith(bom := "\ufeff".encode(encoding)):
+    for encoding, bom in _BOMS.items():
+        if start.startswith(bom):
             return encoding, bom
     if b"\0" in start:  # without a BOM, a wide encoding shows by decoding to mostly ASCII
         for encoding in _WIDE_ENCODINGS:
