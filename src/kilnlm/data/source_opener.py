@@ -13,13 +13,13 @@ from kilnlm.data.store.shards import bytes_per_token_id
 from kilnlm.data.store.token_files import open_token_files, take_evenly
 from kilnlm.data.store.token_store import TokenStore, evenly_spaced
 from kilnlm.data.store.tokenized_source import TokenizedSource, join_shards, split_shards_by_hash
-from kilnlm.data.store.validation_split import Split, choose_split, effective_val_fraction, stream_head_bytes
+from kilnlm.data.store.validation_split import Split, effective_val_fraction, stream_head_bytes
 from kilnlm.data.tokenize.cache import cache_folder, use_entry
 from kilnlm.data.tokenize.chunks import SourceReader
 from kilnlm.data.tokenize.encoding import ChunkEncoder
 from kilnlm.data.tokenize.partitions import SHARD_BYTES, TokenizeJob, tokenize_all
 from kilnlm.data.tokenize.streaming import TokenStream
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.byte_level import BYTE_VOCAB_LIMIT
@@ -48,15 +48,13 @@ class SourceOpener:
         if source.token_files:
             return self._open_in_place(source)
         shards = tokenize_all(self._make_job(source))
-        split = self._choose_split(split_shards_by_hash(shards))
-        return TokenizedSource(source.name, join_shards(shards), split, shards)
+        return TokenizedSource(source.name, join_shards(shards), split_shards_by_hash(shards), shards)
 
     def open_stream(self, source: SourceFiles, needed_tokens: int | None) -> TokenStream:
         job = self._make_job(source)
         self._print_disk_estimate(source, needed_tokens, job.folder)
         stream = TokenStream(
             job,
-            self._choose_split,
             head_bytes=stream_head_bytes(self._data) if self._val_fraction else 0,
             read_ahead_tokens=self._data.shuffle_window,
             needed_tokens=needed_tokens,
@@ -88,18 +86,10 @@ class SourceOpener:
         filters = {"max_rows": source.options.max_rows, "drop_duplicates": self._data.drop_duplicates}
         for key, value in filters.items():
             if value:
-                console.warn(f"data.{key} does not apply to {source.name}: token files are read as they are.")
+                notices.warn(f"data.{key} does not apply to {source.name}: token files are read as they are.")
         store = open_token_files(source.token_files, source.options, self._tokenizer, self._file_pool)
-        # Token files have no document hashes, so the hash selects nothing, and the tail is taken.
-        split = self._choose_split(Split(store, TokenStore([]), by_hash=True))
-        return TokenizedSource(source.name, store, split, shards=[])
-
-    def _choose_split(self, hash_split: Split) -> Split:
-        if self._data.layout is None:
-            whole_documents = hash_split.train.has_labels or hash_split.val.has_labels
-        else:
-            whole_documents = self._data.layout == "rows"
-        return choose_split(hash_split, self._val_fraction, self._tokenizer, whole_documents=whole_documents)
+        # Token files have no document hashes, so the hash selects nothing.
+        return TokenizedSource(source.name, store, Split(store, TokenStore([]), by_hash=True), shards=[])
 
     def _make_job(self, source: SourceFiles) -> TokenizeJob:
         if source.is_text and self._tokenizer is None:

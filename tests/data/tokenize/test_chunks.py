@@ -3,6 +3,7 @@ import pytest
 from data.kit import EOS, digest_of, documents, epoch, opened, prose, with_eos, write_jsonl
 
 from kilnlm.data.readers.records import PIECE_CHARS
+from kilnlm.runtime import notices
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -39,3 +40,28 @@ def test_max_rows_counts_across_files(tmp_path):
     for most in (300, 450):
         with opened(tmp_path, max_rows=most) as corpus:
             assert corpus.check(32)["digest"] == digest_of(with_eos(texts[:most]))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_warnings_from_reading_are_given_on_a_cache_hit_too(tmp_path, stream):
+    write_jsonl(tmp_path / "a.jsonl", documents(1000))
+    for number in range(5):
+        (tmp_path / f"b{number}.txt").write_bytes("déjà vu ".encode() + b"\xff")
+    told = []
+    for _ in range(2):
+        notices.start()
+        with opened(tmp_path, stream=stream) as corpus:
+            corpus.check(32)
+        told.append([notice.text for notice in notices.collected() if notice.level == "warning"])
+    assert told[0] == told[1]
+    (warning,) = told[0]
+    assert "U+FFFD" in warning and "b0.txt" in warning and "b4.txt" not in warning
+
+
+@pytest.mark.parametrize(("min_chars", "is_warned"), [(30, False), (200, True)])
+def test_skipping_most_of_the_text_is_warned_of(tmp_path, min_chars, is_warned):
+    path = write_jsonl(tmp_path / "a.jsonl", ["short"] * 50 + ["middling " * 10] * 50 + ["long " * 99])
+    for _ in range(2):
+        notices.start()
+        with opened(path, min_chars=min_chars):
+            assert any("Most of the text" in notice.text for notice in notices.collected()) == is_warned

@@ -5,7 +5,7 @@ from collections import defaultdict
 from kilnlm.config.data import FIRST_PIPELINE_VERSION, Source
 from kilnlm.data.readers.file_input import MIN_RECORDS_TO_JUDGE, MOSTLY_LEFT_OUT, FileInput
 from kilnlm.data.readers.formats.fields import TextField
-from kilnlm.data.readers.reader_messages import say_files, stop_in_doubt
+from kilnlm.data.readers.reader_messages import abbreviate, say_files, stop_in_doubt
 from kilnlm.data.readers.records import INPUT_IDS
 from kilnlm.data.readers.text_share import TextTally
 from kilnlm.runtime import notices
@@ -52,6 +52,12 @@ def check_reading(files: list[FileInput], source: Source) -> None:
 
     overriding = [file for file in files if file.format().overrides_encoding]
     say_files("Reading", "file{} as UTF-8, and not as data.encoding", overriding)
+    inline = [file for file in files if file.format().has_inline_separators]
+    if inline and source.separator is None:
+        notices.note(
+            f"<|endoftext|> stands within lines of {abbreviate(inline)}, where it ends no document. "
+            "It is learnt as text, unless data.parse_special_tokens is set."
+        )
     _say_unused_keys(files, source)
 
 

@@ -1,5 +1,5 @@
 import pytest
-from data.readers.reading import FORMATS, as_json_lines, read, rows, write
+from data.readers.reading import FORMATS, as_json_lines, read, rows, warnings, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -91,3 +91,11 @@ def test_text_in_another_encoding_is_skipped_or_refused_by_line(tmp_path):
     assert read(path) == ["a", Skipped("invalid Unicode", f"{path}, line 4", bad=True), "c"]
     with pytest.raises(UserError, match=r"a\.txt, line 2.*data\.encoding"):
         read(write(path, b"a\ncaf\xe9"))
+
+
+def test_separators_that_split_nothing_are_pointed_out(tmp_path, capsys):
+    path = write(tmp_path / "a.txt", "A story.<|endoftext|>\n" * 4000)
+    assert (len(read(path)), warnings()) == (1, [])
+    assert "data.parse_special_tokens" in capsys.readouterr().err
+    read(path, separator="---")
+    assert "data.separator does not split" in warnings()[0]

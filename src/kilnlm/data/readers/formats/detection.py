@@ -10,7 +10,7 @@ from kilnlm.config.data import FIRST_PIPELINE_VERSION, Source
 from kilnlm.data.readers.formats.csv_tables import Table, detect_table, may_split_quoted_rows, read_table
 from kilnlm.data.readers.formats.fields import TextField, choose_field
 from kilnlm.data.readers.formats.json_records import SAMPLE_RECORDS, BrokenJson, JsonReader, is_json_lines
-from kilnlm.data.readers.formats.plain_text import read_plain_text
+from kilnlm.data.readers.formats.plain_text import DEFAULT_SEPARATOR, read_plain_text
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, READ_BYTES, TextStream, is_not_utf8, is_valid
 from kilnlm.data.readers.reader_messages import SAVE_AS_JSON_LINES
 from kilnlm.data.readers.records import Location, Record, Skipped
@@ -22,6 +22,8 @@ _LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\noid sha256:")
 _CONTROL_BYTES = bytes([*range(8), *range(14, 27), *range(28, 32)])  # not whitespace, backspace or escape
 _MAX_CONTROL_FRACTION = 0.01
 _TAR_MAGIC_OFFSET = 257
+# Not as a string in source code.
+_INLINE_SEPARATOR = re.compile(r"""[^\s"'`][ \t]*<\|endoftext\|>|<\|endoftext\|>[ \t]*\w""")
 _GNU_TAR_MAGIC = b"ustar  \0"
 # Files of many documents with headers between them, which would be learnt as text.
 _CONTAINERS = {
@@ -44,6 +46,7 @@ class FileFormat(NamedTuple):
     single_value: bool = False  # JSON that is not a series of records: most likely settings or metadata
     other_encoding: bool = False  # text that does not start as UTF-8
     doubt: str | None = None  # the question to ask, where another reading is plausible
+    has_inline_separators: bool = False  # `<|endoftext|>` within lines of text
     is_wrapper: bool = False  # one JSON object, with the records in a list on the path of its nested field
     overrides_encoding: bool = False  # UTF-8, though data.encoding names another
     may_differ_from_first_version: bool = False  # so a cache entry of that version cannot stand for it
@@ -118,7 +121,8 @@ def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFo
         doubt = f"{name} is a tar archive. Unpack it."
     elif source.format is None and source.separator is None and (container := _explain_container(head, name)):
         doubt = f"{container} To learn it as it stands, headers included, set data.format to text."
-    return FileFormat("text", other_encoding=is_not_utf8(text), doubt=doubt)
+    is_inline = DEFAULT_SEPARATOR in text and _INLINE_SEPARATOR.search(text) is not None
+    return FileFormat("text", other_encoding=is_not_utf8(text), doubt=doubt, has_inline_separators=is_inline)
 
 
 def _explain_container(head: bytes, name: str) -> str | None:

@@ -7,9 +7,17 @@ from collections.abc import Iterator
 from itertools import chain, takewhile
 
 from kilnlm.config.data import ReadOptions
-from kilnlm.data.readers.formats.text_io import READ_BYTES, TextStream, fix_unicode, is_not_utf8, is_valid
+from kilnlm.data.readers.formats.text_io import (
+    HEAD_BYTES,
+    READ_BYTES,
+    TextStream,
+    fix_unicode,
+    is_not_utf8,
+    is_valid,
+)
 from kilnlm.data.readers.records import PIECE_CHARS, Location, LongText, Record, Skipped
 
+DEFAULT_SEPARATOR = "<|endoftext|>"
 ARTICLE_TITLE = r" ?= [^=\n][^\n]{0,500} = ?"  # WikiText's top-level heading
 
 
@@ -26,7 +34,7 @@ def gather(pieces: Iterator[str], max_chars: int = PIECE_CHARS) -> str:
 
 def _compile_boundary(options: ReadOptions) -> re.Pattern[bytes]:
     """Matches the newline before a boundary, and the separator line or the title where there is one."""
-    separator = "<|endoftext|>" if options.separator is None else options.separator.replace("\\n", "\n")
+    separator = DEFAULT_SEPARATOR if options.separator is None else options.separator.replace("\\n", "\n")
     line = re.escape(separator.strip()) or r"(?:\n[ \t]*+)*"  # a blank separator is any run of blank lines
     after = "" if separator == "\n" else rf"(?P<separator>[ \t]*+{line}[ \t]*+)(?=\n|\Z)"
     if options.join_articles:
@@ -68,7 +76,9 @@ def _split(stream: TextStream, boundary: re.Pattern[bytes], location: Location) 
 
 def read_plain_text(stream: TextStream, options: ReadOptions, location: Location) -> Iterator[Record]:
     parts = _split(stream, _compile_boundary(options), location)
+    documents = 0
     for first in parts:
+        documents += 1
         document = chain([first or b""], iter(parts.__next__, None))
         pieces = codecs.iterdecode(document, "utf-8", "surrogateescape")
         start = gather(pieces)
@@ -82,5 +92,7 @@ def read_plain_text(stream: TextStream, options: ReadOptions, location: Location
         else:
             yield LongText(fix_unicode(chain([start], pieces), location))
         deque(document, maxlen=0)  # pass over what was left unread
+    if options.separator is not None and documents == 1 and len(stream.head) == HEAD_BYTES:
+        location.warn("data.separator does not split {}. It must be a line of its own.", location.name)
     if location.number == 0:
         yield Skipped("empty", location.name, bad=False)
