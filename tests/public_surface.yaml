@@ -5,7 +5,7 @@ functions:
   kilnlm:
     evaluate: "(model, /, data=None, *, trust_remote_code=False, **keys)"
     evaluate_tasks: "(model, /, tasks, *, task_path=None, limit=None, shots=None, device='auto', trust_remote_code=False)"
-    export: "(model, /, to, *, format='hf', dtype='float32', verify=False, shard_size=None, trust_remote_code=False)"
+    export: "(model, /, to, *, format=None, dtype='float32', verify=False, shard_size=None, trust_remote_code=False)"  # hf, unless `to` ends in .gguf
     generate: "(model, /, prompt='', **options)"
     load: "(model, /, *, device='cpu', trust_remote_code=False)"
     plan: "(config=None, /, *, gpu=None, **keys)"
@@ -116,7 +116,7 @@ commands:
     required: [a-model, --to, a-path]
     options:
       --trust-remote-code: {default: false}
-      --format: {default: hf, choices: [hf, gguf]}
+      --format: {default: null, choices: [hf, gguf]}
       --dtype: {default: float32, choices: [float32, f32, f16, bf16, q8_0]}
       --shard-size: {default: null, example: 1000}
       --verify: {default: false}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from running import same_weights, saved_steps, stopped
+from running import rows, same_weights, saved_steps, stopped
 
 import kilnlm
 from kilnlm import UserError
@@ -43,7 +43,7 @@ def plant(root, rng, count, planted):
         {root, root / "run", root / "cache", *(path for path in root.rglob("*") if path.is_dir())}
     )
     for _ in range(count):
-        path = rng.choice([root / "run", rng.choice(folders)]) / rng.choice(NAMES)
+        path = rng.choice([root / "run", *rng.choices(folders, k=2)]) / rng.choice(NAMES)
         with suppress(OSError):  # a file may have the name of one of its folders
             if not os.path.lexists(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,17 +88,19 @@ def test_foreign_files_outlive_every_verb(tiny, tmp_path, monkeypatch, seed):
         lambda: kilnlm.export("run", "model.gguf"),
         lambda: kilnlm.report("run", "branch"),
         lambda: kilnlm.report("run", to="page.html"),
-        lambda: command(["cache", "clear", "--folder", "cache"]),
+        lambda: command(["cache", "clear", "--data.cache-dir", "cache"]),
     ]
     rng, planted = random.Random(seed), {}
     first_planting = 0 if seed < 2 else 3  # most seeds let the run begin, so that the later verbs have work
     for number, verb in enumerate(verbs):
         if number >= first_planting:
             plant(root, rng, 6, planted)
+            plant(root / "cache", rng, 2, planted)
         with suppress(UserError, kilnlm.Stopped):
             verb()
         assert lost(planted) == [], f"after verb {number}"
     assert seed < 2 or saved_steps("run")
+    assert list(root.glob("cache/tokens-*/*/*.shard")) == []
 
 
 def snapshot(folder):
@@ -176,11 +178,13 @@ def test_another_export_keeps_notes_and_an_edited_card(tiny):
 def test_a_run_inside_its_data_folder_resumes(tiny, corpus, tmp_path, monkeypatch, out):
     folder = tmp_path / "texts"
     folder.mkdir()
-    shutil.copy(corpus, folder)
+    (folder / "story.txt").write_text(" ".join(row["text"] for row in rows(corpus)))
+    whole = kilnlm.train(tiny | {"data": str(folder), "out": str(tmp_path / "whole")})
     monkeypatch.chdir(folder)
-    keys = tiny | {"data": ".", "out": out, "data.cache_dir": "cache"}
-    whole = kilnlm.train(tiny | {"out": str(tmp_path / "whole")})
-    stopped(keys, 4)
+    if out == "run":
+        Path(out).mkdir()
+        Path(out, "job.log").write_text("The job has started.")
+    stopped(tiny | {"data": ".", "out": out, "data.cache_dir": "cache"}, 4)
     run = out or "runs/texts"
     kilnlm.report(run, to="page.html")
     kilnlm.export(run, "hf")
