@@ -133,7 +133,13 @@ class CountedData:
         if train.steps and train.batch_size and train.seq_len:
             needed_tokens = train.steps * train.batch_size * train.seq_len
         corpus = self.corpus = self._stack.enter_context(
-            open_corpus(config.data, self.tokenizer, vocab_size=vocab_size, needed_tokens=needed_tokens)
+            open_corpus(
+                config.data,
+                self.tokenizer,
+                vocab_size=vocab_size,
+                needed_tokens=needed_tokens,
+                stored_digests=self._stored.record.content if self._stored else None,
+            )
         )
         self._digests = corpus.identity()
         if self.tokenizer:

@@ -8,8 +8,7 @@ from typing import Any
 from kilnlm.config.schema import FORMAT_VERSION, Config, kind_of
 from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.readers.hf_datasets import at_revision
-from kilnlm.planning.stored_run import ONE_COMMAND_KEYS
-from kilnlm.planning.stored_run import StoredRun as StoredRun
+from kilnlm.planning.stored_run import ONE_COMMAND_KEYS, StoredRun
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.model_code import check_model_code
 from kilnlm.runtime.errors import UserError
