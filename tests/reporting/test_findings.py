@@ -81,6 +81,12 @@ def test_a_validation_loss_far_above_its_best_is_named(run_with_logs, changes, e
     assert expected in warning
 
 
+def test_a_fine_tune_that_is_still_above_a_uniform_guess_has_not_diverged(run_with_logs):
+    probes = [{"event": "probe", "step": 0, "loss": 10}, {"event": "probe", "step": 100, "loss": 6}]
+    (warning,) = warnings_of(run_with_logs(lambda step: {"loss": 10 - step / 25}, events=probes))
+    assert "Train for longer" in warning
+
+
 def test_a_loss_that_has_not_fallen_yet_is_no_failure_early_in_a_run(run_with_logs):
     assert warnings_of(run_with_logs(lambda step: {"loss": 5.7}, steps=20)) == []
 

@@ -97,8 +97,11 @@ def _check_beats_uniform(history: History) -> str | None:
     if latest < _UNIFORM_LOSS_FRACTION * uniform or not _has_had_time_to_learn(history):
         return None
     finding = f"its loss is {latest:.3g}, where a uniform guess gives {uniform:.3g}"
-    if _FAR.is_above(float(losses.max()), uniform) or _FAR.is_above(latest, float(losses.min())):
+    if _FAR.is_above(latest, float(losses.min())):
         return f"The run has diverged, and has learnt nothing: {finding}. {_LOWER_THE_LR}"
+    probes = _probe_losses(history)
+    if probes and _CLEARLY.is_above(probes[0], probes[-1]):  # a fine-tune on data that was new to the model
+        return f"The model is learning, but is of no use yet: {finding}. Train for longer."
     return f"The model has learnt nothing: {finding}. Check optim.lr, the length of the run and the data."
 
 
@@ -115,17 +118,19 @@ def _check_validation_beats_uniform(history: History) -> str | None:
     )
 
 
+def _probe_losses(history: History) -> list[float]:
+    """On the same text, before and after a run from trained weights (`training/monitoring/loss_probe.py`)."""
+    losses = (as_number(probe.get("loss")) for probe in history.events_of("probe"))
+    return [loss for loss in losses if loss is not None]
+
+
 def _check_beats_its_start(history: History) -> str | None:
-    """From the probes of `training/monitoring/loss_probe.py`."""
-    probes = history.events_of("probe")
-    if not probes:
-        return None
-    before, after = as_number(probes[0].get("loss")), as_number(probes[-1].get("loss"))
-    if before is None or after is None or not _SLIGHTLY.is_above(after, before):
+    probes = _probe_losses(history)
+    if not probes or not _SLIGHTLY.is_above(probes[-1], probes[0]):
         return None
     return (
         f"The run ended worse than the model that it started from: on the same text, the loss rose from "
-        f"{before:.3f} to {after:.3f}. Lower optim.lr, or train for fewer epochs."
+        f"{probes[0]:.3f} to {probes[-1]:.3f}. Lower optim.lr, or train for fewer epochs."
     )
 
 
