@@ -129,9 +129,8 @@ class Engine:
         """Its time constant is a fraction of the run's steps: under a budget, of those in the latest plan."""
         time_constant = self.config.optim.average
         before, after = state.progress, next_progress
-        if (
-            state.planned_steps
-        ):  # progress follows the clock there, and a change of speed would skew the weights
+        if state.planned_steps:
+            # Progress follows the clock here, so a change of speed would skew the average.
             before, after = state.step / state.planned_steps, (state.step + 1) / state.planned_steps
         if not state.averaging and after <= 1 - _EMA_TIME_CONSTANTS * time_constant:
             return
