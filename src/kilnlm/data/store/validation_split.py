@@ -129,12 +129,6 @@ def _is_near_requested_size(val_size: int, total_size: int, val_fraction: float)
     return lowest * total_size <= val_size <= highest * total_size
 
 
-def choose_split(
-    hash_split: Split, val_fraction: float, tokenizer: Tokenizer | None, *, whole_documents: bool
-) -> Split:
-    return hash_split
-
-
 def split_source(
     hash_split: Split, rule: SplitRule, tokenizer: Tokenizer | None, *, is_whole_source: bool = True
 ) -> Split:

@@ -35,7 +35,6 @@ class TokenStream:
     def __init__(
         self,
         job: TokenizeJob,
-        choose_split: Callable[[Split], Split] | None = None,
         *,
         head_bytes: int,
         read_ahead_tokens: int,
