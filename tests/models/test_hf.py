@@ -131,9 +131,29 @@ def test_an_unset_vocabulary_size_is_the_tokenizers(tiny, tmp_path, unset):
     assert kilnlm.load(run.out).vocab_size == 257
 
 
-def test_a_negative_size_is_refused(tiny, tmp_path):
-    with pytest.raises(UserError, match="negative dimension"):
-        kilnlm.train(hf_keys(tiny, tmp_path, "gemma2") | {"model.intermediate_size": -3})
+@pytest.mark.parametrize("change", [{"model.n_embd": -4}, {"model.n_head": 0}, {"model.n_layer": "x"}])
+def test_an_impossible_size_is_refused(tiny, tmp_path, change):
+    with pytest.raises(UserError, match="Fix the model's keys"):
+        kilnlm.train(hf_keys(tiny, tmp_path, "gpt2") | change)
+
+
+def test_a_whole_number_may_have_an_exponent(tiny, tmp_path):
+    run = kilnlm.train(hf_keys(tiny, tmp_path, "gpt2") | {"model.n_positions": "1e2", "train.steps": 1})
+    assert kilnlm.load(run.out).max_length == 100
+
+
+def test_an_infinite_value_in_the_config_survives_saving(tiny, tmp_path):
+    sizes = {
+        "hidden_size": 16,
+        "num_heads": 4,
+        "head_dim": 8,
+        "n_groups": 1,
+        "state_size": 4,
+        "chunk_size": 8,
+    }
+    keys = {"arch": "hf", "model_type": "mamba2", "num_hidden_layers": 1, **sizes}
+    run = kilnlm.train(without_shape(tiny) | {"model": keys, "train.steps": 1, "log.prompts": []})
+    assert kilnlm.load(run.out).config.time_step_limit[1] == float("inf")
 
 
 def test_a_tokenizer_that_transformers_would_overrule_is_reported(tiny, tmp_path, capsys):

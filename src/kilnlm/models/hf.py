@@ -183,7 +183,7 @@ def use_code_from(checkpoint: Path | None, config: ModelConfig) -> None:
 
 def _find_classes(definition: dict[str, Any], config: ModelConfig) -> tuple[Any, Any]:
     """The class of the config, and that of the model."""
-    model_type = definition.get("model_type")
+    model_type = str(definition.get("model_type"))
     transformers = require("transformers", f"A model of type {model_type}")
     config_class = None
     if model_type in transformers.CONFIG_MAPPING:  # a lazy mapping, whose `get` finds nothing
@@ -207,8 +207,9 @@ def apply_overrides(
     """`definition` with `changes` applied. An unknown key is an error: transformers would store and ignore it."""
     cls, _ = _find_classes(definition, config)
     result = dict(definition)
+    defaults = cls().to_dict()
     known = {
-        *cls().to_dict(),
+        *defaults,
         *definition,
         *cls.attribute_map,
         *inspect.signature(cls).parameters,
@@ -220,6 +221,8 @@ def apply_overrides(
         if key not in known:
             raise UserError(unknown_key_message(f"model.{key}", [f"model.{name}" for name in known]))
         key = cls.attribute_map.get(key, key)
+        if isinstance(value, float) and value.is_integer() and type(defaults.get(key)) is int:
+            value = int(value)  # such as 1e3
         if key == "rope_theta" and result.get("rope_parameters"):
             result["rope_parameters"] = result["rope_parameters"] | {key: value}
         if key == "num_hidden_layers" and result.get("layer_types") and "layer_types" not in changes:
@@ -228,9 +231,19 @@ def apply_overrides(
     return result
 
 
+def _untag_float(value: dict[str, Any]) -> Any:
+    """transformers 5 writes infinity, which JSON lacks, as `{"__float__": "Infinity"}`."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def _explain(error: Exception) -> str:
+    """A validation error of transformers 5 gives its reason on the second line."""
+    return first_line(ValueError(" ".join(str(error).split()))) if str(error) else first_line(error)
+
+
 def build_transformers_config(config: ModelConfig) -> tuple[Any, Any]:
     """The transformers config, and the class of the model."""
-    definition = json.loads(config.definition or "{}")
+    definition = json.loads(config.definition or "{}", object_hook=_untag_float)
     # As for any architecture, a vocabulary size of null or auto is left to the tokenizer.
     changes = {
         key: value for key, value in config.own.items() if key != "vocab_size" or value not in (None, "auto")
@@ -246,7 +259,7 @@ def build_transformers_config(config: ModelConfig) -> tuple[Any, Any]:
         return config_class(**keys | {"torch_dtype": "float32", "dtype": "float32"}), model_class
     except Exception as error:  # each architecture checks in its own way
         raise UserError(
-            f"The {keys['model_type']} config is refused: {first_line(error)}. Fix the model's keys."
+            f"The {keys['model_type']} config is refused: {_explain(error)}. Fix the model's keys."
         ) from None
 
 
@@ -254,9 +267,9 @@ def build(config: ModelConfig) -> TransformersModel:
     hf_config, cls = build_transformers_config(config)
     try:
         model = TransformersModel(cls._from_config(hf_config))
-    except (ArithmeticError, AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:  # each architecture checks in its own way, or not at all
         may_need_storage = torch.get_default_device().type == "meta"  # `build_on_meta` then tries again
-        if isinstance(error, RuntimeError) and (may_need_storage or is_out_of_memory(error)):
+        if is_out_of_memory(error) or (may_need_storage and isinstance(error, RuntimeError)):
             raise
         raise UserError(
             f"{cls.__name__} cannot be built: {first_line(error)}. Fix the model's keys."

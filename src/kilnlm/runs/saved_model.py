@@ -20,7 +20,6 @@ from kilnlm.runs.saved_config import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
     as_id_list,
-    make_config_json,
     read_config_json,
     read_generation_config,
 )
@@ -30,8 +29,6 @@ from kilnlm.runtime.errors import UserError, first_line
 from kilnlm.runtime.tensors import InMemoryTensors, TensorFiles, Tensors
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG
-
-__all__ = ["LocalShard", "SavedModel", "copy_tensors", "find_model", "make_config_json"]
 
 LocalShard = Callable[[Tensor], tuple[range | None, Tensor]]
 """Gives the rows of a tensor that this rank holds (None for all of them), and the storage of those rows."""

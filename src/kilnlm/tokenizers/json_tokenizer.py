@@ -27,8 +27,15 @@ class JsonTokenizer:
     ids_per_symbol = 1
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, *, eos_id: int, bos_id: int | None, pad_id: int | None = None
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        eos_id: int,
+        bos_id: int | None,
+        pad_id: int | None = None,
+        eos_is_text: bool = False,
     ) -> None:
+        """With `eos_is_text`, EOS stays an ordinary token, which text is encoded as too."""
         self.eos_id: int | None = eos_id
         self.bos_id = bos_id
         self.pad_id = pad_id
@@ -45,6 +52,8 @@ class JsonTokenizer:
             backend.model.dropout = None
         # A config may name an ordinary token as EOS, BOS or padding.
         role_ids = {token_id for token_id in (eos_id, bos_id, pad_id) if token_id is not None}
+        if eos_is_text:
+            role_ids.remove(eos_id)
         not_yet_special = role_ids - list_special_tokens(backend).keys()
         backend.add_special_tokens([backend.id_to_token(token_id) for token_id in not_yet_special])
         backend.encode_special_tokens = True  # which means: encode their strings as ordinary text
@@ -56,7 +65,7 @@ class JsonTokenizer:
         # Token to id; for Unigram, a list of [token, score] in the order of the ids.
         vocab = spec["model"]["vocab"]
         max_model_id = max(vocab.values(), default=-1) if isinstance(vocab, dict) else len(vocab) - 1
-        self.vocab_size: int = max(max_model_id, *backend.get_added_tokens_decoder()) + 1
+        self.vocab_size: int = max([max_model_id, *backend.get_added_tokens_decoder()]) + 1
         self._fingerprint = _compute_fingerprint(spec)
 
     @property
@@ -153,9 +162,15 @@ class JsonTokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         role_ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
         role_tokens = {
-            role: None if token_id is None else self._special_tokens[token_id]
+            role: None if token_id is None else self._backend.id_to_token(token_id)
             for role, token_id in role_ids.items()
         }
+        roles: dict[str, Any] = dict(role_tokens)
+        if (
+            self.eos_id not in self._special_tokens
+        ):  # transformers would make the token special if it were named
+            del roles["eos_token"]
+            roles["eos_token_id"] = self.eos_id
         tokenizer_json = self._json
         before = ["bos_token"] if add_bos and self.bos_id is not None else []
         after = ["eos_token"] if add_eos else []
@@ -176,7 +191,7 @@ class JsonTokenizer:
             folder / TOKENIZER_CONFIG,
             {
                 "tokenizer_class": "PreTrainedTokenizerFast",
-                **role_tokens,
+                **roles,
                 "model_input_names": ["input_ids", "attention_mask"],
                 "clean_up_tokenization_spaces": False,
                 **self.settings,

@@ -116,7 +116,13 @@ def _assemble(
     backend: tokenizers.Tokenizer, configs: Configs, chat_templates: dict[str, str], spec: str
 ) -> Tokenizer:
     special = find_special_token_ids(backend, configs, spec)
-    tokenizer = JsonTokenizer(backend, eos_id=special.eos_id, bos_id=special.bos_id, pad_id=special.pad_id)
+    tokenizer = JsonTokenizer(
+        backend,
+        eos_id=special.eos_id,
+        bos_id=special.bos_id,
+        pad_id=special.pad_id,
+        eos_is_text=special.eos_is_text,
+    )
 
     # A byte tokenizer that was saved gets its faster encoder back.
     if tokenizer.vocab_size < BYTE_VOCAB_LIMIT:

@@ -26,6 +26,7 @@ class SpecialTokenIds(NamedTuple):
     pad_id: int | None
     adds_bos: bool
     adds_eos: bool
+    eos_is_text: bool
 
 
 def find_special_token_ids(
@@ -50,6 +51,10 @@ def find_special_token_ids(
     if len(before) == 1:  # whatever its name, this is the token that the model expects first
         bos_id = before[0]
     pad_id = find("pad")
+    eos_is_text = False
+    if eos_id is None:
+        eos_id = _find_ordinary_eos(backend, configs)
+        eos_is_text = eos_id is not None
     if eos_id is None:
         eos_id = _choose_or_add_eos(backend, special_ids, tokenizer_name)
     if len(before) > 1 or after not in ([], [eos_id]):
@@ -63,7 +68,7 @@ def find_special_token_ids(
             f"In the tokenizer {tokenizer_name}, add_bos_token in {TOKENIZER_CONFIG} disagrees with the "
             f"post-processor, by which BOS is {'' if adds_bos else 'not '}added. data.marks settles it for a run."
         )
-    return SpecialTokenIds(eos_id, bos_id, pad_id, adds_bos, adds_eos=after == [eos_id])
+    return SpecialTokenIds(eos_id, bos_id, pad_id, adds_bos, after == [eos_id], eos_is_text)
 
 
 def _ids_around_a_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
@@ -74,6 +79,16 @@ def _ids_around_a_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[i
     whole = backend.post_processor.process(text)
     position = whole.special_tokens_mask.index(0)
     return whole.ids[:position], whole.ids[position + 1 :]
+
+
+def _find_ordinary_eos(backend: tokenizers.Tokenizer, configs: Configs) -> int | None:
+    """A model may stop at a token that is text too, such as a line break."""
+    for config in configs.values():
+        declared = config.get("eos_token_id")
+        token_id = _look_up_id(backend, declared[0] if isinstance(declared, list) and declared else declared)
+        if token_id is not None:
+            return token_id
+    return None
 
 
 def _choose_or_add_eos(
@@ -115,13 +130,7 @@ def _find_declared_id(
                 f"{file} of {tokenizer_name} gives {declared!r} as {role.upper()}, which is not in the vocabulary."
             )
         elif chosen_id is None and is_bare_id and _is_ordinary_text(backend, token_ids[0]):
-            # Most likely a model class's default, such as Llama's 1 and 2, beside another tokenizer.
-            if role == "eos":
-                notices.warn(
-                    f"{file} of {tokenizer_name} gives id {token_ids[0]} as EOS, which is the ordinary text "
-                    f"{backend.id_to_token(token_ids[0])!r}. To end documents with it, make it the eos_token "
-                    f"in {TOKENIZER_CONFIG}."
-                )
+            continue  # most likely a model class's default, such as Llama's 1 and 2, beside another tokenizer
         elif chosen_id is None:
             chosen_id = token_ids[0]
             chosen_file = file
