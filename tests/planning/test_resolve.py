@@ -35,7 +35,6 @@ def resolutions(monkeypatch):
         return returned[-1]
 
     monkeypatch.setattr(resolving, "resolve", recording)
-    monkeypatch.setattr("kilnlm.api.plan.resolve", recording)
     return returned
 
 
