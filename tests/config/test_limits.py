@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import kilnlm
 from kilnlm import Config, UserError
 
 
@@ -26,9 +27,12 @@ def test_an_absurd_size_is_refused_by_name(arch, key):
         Config(**{"model.arch": arch, key: "1e9"})
 
 
-def test_the_limits_hold_inside_a_transformers_config():
+def test_a_transformers_config_past_a_limit_is_refused_before_the_data_is_read(corpus, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 10**6}))
+    data = {"train": corpus, "cache_dir": str(tmp_path / "cache")}
     with pytest.raises(UserError, match=r"model\.n_layer is '1000000'"):
-        Config(model={"arch": "hf", "definition": json.dumps({"model_type": "gpt2", "n_layer": 10**6})})
+        kilnlm.plan(data=data, model={"arch": "hf", "config": tmp_path / "config.json"})
+    assert not list(tmp_path.rglob("*.shard"))
 
 
 def test_a_huge_number_that_costs_nothing_is_taken():

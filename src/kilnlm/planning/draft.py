@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from kilnlm.config.limits import check_limits
 from kilnlm.config.model import ModelConfig
 from kilnlm.config.resolved import Choice
 from kilnlm.config.schema import Config
@@ -28,6 +29,7 @@ class Draft:
 
     def override(self, key: str, value: Any, reason: str) -> None:
         """For the few values that cannot stand as they were set. The reason is printed like any other."""
+        check_limits({key: value})  # a transformers config comes in here, before the data is read
         section, name = self._locate(key)
         setattr(section, name, value)
         section.model_fields_set.add(name)  # pydantic 2.12 does not, for an architecture's own keys
