@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 from model_folders import (
     BOS,
     CHAT,
@@ -177,7 +178,8 @@ def test_a_run_keeps_it_all_once_the_pretrained_folder_is_gone(tiny, tmp_path, c
     again = kilnlm.train(from_folder(tiny, branch) | {"out": str(tmp_path / "again")}).model
     for result in (from_checkpoint, resumed, branch, again):
         assert behaviour(result)[0] == facts
-    assert "arning" not in capsys.readouterr().err
+    warnings = re.findall("Warning: .*", capsys.readouterr().err)
+    assert [warning for warning in warnings if "optim.lr" not in warning] == []  # the weights are held still
 
 
 @pytest.mark.parametrize("from_scratch", [False, True])
@@ -262,3 +264,28 @@ def test_an_unusable_model_is_refused_before_the_data_is_tokenized(
     with pytest.raises(UserError, match=message):
         kilnlm.train(from_folder(tiny, folder) | {"data.cache_dir": str(tmp_path / "cache")})
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_hub_model_is_checked_without_its_weights_and_resumes_without_the_hub(tiny, tmp_path, monkeypatch):
+    folder = write_model_folder(tmp_path / "snapshot", VARIATIONS["added_tokens_decoder"])
+    facts, _ = behaviour(folder)
+    listing = ["config.json", "pytorch_model.bin"]
+
+    def snapshot_download(name, **patterns):
+        files = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
+        for file in filter_repo_objects(files, **patterns):
+            (tmp_path / "cached" / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(folder / file, tmp_path / "cached" / file)
+        return tmp_path / "cached"
+
+    with monkeypatch.context() as patch:
+        patch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+        patch.setattr("huggingface_hub.list_repo_files", lambda name: listing)
+        patch.setattr("kilnlm.tokenizers.loading._download_from_hub", lambda name: tmp_path / "cached")
+        with pytest.raises(UserError, match=r"Pickled weights.*from_pretrained\('org/model'\)"):
+            kilnlm.train(from_folder(tiny, "org/model"))
+        listing.append("model.safetensors")
+        stopped(from_folder(tiny, "org/model") | {"train.steps": 2}, 1)
+    shutil.rmtree(tmp_path / "cached")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert behaviour(kilnlm.resume(tiny["out"]).model)[0] == facts
