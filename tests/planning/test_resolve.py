@@ -19,7 +19,7 @@ from kilnlm.runs.folder import RunFolder
 MAY_BE_NONE = {
     "budget",
     "branch_from",
-    *(f"model.{key}" for key in ("init_from", "config", "overrides", "definition")),
+    *(f"model.{key}" for key in ("init_from", "config", "overrides", "definition", "generation")),
     *(f"train.{key}" for key in ("tokens", "epochs", "shard_size", "time_limit", "stop_at_step")),
     "optim.warmup_fraction",
 }
