@@ -25,7 +25,7 @@ PIPELINE_VERSION = 2
 def _parse_delimiter(value: str) -> str:
     delimiter = "\t" if value in ("tab", r"\t") else value
     if len(delimiter) != 1 or delimiter in '"\r\n\0':
-        raise ValueError("Give one character other than a quotation mark or a line end, or `tab`.")
+        raise ValueError("should be `tab`, or one character other than a quotation mark or a line end")
     return delimiter
 
 

@@ -18,6 +18,7 @@ _MIN_CHARS_LEFT_OUT = 500  # less says nothing against a field that is named for
 
 _FILES_SAMPLED = 16  # for each field; the others are judged as they are read
 _RECORD_FILES_SAMPLED = 128  # where each file is one record
+_RECORD_FILE_CHARS_SAMPLED = 1 << 24
 _FIXTURE_FRACTION = 0.01  # files with less of a source's bytes, such as test fixtures, do not stop it
 
 
@@ -77,7 +78,8 @@ def _tally_worst(group: list[FileInput], field: TextField, source: Source) -> tu
         elif tally.records:
             file.tally_start(together)
     for file in _evenly(single_values, _RECORD_FILES_SAMPLED):
-        file.tally_start(together)
+        if together.chars < _RECORD_FILE_CHARS_SAMPLED:
+            file.tally_start(together)
     tallies.append((group[0].name if len(group) == 1 else source.path, together))
     return min(tallies, key=lambda pair: (pair[1].share().fraction, not pair[1].is_label()))
 
@@ -90,15 +92,15 @@ def _doubt_field(tally: TextTally, name: str, source: Source) -> str | None:
     if source.text_field is not None:
         return None
     share = tally.share()
+    is_outweighed = share.fraction < _MIN_SHARE_OF_GUESSED_FIELD
     if tally.is_guessed:
-        is_small = share.fraction < _MIN_SHARE_OF_GUESSED_FIELD
+        is_small = is_outweighed
     else:
-        is_small = (
-            share.fraction < _MIN_SHARE_OF_NAMED_FIELD and share.left_out.total() >= _MIN_CHARS_LEFT_OUT
-        )
+        is_outweighed = is_outweighed and share.left_out.total() >= _MIN_CHARS_LEFT_OUT
+        is_small = is_outweighed and share.fraction < _MIN_SHARE_OF_NAMED_FIELD
     if is_small:
         reason = f"{tally.field!r} holds {share.fraction:.0%} of it, and {share.describe_left_out()}"
-    elif tally.is_guessed and tally.is_label():
+    elif tally.is_label() and (tally.is_guessed or is_outweighed):
         reason = f"{tally.field!r} repeats a few words, as a label does"
     else:
         return None

@@ -25,7 +25,7 @@ _RECORDS_PER_STRIDE = 64
 _MAX_PATHS = 1000
 _ANY_KEY = "*"
 
-# A field that was not named for its text, and has this many rows for each of its one-word values, is a label.
+# A field that has this many rows for each of its one-word values is a label.
 _ROWS_PER_LABEL = 10
 
 

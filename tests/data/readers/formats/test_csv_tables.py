@@ -116,3 +116,10 @@ def test_quoted_cells_of_several_lines_raise_no_alarm(tmp_path, delimiter, key):
     ]
     path = write(tmp_path / "a.csv", as_csv([{"id": key, "text": text} for text in texts], delimiter))
     assert (read(path), warnings()) == (texts, [])
+
+
+@pytest.mark.parametrize("above", ["", "type,message\n\n"])
+def test_a_column_of_labels_is_not_read_for_a_first_cell_that_says_text(tmp_path, above):
+    table = above + "".join(f"{['text', 'image'][n % 2]},Good morning {n}\n" for n in range(200))
+    with pytest.raises(UserError, match="'text' repeats a few words"):
+        read(write(tmp_path / "a.csv", table))
