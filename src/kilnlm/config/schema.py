@@ -148,7 +148,7 @@ class CheckpointConfig(Section):
     """Also save and keep the checkpoint with the lowest validation loss."""
     export: Literal["last", "best"] | None = None
     """The checkpoint that becomes `model/`: the `last`, or the `best` by validation loss. By default `last`,
-    or `best` under a budget that repeats the data for over 2 epochs."""
+    or `best` under a budget."""
 
 
 class EvalConfig(Section):
