@@ -96,12 +96,30 @@ def core() -> None:
     assert "`train.seq_len`" in kilnlm("keys")
 
 
+def check_sentencepiece() -> None:
+    """A tokenizer with no tokenizer.json is converted by transformers, through sentencepiece and protobuf."""
+    import sentencepiece
+
+    from kilnlm.tokenizers import load_tokenizer
+
+    Path("pieces").mkdir()
+    settings = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        input="corpus.jsonl", model_prefix="pieces/tokenizer", **settings
+    )
+    Path("pieces/tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    text = "the cat sees a river."
+    expected = sentencepiece.SentencePieceProcessor("pieces/tokenizer.model").encode(text)
+    assert load_tokenizer("pieces").encode(text) == expected
+
+
 def extras(hub: Any) -> None:
     import datasets
     import gguf
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     write_formats()
+    check_sentencepiece()
     local = kilnlm_json("prepare --data corpus.jsonl --tokenizer bytes")
     hub.add("org/corpus", {"train.parquet": Path("corpus.parquet").read_bytes()})
     datasets.Dataset.from_parquet("corpus.parquet").save_to_disk("saved")
