@@ -103,12 +103,19 @@ def test_the_advice_on_a_damaged_record_works(runs, corpus, tmp_path, damage):
     assert losses(tmp_path / "new") == pytest.approx(losses(runs / "finished")[-1:], abs=1e-6)
 
 
-@pytest.mark.parametrize(("old", "new"), [("  lr: .*", "  lr: 0.5"), ("  batch_size: 6", "  batch_size: 8")])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("  lr: .*", "  lr: 0.5"),
+        ("  batch_size: 6", "  batch_size: 8"),
+        ("  init_from: null", "  rope_theta: 5.0"),
+    ],
+)
 def test_an_edit_of_what_is_learnt_is_refused(runs, tmp_path, old, new):
     run = shutil.copytree(runs / "stopped", tmp_path / "run")
     (run / "config.yaml").write_text(re.sub(old, new, (run / "config.yaml").read_text()))
     key, value = new.strip().split(": ")
-    with pytest.raises(UserError, match=rf"\.{key} was \S+ and is now {value}.*--from"):
+    with pytest.raises(UserError, match=rf"\.{key} was .+ and is now {value}.*--from"):
         kilnlm.resume(run)
 
 
@@ -124,3 +131,59 @@ def test_a_stopped_run_without_its_checkpoints_says_that_it_starts_again(runs, t
     run = shutil.copytree(runs / "stopped", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     assert same_weights(kilnlm.resume(run).out, runs / "finished")
     assert "Step 5 was saved, but" in capsys.readouterr().err
+
+
+def test_an_edit_of_a_hardware_key_is_used_and_null_lines_may_go(runs, tmp_path):
+    run = shutil.copytree(runs / "stopped", tmp_path / "run")
+    text = (run / "config.yaml").read_text().replace("micro_batch_size: 6", "micro_batch_size: 2")
+    (run / "config.yaml").write_text(re.sub(r".*: null\n", "", text))
+    kilnlm.resume(run, train={"recompute": True})  # which opens the other hardware keys
+    assert "micro_batch_size: 2" in (run / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize("start", [bytes(300), b"junk\n"], ids=["zeroed", "junk"])
+def test_a_damaged_first_sample_blocks_nothing(runs, tmp_path, start):
+    run = shutil.copytree(runs / "stopped", tmp_path / "run")
+    samples = run / "samples.jsonl"
+    samples.write_bytes(start + samples.read_bytes() if start.strip(b"\0") else start)
+    (run / "report.html").touch()
+    assert same_weights(kilnlm.resume(run).out, runs / "finished")
+    assert (run / "report.html").stat().st_size
+
+
+def test_weights_that_were_overwritten_in_place_are_exported_again(runs, tmp_path):
+    run = shutil.copytree(runs / "finished", tmp_path / "run")
+    weights = run / "model/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    assert same_weights(kilnlm.resume(run).out, runs / "finished")
+
+
+def remove(run, patterns):
+    for path in [path for pattern in patterns.split() for path in run.glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.mark.parametrize(
+    "removed",
+    [
+        "checkpoints/*/optimizer-*",
+        "checkpoints/*/optimizer-* model",
+        "checkpoints/step-00000006",
+        "checkpoints model/generation_config.json",
+        "checkpoints events.jsonl",
+        "events.jsonl",
+    ],
+)
+def test_a_finished_run_never_trains_again(runs, tmp_path, removed):
+    run = shutil.copytree(runs / "finished", tmp_path / "run")
+    remove(run, removed)
+    kilnlm.resume(run)
+    assert (run / "metrics.jsonl").read_text() == (runs / "finished/metrics.jsonl").read_text()
+    assert same_weights(run, runs / "finished") and not list(run.rglob("replaced-*"))
+
+
+def test_a_finished_run_that_has_lost_everything_is_refused(runs, tmp_path):
+    run = shutil.copytree(runs / "finished", tmp_path / "run")
+    remove(run, "checkpoints model")
+    with pytest.raises(UserError, match="has finished, but its checkpoints are gone"):
+        kilnlm.resume(run)

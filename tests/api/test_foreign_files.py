@@ -13,6 +13,7 @@ from running import rows, same_weights, saved_steps, stopped
 import kilnlm
 from kilnlm import UserError
 from kilnlm.cli.main import run as command
+from kilnlm.runtime.files import atomic_path
 
 # Every name that kilnlm writes somewhere, names close to its drafts', and some of a user's own.
 NAMES = [
@@ -234,3 +235,20 @@ def test_the_name_of_an_export_gives_its_format(trained, tmp_path):
     assert command(["export", str(trained), "--to", str(tmp_path / "a.gguf")]) == 0
     assert (tmp_path / "a.gguf").read_bytes().startswith(b"GGUF")
     assert kilnlm.export(trained, tmp_path / "b.gguf", format="hf").is_dir()
+
+
+def test_exports_with_long_and_similar_names_leave_each_others_drafts(trained, tmp_path):
+    stem = "a-long-name-" * 6
+    with atomic_path(tmp_path / f"{stem}q8_0.gguf") as draft:
+        draft.write_text("under way")
+        kilnlm.export(trained, tmp_path / f"{stem}f16.gguf")
+    assert (tmp_path / f"{stem}q8_0.gguf").read_text() == "under way"
+
+
+def test_a_refused_resume_names_the_files_that_are_new(tiny, corpus, tmp_path):
+    (folder := tmp_path / "texts").mkdir()
+    shutil.copy(corpus, folder)
+    stopped(tiny | {"data": str(folder)}, 4)
+    (folder / "printed.txt").write_text("Training ...")
+    with pytest.raises(UserError, match=r"newer than the run: \S+printed\.txt\. "):
+        kilnlm.resume(tiny["out"])

@@ -106,3 +106,9 @@ def test_a_branch_that_validates_on_the_copy_paste_task_scores_it_by_distance(ti
     stopped(tiny | {"tokenizer": "byt5"}, 2)
     run = kilnlm.train({"from": tiny["out"]}, val="copy-paste:max_len=8,rows=20", out=tmp_path / "branch")
     assert "val_by_distance" in run.metrics
+
+
+def test_a_branch_of_a_budget_run_does_not_inherit_its_derived_export(tiny, tmp_path):
+    stopped(tiny | {"train.steps": None, "budget": "1h"}, 3)
+    branch = kilnlm.train(branch_from=tiny["out"], out=str(tmp_path / "branch"), data={"val_fraction": 0})
+    assert branch.metrics["step"] == 13

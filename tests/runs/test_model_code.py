@@ -27,19 +27,26 @@ def edit(code):
     code.write_text(code.read_text() + "\nConvLM.is_edited = True\n")
 
 
-@pytest.mark.parametrize("trouble", ["edited", "gone", "edited, with the copy in the checkpoint alone"])
+@pytest.mark.parametrize("trouble", ["edited", "edited, with the copy in the checkpoint alone"])
 def test_a_run_goes_on_with_its_old_code_as_advised(keys, code, tmp_path, trouble):
     whole = kilnlm.train(keys | {"out": str(tmp_path / "whole")})
     stopped(keys, 5)
-    code.unlink() if trouble == "gone" else edit(code)
+    edit(code)
     if "alone" in trouble:
         shutil.rmtree(Path(keys["out"], "model_code"))
-    with pytest.raises(UserError, match=r"mine\.py.* (has changed|is gone)") as refusal:
+    with pytest.raises(UserError, match=r"mine\.py has changed") as refusal:
         kilnlm.resume(keys["out"])
     advice = str(refusal.value).splitlines()[0].rpartition(": kilnlm ")[2]
     assert command(shlex.split(advice)) == 0
     assert same_weights(keys["out"], whole.out)
     assert Path(keys["out"], "model/mine.py").read_text() == EXAMPLE.read_text()
+
+
+def test_a_run_that_has_moved_away_from_its_code_uses_its_copy(keys, code, tmp_path):
+    whole = kilnlm.train(keys | {"out": str(tmp_path / "whole")})
+    stopped(keys, 5)
+    code.unlink()
+    assert same_weights(kilnlm.resume(Path(keys["out"]).rename(tmp_path / "moved")).out, whole.out)
 
 
 def test_a_finished_run_is_not_passed_off_as_the_new_codes(keys, code, tmp_path):

@@ -102,3 +102,10 @@ def test_a_stored_token_cache_is_used_as_it_is(tiny, tmp_path):
     afresh = kilnlm.train(keys | {"data.cache_dir": str(tmp_path / "new"), "out": str(tmp_path / "afresh")})
     assert losses(from_stored.out) == losses(afresh.out)
     assert from_stored.metrics["val_loss"] == afresh.metrics["val_loss"]
+
+
+def test_a_branch_onto_a_copy_of_the_data_keeps_the_rules_of_its_origin(corpus, tmp_path, capsys):
+    run = shutil.copytree(HERE / "version-1", tmp_path / "run")
+    branch = kilnlm.train(branch_from=str(run), data=str(corpus), out=str(tmp_path / "branch"))
+    assert "on the same data" in capsys.readouterr().err
+    assert "pipeline_version: 1" in (branch.out / "config.yaml").read_text()

@@ -40,7 +40,7 @@ def branch_config(given: Config, branch_from: str) -> Config:
 
     has_other_data = new.get("data.train", old["data.train"]) != old["data.train"]
     inherited = _inherited_keys(old, has_other_data)
-    if new.get("budget"):  # a budget has a rule of its own for the export
+    if new.get("budget") or old["budget"]:  # a budget has a rule of its own for the export
         del inherited["checkpoint.export"]
     if not origin.finished_steps and not any(new.get(key) for key in LENGTH_KEYS):
         inherited |= _COOLDOWN_SCHEDULE
@@ -111,5 +111,5 @@ def _inherited_keys(old: dict[str, Any], has_other_data: bool) -> dict[str, Any]
     dropped = {*LENGTH_KEYS, *ONE_COMMAND_KEYS, "out", "model.trust_remote_code"}
     dropped |= {key for key in old if kind_of(key) == "hardware" and key != "train.recompute"}
     if has_other_data:
-        dropped |= {"data.weights", "data.layout", "data.pipeline_version"}
+        dropped |= {"data.weights", "data.layout"}
     return {key: value for key, value in old.items() if key not in dropped}

@@ -10,7 +10,7 @@ from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.readers.hf_datasets import at_revision
 from kilnlm.planning.stored_run import ONE_COMMAND_KEYS, StoredRun
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runs.model_code import check_model_code
+from kilnlm.runs.model_code import checked_model_code
 from kilnlm.runtime.errors import UserError
 
 
@@ -22,8 +22,7 @@ def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -
     if given_now.get("tokenizer") == given_before.get("tokenizer"):
         given_now.pop("tokenizer", None)  # keep the stored one, which on a branch is its origin's copy
     stored.refuse(_identity_changes(given, given_before, keys) + _bpe_change(given_now, keys))
-    keys["model.arch"] = given_now.get("model.arch", keys["model.arch"])  # its file may have moved
-    check_model_code(stored.folder, keys["model.arch"])
+    keys["model.arch"] = checked_model_code(stored.folder, given_now.get("model.arch", keys["model.arch"]))
 
     # Hardware keys were chosen to suit each other, so a change to one of them opens them all.
     hardware_keys = [key for key in keys if kind_of(key) == "hardware"]
@@ -56,12 +55,13 @@ def _refuse_edited_config(run: RunFolder, config: Config) -> None:
         return
     saved = read_stored_config(saved_file)
     before, now = saved.values(), config.values()
-    missing = [key for key in saved.given() if key not in config.given() and kind_of(key) != "hardware"]
+    left_out = [key for key in saved.given() if key not in config.given() and kind_of(key) != "hardware"]
+    missing = [key for key in left_out if before[key] != now.get(key)]
     if missing:
         raise UserError(f"{run.config_file} lacks {missing[0]}.{run.restore_config_advice()}")
     changes = [
         _describe_change(key, before.get(key), now.get(key))
-        for key in sorted(saved.given())  # a later release may have added others
+        for key in sorted(before.keys() | now.keys())
         if kind_of(key) == "identity" and not _is_same(key, before.get(key), now.get(key))
     ]
     if changes:

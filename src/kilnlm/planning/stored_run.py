@@ -1,15 +1,18 @@
 """The run that a command finds in its folder: its config, its command, its tokenizer and the digests of its data."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kilnlm.config.data import DataConfig
+from kilnlm.config.data import DataConfig, Source
 from kilnlm.config.schema import Config, kind_of
 from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.corpus import resolve_tokenizer
+from kilnlm.data.readers.discovery import list_files
 from kilnlm.data.readers.hf_datasets import is_hub_source
+from kilnlm.data.readers.reader_messages import abbreviate
 from kilnlm.runs.checkpoints import TENSOR_KINDS
 from kilnlm.runs.folder import RunFolder, RunRecord
 from kilnlm.runs.logs import Row
@@ -24,15 +27,20 @@ ONE_COMMAND_KEYS = ("train.time_limit", "train.stop_at_step")
 
 def stored_command(run: RunFolder) -> dict[str, Any]:
     """The keys that the user gave. One that may change and was edited in `config.yaml` has its value from there."""
-    given = {key: value for key, value in run.record().given.items() if key not in ONE_COMMAND_KEYS}
+    record = run.record()
+    given = {key: value for key, value in record.given.items() if key not in ONE_COMMAND_KEYS}
     try:
         Config(**given)
     except UserError as error:
         raise run.damaged_record(f"has no valid 'given' ({error})") from None
     now, saved_file = run.config().values(), run.saved_config_file()
     before = read_stored_config(saved_file).values() if saved_file else now
-    edited = [key for key in given if kind_of(key) != "identity" and now.get(key) != before.get(key)]
-    return given | {key: now[key] for key in edited if key in now and given[key] not in (None, "auto")}
+    before = before | record.hardware_keys
+    # An edit of any other key counts without being given.
+    overridden = [key for key in now if kind_of(key) == "hardware" or given.get(key) not in (None, "auto")]
+    return given | {
+        key: now[key] for key in overridden if kind_of(key) != "identity" and now[key] != before.get(key)
+    }
 
 
 @dataclass(frozen=True)
@@ -85,9 +93,19 @@ class StoredRun:
             elif before[label] != digests[label]:
                 differences.append(f"{label} has changed")
         sources = (*self.config.data.train, *self.config.data.val)
+        if differences and (newer := self._files_written_since(sources)):
+            differences.append(f"these files are newer than the run: {abbreviate(newer)}")
         if not self.record.hub_listings and any(is_hub_source(source.path) for source in sources):
             self.refuse(differences, " --data.revision COMMIT (the Hub data set's commit when the run began)")
         self.refuse(differences)
+
+    def _files_written_since(self, sources: Iterable[Source]) -> list[Path]:
+        since = self.folder.config_file.stat().st_mtime
+        files: list[Path] = []
+        for source in sources:
+            with suppress(UserError):  # it is gone, or not local
+                files += list_files(source.path, self.config.data.pipeline_version)
+        return [file for file in files if file.stat().st_mtime > since]
 
     def refuse(self, differences: list[str], options: str = "") -> None:
         if differences:

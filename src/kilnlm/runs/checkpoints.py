@@ -39,6 +39,10 @@ class Checkpoint:
         """The trainer's state: all that a resume needs beside the tensors."""
         return read_json(self.path / STATE)
 
+    def is_final(self) -> bool:
+        """Whether it ends its run, and so needs no optimizer state."""
+        return not self.find_damage(skip=TENSOR_KINDS) and self.state()["progress"] >= 1
+
     def tensors(self, kind: str) -> "TensorFiles":
         """`weights` or `optimizer`, joined from the shards of all ranks."""
         from kilnlm.runtime.tensors import TensorFiles  # imports torch

@@ -55,6 +55,8 @@ class RunRecord:
     parameters: int = 0
     notices: list[dict[str, str]] = field(default_factory=list)
     """The `level` and the `text` of each notice about the input."""
+    hardware_keys: dict[str, Any] = field(default_factory=dict)
+    """As they were written to `config.yaml`, which tells an edit of one from a new choice."""
     hub_listings: dict[str, HubListing] = field(default_factory=dict)
     """The commit and the files of each Hub source, as they were when the run began."""
 
@@ -80,6 +82,7 @@ class RunFolder:
         self.tokenizer = self.path / "tokenizer"
         self.model_code = self.path / "model_code"
         self.model = self.path / "model"
+        self.results = self.path / "results.json"
         self.report = self.path / "report.html"
         self.metrics = JsonLines(self.path / "metrics.jsonl")
         self.events = JsonLines(self.path / "events.jsonl", _is_valid_event)
@@ -164,6 +167,11 @@ class RunFolder:
         checkpoint = self.newest_checkpoint(skip=TENSOR_KINDS)
         if checkpoint is None:
             return UserError(f"{self.path} is not a kilnlm run: run.json {problem}. Name another folder.")
+        if checkpoint.is_final():
+            return UserError(
+                f"{self.record_file} {problem}. The run has finished, so restore that file, or name "
+                f"{checkpoint.path} or {self.model} in place of the run."
+            )
         stored = read_stored_config(checkpoint.path / self.config_file.name).values()
         length = next(f"--{key} {stored[key]}" for key in LENGTH_KEYS if stored[key])
         return UserError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kilnlm.runs.checkpoints import TENSOR_KINDS
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runtime import notices
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import atomic_folder
 
@@ -19,21 +19,26 @@ def save_model_code(run: RunFolder, arch: str) -> None:
             (draft / file.name).write_bytes(file.read_bytes())
 
 
-def check_model_code(run: RunFolder, arch: str) -> None:
-    """A file that has changed is refused. A module only gets a warning, as any upgrade of its package changes it."""
+def checked_model_code(run: RunFolder, arch: str) -> str:
+    """`arch`, or the run's copy of a file that is gone.
+
+    A file that has changed is refused. A module only gets a warning, as any upgrade of its package changes it.
+    """
     file = _source_file(arch)
     copy = _find_copy(run, file.name) if file else None
     if file is None or copy is None or (file.is_file() and _lines(file) == _lines(copy)):
-        return
+        return arch
     where, _, class_name = arch.rpartition(":")
     if not where.endswith(".py"):
         notices.warn(
             f"{file} has changed since {run.path} began, and the new code is used. The old is in {copy}."
         )
-        return
-    old_code = f"{run.resume_command()} --model.arch {shlex.quote(f'{copy}:{class_name}')}"
+        return arch
+    old_arch = f"{copy.absolute()}:{class_name}"
     if not file.is_file():
-        raise UserError(f"{file}, the code of {run.path}, is gone. To go on with the run's copy: {old_code}")
+        console.say(f"{file} is gone, so the run's copy is used.")
+        return old_arch
+    old_code = f"{run.resume_command()} --model.arch {shlex.quote(old_arch)}"
     raise UserError(
         f"{file} has changed since {run.path} began. To go on with the old code: {old_code}\n"
         "To train the new code, choose another --out; to give it this run's weights and optimizer state, add: "

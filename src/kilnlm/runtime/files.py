@@ -3,6 +3,7 @@
 Writes are atomic: a file or folder is written as a draft, fsynced and renamed, so it is whole or absent.
 """
 
+import filecmp
 import json
 import os
 import shutil
@@ -46,7 +47,11 @@ def flush(path: Path) -> None:
 
 def _draft_path(folder: Path, name: str) -> Path:
     """`folder` must be on the file system of the target, as a rename is atomic only within one."""
-    return folder / f".{name[:_MAX_DRAFT_NAME_CHARS]}.{uuid.uuid4().hex[:8]}{UNFINISHED}"
+    return folder / f".{_short_name(name)}.{uuid.uuid4().hex[:8]}{UNFINISHED}"
+
+
+def _short_name(name: str) -> str:
+    return name if len(name) <= _MAX_DRAFT_NAME_CHARS else checksum(os.fsencode(name))
 
 
 def _through_link(path: Path) -> Path:
@@ -121,12 +126,16 @@ def publish_folder(draft: Path, path: Path, replaces: Collection[str] = ()) -> N
         flush(path.parent)
         return
     names = [file.name for file in draft.iterdir()]
-    in_the_way = [name for name in names if name not in replaces and not may_write(path / name)]
+    in_the_way = [
+        name
+        for name in names
+        if not (name in replaces or may_write(path / name) or _is_same_content(draft / name, path / name))
+    ]
     if in_the_way:
         aside = _aside_path(path, "replaced")
         _move_files(path, in_the_way, aside)
         console.warn(
-            f"kilnlm did not write {', '.join(in_the_way)} as it is in {path}, so it is kept in {aside}."
+            f"These files of {path} may hold your changes, so they are kept in {aside}: {', '.join(in_the_way)}"
         )
     for name in sorted({*replaces, *names}, key=_index_first):
         (path / name).unlink(missing_ok=True)
@@ -134,6 +143,10 @@ def publish_folder(draft: Path, path: Path, replaces: Collection[str] = ()) -> N
         (draft / name).rename(path / name)
     flush(path)
     draft.rmdir()
+
+
+def _is_same_content(one: Path, other: Path) -> bool:
+    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
 
 
 def _index_first(name: str) -> int:
@@ -211,7 +224,7 @@ def remove_unfinished(folder: Path, *, of: str | None = None) -> None:
 
 
 def _is_draft_of(draft: Path, name: str) -> bool:
-    return draft.name.rsplit(".", 2)[0] == f".{name[:_MAX_DRAFT_NAME_CHARS]}"
+    return draft.name.rsplit(".", 2)[0] == f".{_short_name(name)}"
 
 
 def write_text(path: Path, text: str) -> None:

@@ -44,7 +44,15 @@ _CACHE_FILE = re.compile(
 )
 # A run has made these by the time it first stops, so no other file can have their names. The rest come later.
 _FIRST_RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "events.jsonl")
-_TRACKER_FOLDERS = ("wandb", "tensorboard")
+_RUN_OUTPUT = re.compile(
+    "|".join(map(re.escape, RUN_NAMES))
+    + r"|wandb|tensorboard|replaced-model-\d+"
+    + r"|log(\.txt)?|.*\.(log|out|err)"  # what the job printed, as a shell or a scheduler saves it
+)
+_MODEL_OUTPUT = re.compile(
+    r".*\.(safetensors|py|jinja|model)|README\.md|(merges|vocab)\.txt|additional_chat_templates"
+    r"|(.*config|.*tokenizer|.*\.index|vocab|added_tokens|special_tokens_map)\.json"
+)
 
 _MAX_DEPTH = 2  # of a file in a cache entry or a checkpoint
 _HEAD_BYTES = 512
@@ -79,18 +87,28 @@ def is_own_file(path: Path) -> bool:
         return has_run_record(folder)
     if path.name in (RUN_MARKER, RUN_LOCK):
         return _is_run(folder)
+    if path.name in RUN_NAMES and path.is_file() and has_run_record(folder):
+        head = _head(path)
+        # A power cut can leave a file empty or zeroed, and the samples outlive a damaged first line.
+        if not head.strip(b"\0") or (path.name == "samples.jsonl" and b', "prompt": ' in path.read_bytes()):
+            return True
     if path.name in _FIRST_BYTES:
         expected = _FIRST_BYTES[path.name]
         return path.is_file() and expected.startswith(_head(path)[: len(expected)])  # it may be cut short
     return folder.name == KERNEL_CACHE or _is_report(path)
 
 
-def is_own_output(path: Path) -> bool:
-    """Whether a file or a folder is kilnlm's output as a whole, and so never data. Most cost no more than a stat."""
-    if path.name in (*RUN_NAMES, *_TRACKER_FOLDERS) and _is_run(path.parent):
-        return True
-    if path.is_dir():
-        return bool(CACHE_ENTRY.fullmatch(path.name)) or _is_run(path) or _is_model(path)
+def output_names(folder: Path) -> re.Pattern[str] | None:
+    """The names that are output, and so never data, in a run or a model folder. Both may hold a user's data too."""
+    if _is_run(folder):
+        return _RUN_OUTPUT
+    return _MODEL_OUTPUT if _is_model(folder) else None
+
+
+def is_output_by_itself(path: Path) -> bool:
+    """A cache entry, a report or a GGUF file, wherever it lies."""
+    if CACHE_ENTRY.fullmatch(path.name):
+        return path.is_dir()
     return _is_report(path) or (path.suffix.lower() == ".gguf" and _head(path).startswith(b"GGUF"))
 
 

@@ -41,7 +41,7 @@ def finish(run: RunFolder, state: State) -> str:
         "config": nest(config.values()),
     }
     try:
-        write_json(run.path / "results.json", results)
+        write_json(run.results, results)
     except ForeignFile as error:
         console.warn(str(error))
 

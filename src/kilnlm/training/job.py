@@ -11,9 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from kilnlm.config.resolved import Choice, Resolution, ResolvedConfig
+from kilnlm.config.schema import kind_of
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder, RunRecord
-from kilnlm.runs.model_code import check_model_code, save_model_code
+from kilnlm.runs.model_code import checked_model_code, save_model_code
 from kilnlm.runtime import console, devices, notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
@@ -66,7 +67,7 @@ class Job:
 
     def _starting_point(self) -> tuple[Checkpoint | None, State]:
         if self.is_resuming:
-            self.world.on_rank_zero(partial(check_model_code, self.run, self.config.model.arch))
+            self.world.on_rank_zero(partial(checked_model_code, self.run, self.config.model.arch))
             checkpoint, state = restore_latest(self.run, self.world)
             if checkpoint:
                 return checkpoint, state
@@ -157,6 +158,9 @@ class Job:
             data=self.data.summary,
             parameters=resolution.parameters,
             notices=earlier.notices if earlier else [],
+            hardware_keys={
+                key: value for key, value in self.config.values().items() if kind_of(key) == "hardware"
+            },
             hub_listings=self.data.hub_listings,
         )
         run.write(self.config, _with_new_notices(record))

@@ -52,7 +52,8 @@ def restore_latest(run: RunFolder, world: World) -> tuple[Checkpoint | None, Sta
 
 def _find_damage(checkpoint: Checkpoint, world: World) -> str | None:
     """Each rank checks its share of the files."""
-    findings = world.all_gather(checkpoint.find_damage(slice(world.rank, None, world.size)))
+    skip = "optimizer" if world.on_rank_zero(checkpoint.is_final) else ()
+    findings = world.all_gather(checkpoint.find_damage(slice(world.rank, None, world.size), skip=skip))
     return next((damage for damage in findings if damage), None)
 
 

@@ -181,6 +181,18 @@ def test_a_file_of_a_run_can_be_named_but_the_run_is_no_data(tmp_path):
         inputs(tmp_path / "run")
 
 
+@pytest.mark.parametrize("pattern", [".", "*/*.txt"])
+def test_a_users_data_in_a_run_or_a_model_folder_is_read(tmp_path, pattern):
+    fill(
+        tmp_path, {f"run/{RUN_MARKER}": "", "run/config.yaml": "x", "run/log.txt": "x", "run/texts.txt": "b"}
+    )
+    fill(
+        tmp_path, {"hf/config.json": '{"model_type": "x"}', "hf/model.safetensors": "", "hf/merges.txt": "x"}
+    )
+    fill(tmp_path, {"hf/corpus.txt": "a"})
+    assert read(tmp_path / pattern) == ["a", "b"]
+
+
 def test_a_run_of_the_first_version_leaves_out_only_its_own_folder(tmp_path):
     fill(tmp_path, {"a.txt": "a", f"mine/{RUN_MARKER}": "", "mine/config.yaml": "mine"})
     fill(tmp_path, {f"other/{RUN_MARKER}": "", "other/config.yaml": "other"})

@@ -17,7 +17,7 @@ from kilnlm.data.readers.reading_checks import check_reading
 from kilnlm.data.readers.records import Input
 from kilnlm.data.readers.selection import select_data_files, warn_of_validation_files
 from kilnlm.runtime.errors import UserError, did_you_mean
-from kilnlm.runtime.ownership import RUN_NAMES, is_draft, is_own_output
+from kilnlm.runtime.ownership import is_draft, is_output_by_itself, output_names
 
 _OUTPUT_SUFFIXES = (".html", ".htm", ".png", ".gguf")  # of reports and exports, which may have any name
 _OWN_HIDDEN_NAMES = (".kilnlm", ".lock")  # how the names of kilnlm's locks and markers begin
@@ -80,6 +80,7 @@ class _Listing:
         self._special: list[str] = []
         self._hidden: list[str] = []
         self._own_output: set[str] = set()
+        self._output_names = cache(lambda folder: output_names(Path(folder)))
         self._entered: set[str] = set()  # links may lead in a circle
 
     def run(self) -> list[_Entry]:
@@ -160,16 +161,17 @@ class _Listing:
             pending += sorted(subfolders, key=_Entry.sort_key, reverse=True)
 
     def _leaves_out(self, name: str, *, is_folder: bool) -> bool:
-        if not (is_folder or name.endswith(RUN_NAMES) or name.lower().endswith(_OUTPUT_SUFFIXES)):
-            return False
-        path = Path(name)
-        if self._is_first_version:  # such a run began with all that lay there, but for its own folder
-            real_path = path.resolve()
-            if run_folders_in_scope().isdisjoint((real_path, real_path.parent)):
+        folder, last_part = os.path.split(name)
+        names = self._output_names(folder)
+        is_named_as_output = names is not None and names.fullmatch(last_part) is not None
+        if not is_named_as_output:
+            may_be_output = is_folder or name.lower().endswith(_OUTPUT_SUFFIXES)
+            if not (may_be_output and is_output_by_itself(Path(name))):
                 return False
-        if not is_own_output(path):
+        # A run of the first version began with all that lay there, but for its own folder.
+        if self._is_first_version and Path(folder).resolve() not in run_folders_in_scope():
             return False
-        self._own_output.add(name)
+        self._own_output.add((folder or ".") if is_named_as_output else name)
         return True
 
 

@@ -184,6 +184,8 @@ def _read_from_hub(request: Callable[[], T], name: str) -> T:
         if failure.status in (401, 403):
             raise UserError(f"The Hub refuses {name} ({failure}). {_ASK_FOR_ACCESS}") from None
         remedy = "Run the same command again to resume, or supply other data with --data."
+        if failure.status == 404:  # the history was rewritten, and the run's commit is gone
+            remedy = "If a later commit holds the same data, resume with --data.revision main."
         raise KilnError(f"Cannot read {name} from the Hub ({failure}). {remedy}") from None
 
 
