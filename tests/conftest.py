@@ -60,6 +60,7 @@ def tiny(corpus, tmp_path):
 def trained(corpus, tmp_path_factory):
     """A finished run, with a BPE tokenizer and grouped heads. Tests must not change it."""
     import kilnlm
+    from kilnlm.reporting.curves import draw_curves
 
     keys = {
         "tokenizer": "bpe:300",
@@ -69,7 +70,11 @@ def trained(corpus, tmp_path_factory):
         "eval.every": 20,
     }
     out = tmp_path_factory.mktemp("trained") / "run"
-    return kilnlm.train(TINY | keys, data=str(corpus), out=str(out), log={"prompts": ["the cat"]}).out
+    with (
+        pytest.MonkeyPatch.context() as patch
+    ):  # a test may ask for this fixture once `_no_plots` is in place
+        patch.setattr("kilnlm.reporting.page.draw_curves", draw_curves)
+        return kilnlm.train(TINY | keys, data=str(corpus), out=str(out), log={"prompts": ["the cat"]}).out
 
 
 @pytest.fixture

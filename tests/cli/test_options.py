@@ -79,3 +79,8 @@ def test_a_path_in_brackets_is_no_list_where_it_exists(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "[2024]").mkdir()
     assert parse_options(["--data", "[2024]", "[2025]"]) == {"data.train": paths("[2024]", "2025")}
+
+
+def test_a_script_may_override_its_own_default_for_all_sources():
+    words = "--data a --val b --data.max_rows 100 --data.max_rows 10"
+    assert parse_options(words.split())["data.max_rows"] == "10"

@@ -57,3 +57,9 @@ def test_token_files_too_large_to_search_get_a_warning(val, is_trained_on, tmp_p
     shutil.copy(tmp_path / "ids/0.bin", tmp_path / "copy.bin")
     with opened(tmp_path / "ids", val=[tmp_path / val]):
         assert bool(warned()) == is_trained_on
+
+
+def test_training_on_the_first_few_documents_is_not_most_of_them(tmp_path):
+    val = write_jsonl(tmp_path / "val.jsonl", TEXTS)
+    with opened(write_jsonl(tmp_path / "train.jsonl", TEXTS[:30]), val=[val]):
+        assert not warned()

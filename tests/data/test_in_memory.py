@@ -56,6 +56,9 @@ def test_a_list_of_either_paths_or_texts_is_refused_with_the_way_out(folder, str
     "texts",
     [
         [f"name{number}" for number in range(200)],
+        [f"// comment {number}" for number in range(200)],
+        [f"see {number} at https://example.org/" for number in range(200)],
+        ["It is so.", "Is it so?", "."],
         ["ACGT" * 20, "TTGA" * 20],
         ["今天天气很好。", "我们去公园吧。"],
         ["3 * 4 = 12", "1.5 / 3 = 0.5"],

@@ -6,7 +6,7 @@ from kilnlm.runs.logs import JsonLines
 
 
 def test_what_is_not_finite_is_null_and_a_truncated_line_is_dropped(tmp_path):
-    log = JsonLines(tmp_path / "metrics.jsonl")
+    log = JsonLines(tmp_path / "samples.jsonl")
     assert log.last() == {}
     for step, loss in enumerate([1.5, math.nan, math.inf]):
         log.append({"step": step, "loss": loss})

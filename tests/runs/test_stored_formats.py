@@ -12,10 +12,11 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from running import losses, rows
+from running import losses, rows, without_shape
 from safetensors.torch import load_file
 
 import kilnlm
+from kilnlm.api.arguments import merge_config
 
 HERE = Path(__file__).parent
 RELEASE = HERE / "release-0.1.0"
@@ -109,3 +110,19 @@ def test_a_branch_onto_a_copy_of_the_data_keeps_the_rules_of_its_origin(corpus, 
     branch = kilnlm.train(branch_from=str(run), data=str(corpus), out=str(tmp_path / "branch"))
     assert "on the same data" in capsys.readouterr().err
     assert "pipeline_version: 1" in (branch.out / "config.yaml").read_text()
+
+
+def test_a_stored_config_as_a_recipe_keeps_its_rules_unless_it_gets_other_data(corpus):
+    recipe = HERE / "version-1/config.yaml"
+    assert merge_config(recipe, {}).data.pipeline_version == 1
+    assert merge_config(recipe, {"data": str(corpus)}).data.pipeline_version == 2
+
+
+def test_a_fine_tune_is_told_that_an_earlier_split_was_another(tiny, tmp_path, capsys):
+    (text := tmp_path / "one.txt").write_text(" ".join(f"word{number}" for number in range(3000)))
+    keys = tiny | {"data": str(text), "train.steps": 2, "data.pipeline_version": 1}
+    base = kilnlm.train(keys).out
+    for version, is_told in ((1, False), (2, True)):
+        tuned = {"model.init_from": str(base), "data.pipeline_version": version, "out": f"{base}-{version}"}
+        kilnlm.train(without_shape(keys) | tuned)
+        assert ("--data.pipeline_version 1" in capsys.readouterr().err) == is_told

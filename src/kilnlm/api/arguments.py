@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.config.ambiguity import refuse_ambiguous_values
+from kilnlm.config.data import FIRST_PIPELINE_VERSION
 from kilnlm.config.keys import SOURCE_KEYS, flatten, quoted
 from kilnlm.config.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.schema import Config, overlay
@@ -45,10 +46,17 @@ def merge_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     replaced = tuple(f"{key}." for key in keys if "." in key)
     base = {key: value for key, value in base.items() if not key.startswith(replaced)}
     merged = overlay(base, keys)
+    if _is_config_of_first_release(base) and not keys.keys() & {"data.train", "data.pipeline_version"}:
+        merged["data.pipeline_version"] = FIRST_PIPELINE_VERSION  # so that it repeats its run
 
     is_stored = isinstance(recipe, StoredKeys) or "format_version" in base
     refuse_ambiguous_values(keys if is_stored else merged, merged.get("model.arch"))
     return Config(**with_data_stored(merged))
+
+
+def _is_config_of_first_release(keys: dict[str, Any]) -> bool:
+    """A stored config lists every key, down to `guard.rollbacks`, and a later one also the pipeline's version."""
+    return keys.keys() >= {"format_version", "guard.rollbacks"} and "data.pipeline_version" not in keys
 
 
 def _read_recipe(recipe: object) -> dict[str, Any]:

@@ -26,6 +26,7 @@ _DASHES_OF_A_WORD_PROCESSOR = ("\u2013", "\u2014")
 def parse_options(words: Sequence[str]) -> dict[str, Any]:
     """Dotted keys. An option with no value is `true`. Repeats of a list add up; of other keys, the last counts."""
     keys: dict[str, Any] = {}
+    sources_before: dict[str, int] = {}  # how many had been named when each key was last given
     repeated: dict[str, None] = {}  # a set that keeps its order
     for key, texts in _group_by_option(words):
         _check_words(key, texts)
@@ -44,11 +45,15 @@ def parse_options(words: Sequence[str]) -> dict[str, Any]:
         for name, value in flatten({key: values[0] if values else True}).items():
             if name in _LIST_KEYS:
                 value = [] if value is None else _as_list_items(name, value)
+            source_count = sum(len(keys.get(sources, ())) for sources in _PATH_LIST_KEYS)
             if keys.get(name, value) != value:
+                if source_count > max(1, sources_before.get(name, source_count)):
+                    _refuse_option_per_source(name)
                 repeated[name] = None
             keys[name] = value
+            sources_before[name] = source_count
     for key in repeated:
-        _explain_repeat(key, keys)
+        say_last_counts(f"--{key}")
     return keys
 
 
@@ -89,16 +94,14 @@ def _check_words(key: str, texts: list[str]) -> None:
         )
 
 
-def _explain_repeat(key: str, keys: dict[str, Any]) -> None:
+def _refuse_option_per_source(key: str) -> None:
     """`--data a --data.split x --data b --data.split y` looks as if each source had its own."""
     section, _, name = key.partition(".")
-    source_count = sum(len(keys.get(sources, ())) for sources in _PATH_LIST_KEYS)
-    if section == "data" and name in Source.model_fields and source_count > 1:
+    if section == "data" and name in Source.model_fields:
         raise UserError(
             f"--{key} is given twice, but holds for all sources. Give it once, or on each source: "
             f"--data '[{{path: a, {name}: ...}}, {{path: b, {name}: ...}}]'"
         )
-    say_last_counts(f"--{key}")
 
 
 def _parse_value(key: str, text: str) -> Any:

@@ -1,5 +1,6 @@
 """The warning for a validation source that is mostly training data. It takes a bounded time and memory."""
 
+from collections.abc import Container
 from itertools import islice
 from typing import Any
 
@@ -21,15 +22,24 @@ _MAX_SEARCHED_TOKENS = 16 * READ_BLOCK
 
 
 def warn_if_trained_on(
-    val_files: SourceFiles, val: TokenizedSource, train_files: list[SourceFiles], train: list[TokenizedSource]
+    val_files: SourceFiles,
+    val: TokenizedSource,
+    train_files: list[SourceFiles],
+    train: list[TokenizedSource],
+    unfinished_streams: Container[str],
 ) -> None:
     """Each test finds what the others cannot: in a stream, in another order, and cut into other documents."""
     if not train:
         return
     train_store = TokenStore.concatenate(source.store for source in train)
+    large_enough = [
+        source
+        for source in train
+        if source.name in unfinished_streams or source.store.num_tokens > _MAX_SHARE * val.store.num_tokens
+    ]
     if (
         _share_of_files(val_files, train_files) > _MAX_SHARE
-        or any(_starts_alike(val.store, source.store) for source in train)
+        or any(_starts_alike(val.store, source.store) for source in large_enough)
         or _share_of_documents(val.store, train_store) > _MAX_SHARE
         or _share_of_passages(val.store, train_store) > _MAX_SHARE
     ):

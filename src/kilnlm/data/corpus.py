@@ -111,8 +111,9 @@ class Corpus:
 
         train = self._train_snapshots()
         self._print_sources(train)
+        unfinished = {stream.name for stream in self._streams if not stream.has_ended}
         for files, source in zip(val_files, self._val_sources, strict=True):
-            warn_if_trained_on(files, source, self._train_files, train)
+            warn_if_trained_on(files, source, self._train_files, train, unfinished)
         self._tokens_at_opening = sum(source.store.num_tokens for source in train)
         self.train_tokens = None if self._streams else sum(source.train.num_tokens for source in train)
 

@@ -19,6 +19,7 @@ from kilnlm.runtime.files import checksum, draft_folder, move_file
 _COLUMN_TYPE_NAMES = ("Column", "Series", "ndarray")
 _PATH = re.compile(r"(?=\S*\Z)(.*[/*].*|.*\.\w{1,7})")  # no spaces, and a slash, a star or a suffix
 _PATH_WITH_SPACES = re.compile(r"[.~]*/.*|.*(/\*|\*/).*|.*\S(\.[a-z]\w{0,6}|/)")
+_LISTED_PATH = re.compile(r"[.~]*/\w.*\.\w{1,7}")
 _BARE_NAME = re.compile(r"[\w-]{1,32}")
 _MAX_PATH_CHARS = 4096  # PATH_MAX on Linux
 _MAX_TYPED_PATHS = 100  # a longer list comes from a listing, so its paths exist
@@ -71,12 +72,9 @@ def _are_documents(key: str, strings: Sequence[str]) -> bool:
     if 2 * len(paths) >= len(sample) and (found or is_short):
         return False
 
-    possible_paths = [
-        line
-        for line in lines
-        if line in paths or _PATH_WITH_SPACES.fullmatch(line) or (is_short and _BARE_NAME.fullmatch(line))
-    ]
-    has_one_found = bool(found) and is_short and len(lines) == len(sample)
+    forms = (_PATH_WITH_SPACES, _BARE_NAME) if is_short else (_LISTED_PATH,)
+    possible_paths = [line for line in lines if line in paths or any(form.fullmatch(line) for form in forms)]
+    has_one_found = any(line.strip("./") for line in found) and is_short and len(lines) == len(sample)
     if 2 * len(possible_paths) >= len(sample) or has_one_found:
         missing = next(line for line in (*possible_paths, *lines) if line not in found)
         raise UserError(

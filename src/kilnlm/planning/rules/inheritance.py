@@ -4,6 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from kilnlm.planning.draft import Draft
+from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import notices
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.through_transformers import is_overruled_in_transformers
@@ -73,4 +74,20 @@ def warn_if_transformers_overrules(draft: Draft, tokenizer: Tokenizer | None) ->
             f"For a {model_type} model, transformers' AutoTokenizer splits text by that family's rules, and so "
             "gives other ids than this tokenizer. Load the exported tokenizer with PreTrainedTokenizerFast, or "
             "train with one of that family."
+        )
+
+
+def warn_if_split_has_moved(draft: Draft, saved: "SavedModel") -> None:
+    """Where the first pipeline version held out the tail, a later one validates on what that run trained on."""
+    data, run = draft.config.data, RunFolder(saved.folder.parent)
+    record = run.readable_record()
+    if record is None or data.val or not data.val_fraction or not run.exists():
+        return
+    old = run.config().data
+    took_tail = any(source.get("held_out_by") == "tail" for source in record.data.get("sources", []))
+    shares_a_source = {source.path for source in old.train} & {source.path for source in data.train}
+    if took_tail and shares_a_source and old.pipeline_version < data.pipeline_version:
+        notices.warn(
+            f"{run.path} split the same data by earlier rules, so it may have trained on this run's validation "
+            f"text. Add --data.pipeline_version {old.pipeline_version} to keep its split."
         )

@@ -7,7 +7,11 @@ from kilnlm.planning.data_probe import CountedData, DataProbe, bpe_size
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules.architecture import Origin, adopt_architecture, choose_remote_code
 from kilnlm.planning.rules.budget import Budget
-from kilnlm.planning.rules.inheritance import inherit_text_settings, warn_if_transformers_overrules
+from kilnlm.planning.rules.inheritance import (
+    inherit_text_settings,
+    warn_if_split_has_moved,
+    warn_if_transformers_overrules,
+)
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers.byte_level import MIN_BPE_VOCAB_SIZE
@@ -34,6 +38,7 @@ def choose_vocabulary(
     if starts_afresh and isinstance(probe, CountedData):
         if origin.pretrained:
             inherit_text_settings(draft, origin.pretrained, probe.tokenizer)
+            warn_if_split_has_moved(draft, origin.pretrained)
         warn_if_transformers_overrules(draft, probe.tokenizer)
     return vocab_size
 
