@@ -28,7 +28,7 @@ steps. Paths are relative to the working folder, and a string under `--data` or 
 | `1.000` as a count; `10M` as a time; `128,256` for your own model's key | refused, as each has two readings |
 | A key set twice in a file | refused |
 | A repeated option | `--data`, `--val` and other lists add up. Otherwise the last counts, and kilnlm says so |
-| A repeated option of a source, such as `--data.split`, with several sources | refused; set it on each source |
+| A repeated option of a source, such as `--data.split`, after another source | refused; set it on each source |
 | A key that another key leaves without effect, such as `optim.momentum` under `adamw` | a notice |
 | A file with a built-in recipe's name | the file is read, and kilnlm says so |
 | Local data or a local tokenizer with a built-in name (`copy-paste`, `bytes`) | refused; write `./bytes` |

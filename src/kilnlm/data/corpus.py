@@ -110,10 +110,10 @@ class Corpus:
             self._split_train_source(index, stored_digests.get(f"{TRAIN_SOURCE_LABEL} {index + 1}"))
 
         train = self._train_snapshots()
-        self._print_sources(train)
-        unfinished = {stream.name for stream in self._streams if not stream.has_ended}
+        unfinished_streams = {stream.name for stream in self._streams if not stream.has_ended}
+        self._print_sources(train, unfinished_streams)
         for files, source in zip(val_files, self._val_sources, strict=True):
-            warn_if_trained_on(files, source, self._train_files, train, unfinished)
+            warn_if_trained_on(files, source, self._train_files, train, unfinished_streams)
         self._tokens_at_opening = sum(source.store.num_tokens for source in train)
         self.train_tokens = None if self._streams else sum(source.train.num_tokens for source in train)
 
@@ -272,8 +272,7 @@ class Corpus:
         token_weight = self._weights[index] if self._weights else num_tokens
         return MixtureComponent(shuffle, [source.name], token_weight / mean_length, num_tokens)
 
-    def _print_sources(self, train: list[TokenizedSource]) -> None:
-        unfinished_streams = {stream.name for stream in self._streams if not stream.has_ended}
+    def _print_sources(self, train: list[TokenizedSource], unfinished_streams: set[str]) -> None:
         for source in (*train, *self._val_sources):
             source.print_summary(unfinished=source.name in unfinished_streams)
         for source in train:

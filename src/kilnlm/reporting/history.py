@@ -17,7 +17,7 @@ from kilnlm.runtime.notices import Notice
 T = TypeVar("T")
 
 _STEP_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "memory_bytes")
-_VALIDATION_METRICS = ("val_loss", "val_bpb")  # after another source, also `val_loss/SOURCE`
+_VALIDATION_METRICS = ("val_loss", "val_bpb")  # with several sources, also `val_loss/SOURCE`
 _LARGEST_NUMBER = 1e100  # far beyond float32, and still safe to square and to plot
 
 Series = NDArray[np.float64]
