@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from model_folders import CHAT, VARIATIONS, write_model_folder
+from model_folders import CHAT, VARIATIONS, Variation, write_model_folder
 from running import weights, without_shape
 from safetensors.torch import load_file
 
@@ -18,7 +18,7 @@ from kilnlm.cli.main import run
 
 TEXT = "the cat sees naïve 中文\n  x"
 IN_VERSION_4 = """
-import json, sys, torch, transformers
+import json, kilnlm, sys, torch, transformers
 assert transformers.__version__.startswith("4.57")
 found = []
 for folder in sys.argv[3:]:
@@ -27,9 +27,40 @@ for folder in sys.argv[3:]:
     if tokenizer.chat_template:
         ids += tokenizer.encode(tokenizer.apply_chat_template(json.loads(sys.argv[2]), tokenize=False))
         ids += sorted(tokenizer.all_special_ids)
-    found.append([ids, transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits.tolist()])
+    logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits
+    if folder.endswith("-export"):  # under 4, kilnlm reads the source as 5 does
+        ours = kilnlm.load(folder.removesuffix("-export"))(torch.tensor([ids])).logits
+        torch.testing.assert_close(ours, logits, rtol=0, atol=1e-4)
+    found.append([ids, logits.tolist()])
 print(json.dumps(found))
 """
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 33.0, "factor": 2.0}
+FOR_VERSION_5_ALONE = {
+    "theta": VARIATIONS["qwen3"],
+    "scaled": Variation(
+        adds_bos=True,
+        added_in="tokenizer",
+        tokenizer_config={"additional_special_tokens": ["<|end|>"]},
+        config={"rope_parameters": LINEAR_ROPE},
+    ),
+    "no_class": Variation(declared_in="config"),
+    "gpt_neox": Variation(
+        model_type="gpt_neox",
+        tied_as="embedding",
+        config={"rope_parameters": LINEAR_ROPE | {"partial_rotary_factor": 0.5}},
+    ),
+    "gemma3": Variation(
+        model_type="gemma3_text",
+        config={
+            "head_dim": 8,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 5.0},
+                "full_attention": LINEAR_ROPE,
+            },
+        },
+    ),
+}
 
 
 def test_transformers_4_and_5_load_alike(tiny, tmp_path):
@@ -48,9 +79,14 @@ def test_transformers_4_and_5_load_alike(tiny, tmp_path):
         source = write_model_folder(tmp_path / name, VARIATIONS[name])
         keys = {"model.init_from": str(source), "tokenizer": "auto", "train.steps": 1, "out": f"{source}-run"}
         folders.append(kilnlm.train(without_shape(tiny) | keys).model)
+    for name, variation in FOR_VERSION_5_ALONE.items():
+        source = write_model_folder(tmp_path / name, variation)
+        if variation.declared_in != "config":
+            transformers.AutoTokenizer.from_pretrained(source).save_pretrained(source)
+        folders.append(kilnlm.export(source, f"{source}-export", verify=True))
     done = subprocess.run(
         [sys.executable, "-c", IN_VERSION_4, TEXT, json.dumps(CHAT), *folders],
-        env=os.environ | {"PYTHONPATH": str(older)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(older), str(Path(kilnlm.__file__).parents[1])])},
         capture_output=True,
         text=True,
     )

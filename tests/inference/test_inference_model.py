@@ -2,6 +2,8 @@ import json
 import shutil
 
 import pytest
+import transformers
+from model_folders import Variation, write_model_folder
 
 import kilnlm
 from kilnlm import UserError
@@ -48,3 +50,12 @@ def test_a_model_without_a_tokenizer_needs_one_that_fits(trained, folder, corpus
         kilnlm.stream(folder, "the", tokenizer="byt5")
     own = str(trained / "model")
     assert kilnlm.generate(folder, "the", tokenizer=own) == kilnlm.generate(trained, "the")
+
+
+def test_a_prompts_special_tokens_stay_text_where_the_tokenizer_says_so(tmp_path):
+    folder = write_model_folder(
+        tmp_path / "model", Variation(tokenizer_config={"split_special_tokens": True})
+    )
+    loaded = InferenceModel(folder, device="cpu", trusted=False)
+    ids = loaded.text_generator(loaded.require_tokenizer(None)).encode_prompt("a</s>b")
+    assert ids == transformers.AutoTokenizer.from_pretrained(folder).encode("a</s>b") and len(ids) > 3

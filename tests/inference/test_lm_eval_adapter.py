@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from data.kit import prose
+from data.kit import loaded, prose, word_level
 from lm_eval.models.huggingface import HFLM
 from model_folders import VARIATIONS, write_model_folder
 
@@ -43,6 +43,15 @@ def test_only_the_continuation_is_scored_with_the_space_at_the_seam(harness_mode
     ]
 
 
+def test_a_continuation_that_merges_into_the_contexts_last_token_is_not_free(model, tmp_path):
+    tokenizer = loaded(tmp_path, word_level({"ab": 0, "a": 1, "b": 2, "c": 3, "ac": 4}, ["</s>"]))
+    harness_model = HarnessModel(TextGenerator(model, tokenizer, 4, "eos"))
+    assert harness_model.loglikelihood(requests(("a", "b"), ("a", "c"))) == [
+        (pytest.approx(HIT), True),
+        (pytest.approx(MISS), False),
+    ]
+
+
 def test_a_long_text_is_scored_once_in_full_windows(harness_model, model):
     assert harness_model.loglikelihood_rolling(requests(("abcdefghij",))) == [pytest.approx(MISS + 9 * HIT)]
     assert [len(seen) for seen in model.seen] == [4, 4, 4]
@@ -61,6 +70,7 @@ def test_generation_ends_at_a_stop_string_or_at_the_length(harness_model):
         ({"max_gen_toks": 3, "max_new_tokens": 1}, "bcd"),
         ({"max_length": 3}, "bc"),
         ({"max_gen_toks": 3, "temperature": 9.0, "do_sample": False}, "bcd"),
+        ({"max_gen_toks": 3, "do_sample": False, "top_k": -1, "top_p": 0}, "bcd"),
         ({"max_gen_toks": 3, "temperature": 9.0, "top_k": 1}, "bcd"),
     ],
 )
@@ -85,8 +95,8 @@ def test_another_generation_argument_is_refused_by_name(harness_model, key):
 @pytest.mark.parametrize("name", ["plain", "llama2", "llama3_instruct"])
 def test_every_kind_of_request_is_answered_as_by_the_harnesss_own_model(tmp_path, name):
     folder = write_model_folder(tmp_path / "model", VARIATIONS[name])
-    loaded = InferenceModel(folder, device="cpu", trusted=False)
-    ours = HarnessModel(loaded.text_generator(loaded.require_tokenizer(None)))
+    opened = InferenceModel(folder, device="cpu", trusted=False)
+    ours = HarnessModel(opened.text_generator(opened.require_tokenizer(None)))
     theirs = HFLM(str(folder), device="cpu", dtype="float32")
     long_text = prose(400)
 

@@ -44,13 +44,13 @@ def test_without_transformers_only_what_needs_it_is_refused(tmp_path):
     assert done.stdout.splitlines() == expected, done.stderr
 
 
-def test_a_file_is_read_as_it_is_written_and_a_run_that_did_so_still_finds_its_source(tmp_path, capsys):
+def test_a_file_is_read_as_it_is_written_and_a_run_that_did_so_still_finds_its_source(tmp_path):
     """transformers 5 rebuilds a LlamaTokenizer, which then puts no second space before a space."""
     folder = write_model_folder(tmp_path / "model", VARIATIONS["llama2"])
     written, rebuilt = load_tokenizer(str(folder / "tokenizer.json")), load_tokenizer(str(folder))
     assert written.fingerprint.startswith("e0bb11b1d221")  # stored runs hold this
     assert rebuilt.encode(" a") == transformers.AutoTokenizer.from_pretrained(folder).encode(" a")[1:]
-    assert ("To follow the file" in capsys.readouterr().err) == (written.encode(" a") != rebuilt.encode(" a"))
+    assert rebuilt.departs_from_file == (written.encode(" a") != rebuilt.encode(" a"))
     assert is_source_of(folder, written) and is_source_of(folder, rebuilt)
     assert not is_source_of(write_model_folder(tmp_path / "other"), written)
 
@@ -67,3 +67,23 @@ def test_a_default_id_in_the_models_config_takes_no_character_away(tmp_path):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     edit_json(folder / "config.json", pad_token_id=theirs.encode("!")[0])
     assert load_tokenizer(str(folder)).encode("oh!") == theirs.encode("oh!")
+
+
+def test_a_family_whose_class_transformers_imposes_gets_its_ids_unless_kilnlm_trained_it(tmp_path):
+    folder = write_model_folder(tmp_path / "model", Variation(model_type="qwen2"))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    text = "the.\n\nthe 12345,the cafe\u0301"
+    assert load_tokenizer(str(folder)).encode(text) == theirs.encode(text)
+    edit_json(folder / "config.json", kilnlm={"format_version": 1})
+    assert (
+        load_tokenizer(str(folder)).fingerprint == load_tokenizer(str(folder / "tokenizer.json")).fingerprint
+    )
+
+
+def test_a_run_finds_its_source_though_that_needs_transformers(tmp_path, monkeypatch):
+    folder = write_model_folder(tmp_path / "model", Variation(tokenizer_config={"mask_token": "[MASK]"}))
+    older = write_model_folder(tmp_path / "older", VARIATIONS["vocab_merges"])
+    written, converted = load_tokenizer(str(folder / "tokenizer.json")), load_tokenizer(str(older))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert is_source_of(folder, written) and is_source_of(older, converted)
+    assert not is_source_of(folder, load_tokenizer("bytes"))

@@ -19,6 +19,7 @@ def evaluate_tasks(
     task_path: str | Path | None = None,
     limit: int | None = None,
     shots: int | None = None,
+    tokenizer: str | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
@@ -44,4 +45,5 @@ def evaluate_tasks(
     require("lm_eval", "eval --tasks")
     from kilnlm.inference.lm_eval_tasks import run_tasks
 
-    return {"tasks": run_tasks(loaded, names, task_path=task_path, limit=limit, shots=shots)}
+    scores = run_tasks(loaded, names, tokenizer_name=tokenizer, task_path=task_path, limit=limit, shots=shots)
+    return {"tasks": scores}

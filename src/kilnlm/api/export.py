@@ -5,7 +5,9 @@ from pathlib import Path
 
 from kilnlm.exporters.gguf import export_gguf
 from kilnlm.exporters.huggingface import DEFAULT_SHARD_BYTES, export_hf
+from kilnlm.inference.argument_types import PATH, check_types, optional
 from kilnlm.runs.saved_model import find_model
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import remove_unfinished
 
@@ -31,14 +33,17 @@ def export(
     dtype: str = "float32",
     verify: bool = False,
     shard_size: int | None = None,
+    tokenizer: str | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
     """Write the model where other programs can load it: a folder for `hf`, a file for `gguf`.
 
     By default the format is `gguf` where `to` ends in .gguf, and else `hf`.
     """
+    notices.start()
     if not isinstance(to, str | os.PathLike) or not str(to):
         raise UserError(f"--to is {to!r}. Give the folder or the file to write.")
+    check_types(optional(PATH), tokenizer=tokenizer)
     target = Path(to).expanduser()
     if format is None:
         format = "gguf" if target.suffix.lower() == ".gguf" else "hf"
@@ -58,7 +63,7 @@ def export(
     if os.path.lexists(destination) and not fills_empty_folder:
         raise UserError(f"{target} exists already. Choose another --to, or remove it first.")
 
-    saved = find_model(model, trusted=trust_remote_code)
+    saved = find_model(model, trusted=trust_remote_code).with_tokenizer(tokenizer)
     if format == "gguf":
         export_gguf(saved, destination, dtype_name)
     else:

@@ -100,6 +100,7 @@ def _eval_data(arguments: Namespace, keys: Keys) -> None:
 
 def _eval_tasks(arguments: Namespace, keys: Keys) -> None:
     device = keys.pop("train.device", "auto")
+    tokenizer = keys.pop("tokenizer", None)
     unused = list(keys)
     if arguments.seq_len:
         unused.append("seq-len")
@@ -111,6 +112,7 @@ def _eval_tasks(arguments: Namespace, keys: Keys) -> None:
         task_path=arguments.task_path,
         limit=arguments.limit,
         shots=arguments.shots,
+        tokenizer=tokenizer,
         device=device,
         trust_remote_code=arguments.trust_remote_code,
     )

@@ -27,6 +27,7 @@ Every config key is an option, and overrides the recipe. `kilnlm keys` lists the
   --tokenizer NAME            bpe:N, bytes, a Hub name, a folder or a tokenizer.json
   --devices N                 local ranks to start, for data parallelism (DDP or FSDP)
   --from RUN                  for train: branch a run or a checkpoint, to cool it down now or extend it"""
+_TOKENIZER_HELP = "in place of the model's own; MODEL/tokenizer.json reads that file as it is written"
 _KEYS_HELP = {
     "resume": "Also takes the config keys of the kinds free and hardware, such as --devices 4.",
     "eval": "--data PATH is the data to score. Also takes the data.* keys and --tokenizer.",
@@ -193,7 +194,7 @@ def _add_generate_arguments(parser: _Parser) -> None:
     add("--top-k", type=whole_number, metavar="K", help="top-k sampling: only the K likeliest tokens")
     add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling: the likeliest that sum to P")
     add("--seed", type=whole_number, default=0, metavar="S", help="the seed of the sampling (default: 0)")
-    add("--tokenizer", metavar="NAME", help="for a model that was trained on token files")
+    add("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP)
     add("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto", help="(default: auto)")
 
 
@@ -203,6 +204,7 @@ def _add_export_arguments(parser: _Parser) -> None:
     add("--to", required=True, metavar="PATH", help="the folder or file to write")
     add("--dtype", default="float32", help="f32 (default), f16, bf16; for gguf also the quantised q8_0")
     add("--shard-size", type=whole_number, metavar="BYTES", help="of each safetensors shard (default: 5G)")
+    add("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP)
     add("--verify", action="store_true", help="also compare logits and token ids in transformers")
 
 

@@ -46,9 +46,7 @@ def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
         )
     tokenizer = source.tokenizer
     if tokenizer is None:
-        raise UserError(
-            f"{source.folder} has no tokenizer, which GGUF needs. Put its tokenizer.json in that folder."
-        )
+        raise UserError(f"{source.folder} has no tokenizer, which GGUF needs. Give --tokenizer.")
     gguf = require("gguf", "export --format gguf")
     shape = LlamaSizes(**config.own)
     if shape.rope_scaling and config.arch != "llama":

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,18 @@ from kilnlm.exporters.model_card import MODEL_CARD_FILE, make_model_card
 from kilnlm.exporters.verification import verify_in_transformers, verify_round_trip
 from kilnlm.models.protocol import SPECIAL_IDS
 from kilnlm.models.registry import architecture
+from kilnlm.models.rope_keys import older_rope_keys
 from kilnlm.runs.saved_config import CONFIG_FILE, GENERATION_CONFIG_FILE, as_id_list, special_token_ids
 from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runs.saved_weights import WEIGHTS_FILE, WEIGHTS_INDEX_FILE
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import atomic_folder, write_json, write_text
-from kilnlm.runtime.tensors import TensorSpec, write_tensors
-from kilnlm.tokenizers.loading import TOKENIZER_FILES
-from kilnlm.tokenizers.through_transformers import TOKENIZER_FILE
-from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG, read_configs
+from kilnlm.runtime.tensors import TensorFiles, TensorSpec, write_tensors
+from kilnlm.tokenizers import Tokenizer
+from kilnlm.tokenizers.loading import TOKENIZER_FILES, load_tokenizer
+from kilnlm.tokenizers.through_transformers import TOKENIZER_FILE, warn_if_overruled
+from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG, read_configs, suits_transformers_4
 
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)", re.MULTILINE)
 DEFAULT_SHARD_BYTES = 5_000_000_000  # the `max_shard_size` of transformers 4
@@ -38,19 +41,22 @@ def export_hf(
     """Write, reload and compare; only then does the folder get its name. `verify` checks in transformers too."""
     if verify and source.needs_kilnlm:
         raise UserError(f"transformers has no {source.config_json['model_type']} model. Leave out --verify.")
+    # Other models need their code, or transformers, for this check.
     if architecture(source.config_json["model_type"]).built_in and source.model_config().arch != "hf":
-        source.checked_tensors(
-            source.model_config()
-        )  # other models need their code, or transformers, for this
+        checked = source.checked_tensors(source.model_config())
+        assert isinstance(checked, TensorFiles)
+        source.weights = checked  # transformers 4 cannot load a tied matrix that is saved as the head alone
     if source.tokenizer is None:
         console.say("The model has no tokenizer, so its export takes token ids.")
+    if source.given_tokenizer:
+        _check_given_tokenizer(source, source.given_tokenizer)
     config = _make_config(source, dtype)
     with atomic_folder(to) as draft:
         _write_weights(source, draft, getattr(torch, dtype), shard_bytes)
-        write_json(draft / CONFIG_FILE, config)
-        write_json(draft / GENERATION_CONFIG_FILE, _make_generation_config(source, config))
         exported = SavedModel(draft, source.trusted)
         _write_tokenizer(source, exported)
+        write_json(draft / CONFIG_FILE, config)
+        write_json(draft / GENERATION_CONFIG_FILE, _make_generation_config(source, config))
         _copy_files(_find_code_files(source), source.folder, draft)
         write_text(draft / MODEL_CARD_FILE, make_model_card(source))
 
@@ -59,11 +65,22 @@ def export_hf(
             verify_in_transformers(exported)
 
 
+def _check_given_tokenizer(source: SavedModel, tokenizer: Tokenizer) -> None:
+    vocab_size = source.config_json.get("vocab_size")
+    if vocab_size and tokenizer.vocab_size > vocab_size:
+        raise UserError(
+            f"The tokenizer's vocabulary size is {tokenizer.vocab_size}, but the model's is {vocab_size} "
+            f"({source.folder}). Give the model's own tokenizer."
+        )
+    if find_spec("transformers"):
+        warn_if_overruled(tokenizer, source.config_json["model_type"])
+
+
 def _make_config(source: SavedModel, dtype: str) -> dict[str, Any]:
     """The source's `config.json` with the new dtype; for a model of kilnlm's, with its tokenizer's special ids."""
     config: dict[str, Any] = source.config_json | {"torch_dtype": dtype, "dtype": dtype}
     if not source.training:
-        return config
+        return config | older_rope_keys(config)
     config["kilnlm"] = {key: value for key, value in source.training.items() if key != "generation_config"}
     for key, token_id in special_token_ids(source.tokenizer).items():
         declared = config.get(key)
@@ -85,15 +102,21 @@ def _make_generation_config(source: SavedModel, config: dict[str, Any]) -> dict[
 
 
 def _write_tokenizer(source: SavedModel, exported: SavedModel) -> None:
-    """Another program's files are copied, so that each release of transformers reads them as it did before."""
+    """Another program's files are copied where they can be, so that each transformers reads them as it did before."""
     if source.tokenizer is None:
         return
-    if not source.training and (source.folder / TOKENIZER_FILE).is_file():
+    has_files = (
+        not source.training and not source.given_tokenizer and (source.folder / TOKENIZER_FILE).is_file()
+    )
+    if has_files and suits_transformers_4(read_configs(source.folder)):
         files = [path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)]
         _copy_files(files, source.folder, exported.folder)
-        exported.tokenizer = source.tokenizer  # reading the same files again would repeat their notices
+        read_back = source.tokenizer  # reading the same files again would repeat their notices
     else:
         source.tokenizer.save(exported.folder, add_bos=source.marks == "bos_eos", add_eos=source.adds_eos)
+        file = exported.folder / TOKENIZER_FILE
+        read_back = load_tokenizer(str(file if file.is_file() else exported.folder))
+    exported.own_tokenizer = read_back
 
 
 def _find_code_files(source: SavedModel) -> set[Path]:

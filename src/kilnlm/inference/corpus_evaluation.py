@@ -28,7 +28,7 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     model = loaded.model
     choose_tokenizer = loaded.require_tokenizer if has_text else loaded.find_tokenizer
     tokenizer = choose_tokenizer(config.tokenizer)
-    data = _inherit_data_keys(config.data, loaded.saved, loaded.marks(tokenizer))
+    data = _inherit_data_keys(config.data, loaded.saved, loaded.saved.marks)
     seq_len = config.train.seq_len or loaded.saved.context_length
     if model.max_length and seq_len > model.max_length:
         raise UserError(

@@ -17,7 +17,7 @@ from kilnlm.runs.saved_config import as_id_list
 from kilnlm.runs.saved_model import find_model
 from kilnlm.runtime import devices, notices
 from kilnlm.runtime.errors import UserError
-from kilnlm.tokenizers import Tokenizer, load_tokenizer
+from kilnlm.tokenizers import Tokenizer
 
 ModelOrPath = str | Path | nn.Module
 _MODEL = Expected(str | os.PathLike | nn.Module, "a path, a Hub name, or a module from kilnlm.load")
@@ -55,18 +55,13 @@ class InferenceModel:
     def find_tokenizer(self, override: str | None) -> Tokenizer | None:
         """The tokenizer that `--tokenizer` names, or else the model's own, if it has one."""
         check_types(optional(PATH), tokenizer=override)
-        tokenizer = load_tokenizer(os.fspath(override)) if override else self.saved.tokenizer
+        self.saved = self.saved.with_tokenizer(override)
+        tokenizer = self.saved.tokenizer
         if tokenizer and tokenizer.vocab_size > self.model.vocab_size:
             advice = "Give the model's own tokenizer." if override else "They do not belong together."
             raise UserError(
                 f"The tokenizer's vocabulary size is {tokenizer.vocab_size}, but the model's is "
                 f"{self.model.vocab_size} ({self.name}). {advice}"
-            )
-        own = self.saved.readable_tokenizer
-        if tokenizer and own and tokenizer.fingerprint != own.fingerprint:
-            notices.warn(
-                f"--tokenizer {override} is not the tokenizer of {self.name}, so the model may get ids that "
-                "mean something else to it. Leave out --tokenizer to use its own."
             )
         return tokenizer
 
@@ -75,12 +70,6 @@ class InferenceModel:
         if tokenizer is None:
             raise UserError(f"{self.name} has no tokenizer. Give --tokenizer.")
         return tokenizer
-
-    def marks(self, tokenizer: Tokenizer | None) -> str:
-        """A value of `data.marks`. For another program's model, the tokenizer in use decides on BOS."""
-        if tokenizer and tokenizer.adds_bos and not self.saved.training:
-            return "bos_eos"
-        return self.saved.marks
 
     def text_generator(self, tokenizer: Tokenizer) -> TextGenerator:
         saved = self.saved
@@ -101,7 +90,7 @@ class InferenceModel:
             self.model,
             tokenizer,
             saved.context_length,
-            self.marks(tokenizer),
+            saved.marks,
             stop_ids=saved.stop_ids,
             start_id=next((one for one in start_ids if one < self.model.vocab_size), None),
         )

@@ -42,16 +42,15 @@ def read_generation_options(arguments: Mapping[str, Any], task: str) -> Generati
             )
     until = given.get("until", [])
     lengths = [given[key] for key in _LENGTH_KEYS if key in given]
-    is_sampled = given.get("do_sample", "temperature" in given)
+    temperature = float(given.get("temperature", 1.0))
+    sampling = SamplingParams(temperature=0)  # greedy decoding ignores top_k and top_p, whatever they are
+    if given.get("do_sample", "temperature" in given) and temperature:
+        sampling = SamplingParams(temperature, given.get("top_k"), given.get("top_p", 1.0))
     return GenerationOptions(
         stop_strings=[stop for stop in ([until] if isinstance(until, str) else until) if stop],
         max_new_tokens=int(lengths[0]) if lengths else _DEFAULT_NEW_TOKENS,
         max_length=given.get("max_length"),
-        sampling=SamplingParams(
-            temperature=float(given.get("temperature", 1.0)) if is_sampled else 0,
-            top_k=given.get("top_k"),
-            top_p=given.get("top_p", 1.0),
-        ),
+        sampling=sampling,
     )
 
 

@@ -34,16 +34,13 @@ def run_tasks(
     loaded: InferenceModel,
     names: list[str],
     *,
+    tokenizer_name: str | None,
     task_path: str | Path | None,
     limit: int | None,
     shots: int | None,
 ) -> dict[str, dict[str, Any]]:
     """Each task's metrics, by name."""
-    tokenizer = loaded.find_tokenizer(None)
-    if tokenizer is None:
-        raise UserError(
-            f"{loaded.name} has no tokenizer, so it cannot read a task's text. Put its tokenizer.json beside it."
-        )
+    tokenizer = loaded.require_tokenizer(tokenizer_name)
     manager = _index_tasks(names, str(task_path) if task_path else None)
     generator = loaded.text_generator(tokenizer)
     if not loaded.saved.training:  # the harness starts from the tokenizer's BOS, or else from its EOS

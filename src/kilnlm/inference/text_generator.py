@@ -33,7 +33,9 @@ class TextGenerator:
 
     def encode(self, text: str) -> list[int]:
         """The text alone. As in transformers and llama.cpp, a special token's string stands for that token."""
-        return self.tokenizer.encode(text, parse_special=True)
+        return self.tokenizer.encode(
+            text, parse_special=not self.tokenizer.settings.get("split_special_tokens")
+        )
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """With BOS, where the model takes one. An empty prompt starts where a document starts."""

@@ -23,6 +23,7 @@ from kilnlm.models.protocol import (
     Output,
     summed_cross_entropy,
 )
+from kilnlm.models.rope_keys import older_rope_keys, with_rope_keys_as_installed
 from kilnlm.runtime.devices import is_out_of_memory
 from kilnlm.runtime.errors import UserError, first_line, require
 
@@ -140,11 +141,7 @@ class TransformersModel(LanguageModel):
             saved["auto_map"] = {
                 key: str(name).rpartition("--")[2] for key, name in saved["auto_map"].items()
             }
-        rope = saved.get("rope_parameters") or {}
-        if "rope_theta" in rope:  # transformers 4 reads it from the top level
-            scaled = rope.get("rope_type", "default") != "default"
-            saved |= {"rope_theta": rope["rope_theta"], "rope_scaling": rope if scaled else None}
-        return saved
+        return saved | older_rope_keys(saved)
 
 
 def _load_remote_class(reference: str, config: ModelConfig) -> Any:
@@ -311,6 +308,7 @@ def pretrained_tensors(config: ModelConfig, folder: Path) -> dict[str, Tensor]:
 
 
 def from_saved(saved: dict[str, Any], folder: Path, trusted: bool) -> ModelConfig:
+    saved = with_rope_keys_as_installed(saved)
     definition = json.dumps({key: value for key, value in saved.items() if key != "kilnlm"})
     return ModelConfig(
         arch="hf", config=str(folder.absolute()), definition=definition, trust_remote_code=trusted

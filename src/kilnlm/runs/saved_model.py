@@ -1,5 +1,7 @@
 """A saved model: its `config.json`, weights and tokenizer, in a checkpoint or in Hugging Face layout."""
 
+import copy
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,10 +26,17 @@ from kilnlm.runs.saved_config import (
     read_generation_config,
 )
 from kilnlm.runs.saved_weights import WEIGHTS_FILE, WEIGHTS_INDEX_FILE, open_weights, refuse_pickled_weights
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError, first_line
 from kilnlm.runtime.tensors import InMemoryTensors, TensorFiles, Tensors
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
+from kilnlm.tokenizers.comparison import (
+    as_written,
+    departs_from_its_file,
+    ids_mean_the_same,
+    report_departure_from_file,
+    split_alike,
+)
 from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG
 
 LocalShard = Callable[[Tensor], tuple[range | None, Tensor]]
@@ -50,6 +59,8 @@ class SavedModel:
     """Code that comes with the model may run (`trust_remote_code`)."""
     hub_name: str | None = None
     """The repository, where `folder` is in the Hub's cache."""
+    given_tokenizer: Tokenizer | None = None
+    """Takes the place of its own."""
 
     @cached_property
     def config_json(self) -> dict[str, Any]:
@@ -64,7 +75,8 @@ class SavedModel:
     @property
     def marks(self) -> str:
         """Its BOS/EOS convention: a value of `data.marks`. As in transformers, the tokenizer decides on BOS."""
-        if self.readable_tokenizer and self.readable_tokenizer.adds_bos:
+        given = None if self.training else self.given_tokenizer
+        if any(tokenizer and tokenizer.adds_bos for tokenizer in (given, self.readable_tokenizer)):
             return "bos_eos"
         return self.training.get("marks", "eos")
 
@@ -134,11 +146,15 @@ class SavedModel:
                     "Give the model that it was made from, in float32, bfloat16 or float16."
                 )
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer | None:
         """None for a model that was trained on token ids."""
+        return self.given_tokenizer or self.own_tokenizer
+
+    @cached_property
+    def own_tokenizer(self) -> Tokenizer | None:
         if has_tokenizer(self.folder):
-            return load_tokenizer(str(self.folder))
+            return load_tokenizer(str(self.folder), self._declared_vocab_size)
         if (self.folder / TOKENIZER_CONFIG).exists():
             raise UserError(
                 f"{self.folder} has a {TOKENIZER_CONFIG}, but no tokenizer.json, vocab.json or SentencePiece "
@@ -148,11 +164,44 @@ class SavedModel:
 
     @cached_property
     def readable_tokenizer(self) -> Tokenizer | None:
-        """None where `tokenizer` raises, for what can do without it, or has been given another."""
+        """Its own; None where that cannot be read. For what can do without it, or has been given another."""
         try:
-            return self.tokenizer
+            return self.own_tokenizer
         except UserError:
             return None
+
+    @property
+    def _declared_vocab_size(self) -> int | None:
+        return self.config_json.get("vocab_size")
+
+    def with_tokenizer(self, override: str | os.PathLike[str] | None) -> "SavedModel":
+        """With the tokenizer that `--tokenizer` names, or else its own. Warns where that may not suit the weights."""
+        name = self.hub_name or str(self.folder)
+        if not override:
+            report_departure_from_file(self.tokenizer, name, is_pretrained=True)
+            return self
+        spec = os.fspath(override)
+        given, own = load_tokenizer(spec, self._declared_vocab_size), self.readable_tokenizer
+        if self.training and own and departs_from_its_file(given):
+            # That name stands for whichever of its two readings the model was trained with.
+            if ids_mean_the_same(given, own):
+                written = load_tokenizer(as_written(spec), self._declared_vocab_size)
+                given = own if split_alike(own, given) or split_alike(own, written) else given
+        else:
+            report_departure_from_file(given, spec, is_pretrained=True)
+        if own and not self._suits(given, own):
+            notices.warn(
+                f"--tokenizer {spec} is not the tokenizer of {name}, so the model may get other ids than it was "
+                "trained on. Leave out --tokenizer to use its own."
+            )
+        changed = copy.copy(self)  # with the files that it has read
+        changed.given_tokenizer = given
+        return changed
+
+    def _suits(self, given: Tokenizer, own: Tokenizer) -> bool:
+        """How text was split in training is known only where kilnlm did the training."""
+        is_as_trained = not self.training or (split_alike(given, own) and given.eos_id == own.eos_id)
+        return is_as_trained and ids_mean_the_same(given, own)
 
     def model_config(self) -> ModelConfig:
         self._refuse_quantized()

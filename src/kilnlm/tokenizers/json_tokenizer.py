@@ -33,9 +33,7 @@ class JsonTokenizer:
         eos_id: int,
         bos_id: int | None,
         pad_id: int | None = None,
-        eos_is_text: bool = False,
     ) -> None:
-        """With `eos_is_text`, EOS stays an ordinary token, which text is encoded as too."""
         self.eos_id: int | None = eos_id
         self.bos_id = bos_id
         self.pad_id = pad_id
@@ -43,6 +41,8 @@ class JsonTokenizer:
         self.adds_eos = False
         self.chat_templates: Mapping[str, str] = {}
         self.settings: Mapping[str, Any] = {}
+        self.departs_from_file = False
+        """transformers built it, and it splits text in another way than its tokenizer.json says."""
         # A file may carry settings from fine-tuning, which would lose text, add tokens or make the ids
         # random.
         backend.no_truncation()
@@ -50,12 +50,10 @@ class JsonTokenizer:
         backend.post_processor = None
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
-        # A config may name an ordinary token as EOS, BOS or padding.
+        # A role makes a token such as `</s>` special. An ordinary one, such as `!`, is still needed for text.
         role_ids = {token_id for token_id in (eos_id, bos_id, pad_id) if token_id is not None}
-        if eos_is_text:
-            role_ids.remove(eos_id)
-        not_yet_special = role_ids - list_special_tokens(backend).keys()
-        backend.add_special_tokens([backend.id_to_token(token_id) for token_id in not_yet_special])
+        not_yet_special = map(backend.id_to_token, role_ids - list_special_tokens(backend).keys())
+        backend.add_special_tokens([token for token in not_yet_special if token and is_bracketed(token)])
         backend.encode_special_tokens = True  # which means: encode their strings as ordinary text
         self._backend = backend
         self._special_tokens = list_special_tokens(backend)
@@ -72,8 +70,8 @@ class JsonTokenizer:
     def fingerprint(self) -> str:
         return self._fingerprint
 
-    def vocabulary(self) -> dict[str, int]:
-        return self._backend.get_vocab()
+    def vocabulary(self, *, with_added_tokens: bool = True) -> dict[str, int]:
+        return self._backend.get_vocab(with_added_tokens=with_added_tokens)
 
     @cached_property
     def _text_only_backend(self) -> tokenizers.Tokenizer:
@@ -166,11 +164,10 @@ class JsonTokenizer:
             for role, token_id in role_ids.items()
         }
         roles: dict[str, Any] = dict(role_tokens)
-        if (
-            self.eos_id not in self._special_tokens
-        ):  # transformers would make the token special if it were named
-            del roles["eos_token"]
-            roles["eos_token_id"] = self.eos_id
+        for role, token_id in role_ids.items():
+            if token_id is not None and token_id not in self._backend.get_added_tokens_decoder():
+                del roles[role]  # transformers would add a token that is named, and split text at it
+                roles[f"{role}_id"] = token_id
         tokenizer_json = self._json
         before = ["bos_token"] if add_bos and self.bos_id is not None else []
         after = ["eos_token"] if add_eos else []
@@ -198,6 +195,13 @@ class JsonTokenizer:
                 **chat_template_entry(self.chat_templates),
             },
         )
+
+
+def is_bracketed(token: str) -> bool:
+    """Whether it is spelled as special tokens are: `</s>`, `[PAD]`."""
+    return (
+        len(token) > 2 and token[0] + token[-1] in ("<>", "[]") and not BYTE_FALLBACK_TOKEN.fullmatch(token)
+    )
 
 
 def list_special_tokens(backend: tokenizers.Tokenizer) -> dict[int, str]:

@@ -10,6 +10,7 @@ import tokenizers
 
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError, did_you_mean, first_line
+from kilnlm.tokenizers.added_tokens import drop_special_tokens_beyond, unmark_ordinary_tokens
 from kilnlm.tokenizers.base import Tokenizer
 from kilnlm.tokenizers.bits import BitTokenizer
 from kilnlm.tokenizers.byte_level import BYTE_VOCAB_LIMIT, byt5, plain_bytes
@@ -22,6 +23,7 @@ from kilnlm.tokenizers.through_transformers import (
     added_tokens,
     complete,
     older_vocabulary_files,
+    probe_ids,
 )
 from kilnlm.tokenizers.tokenizer_config import (
     DEFAULT_TEMPLATE_FILE,
@@ -29,6 +31,7 @@ from kilnlm.tokenizers.tokenizer_config import (
     SPECIAL_TOKENS_MAP,
     TOKENIZER_CONFIG,
     Configs,
+    is_plain_copy,
     read_chat_templates,
     read_configs,
     settings_to_keep,
@@ -65,24 +68,39 @@ def has_tokenizer(folder: Path) -> bool:
     return has_vocabulary or BitTokenizer.is_saved_in(folder)
 
 
-def load_tokenizer(spec: str) -> Tokenizer:
+def load_tokenizer(spec: str, model_vocab_size: int | None = None) -> Tokenizer:
     """A built-in tokenizer by name, or the one in a folder, a file or a Hub repository.
 
-    A folder or a repository is read as transformers reads it. A JSON file is read as it is written.
+    A folder or a repository is read as transformers reads it. A JSON file, also `ORG/NAME/tokenizer.json` on the
+    Hub, is read as it is written. Special tokens from `model_vocab_size` on are left out.
     """
     if spec in BUILT_IN:
         return BUILT_IN[spec]()
     path = os.path.expanduser(spec)  # noqa: PTH111  # unlike pathlib, these three take any string
     if os.path.isdir(path):  # noqa: PTH112
-        return _load_folder(Path(path), spec)
+        return _load_folder(Path(path), spec, model_vocab_size)
     if os.path.isfile(path):  # noqa: PTH113
-        return _load_file(Path(path), spec)
-    if not is_hub_name(spec) or spec.endswith(".json"):
+        return _load_file(Path(path), spec, model_vocab_size)
+    repository = _hub_repository(spec)
+    if repository is None:
         raise UserError(f"There is no tokenizer at {spec!r}.{did_you_mean(spec, BUILT_IN)} {_ADVICE}")
-    return _load_folder(_download_from_hub(spec), spec)
+    folder = _download_from_hub(repository)
+    if repository == spec:
+        return _load_folder(folder, spec, model_vocab_size)
+    if not (folder / TOKENIZER_FILE).is_file():
+        raise UserError(f"{repository} holds no {TOKENIZER_FILE}. {_ADVICE}")
+    return _load_file(folder / TOKENIZER_FILE, spec, model_vocab_size)
 
 
-def _load_folder(folder: Path, spec: str) -> Tokenizer:
+def _hub_repository(spec: str) -> str | None:
+    """For what is no local file or folder. `runs/typo/tokenizer.json` is meant as a path where `runs` exists."""
+    name = spec.removesuffix(f"/{TOKENIZER_FILE}")
+    if not is_hub_name(name) or name.endswith(".json"):
+        return None
+    return None if name != spec and Path(name.partition("/")[0]).exists() else name
+
+
+def _load_folder(folder: Path, spec: str, model_vocab_size: int | None) -> Tokenizer:
     if not has_tokenizer(folder):
         raise UserError(f"{spec} holds no {TOKENIZER_FILE}, vocab.json or SentencePiece model. {_ADVICE}")
     if BitTokenizer.is_saved_in(folder):
@@ -90,17 +108,22 @@ def _load_folder(folder: Path, spec: str) -> Tokenizer:
     path = folder / TOKENIZER_FILE
     configs = read_configs(folder)
     chat_templates = read_chat_templates(folder, configs)
-    backend, configs = complete(folder, _read_backend(path) if path.is_file() else None, configs)
-    return _assemble(backend, configs, chat_templates, spec)
+    written = _read_backend(path) if path.is_file() else None
+    backend, configs = complete(folder, written, configs)
+    departs = written is not None and backend is not written and probe_ids(backend) != probe_ids(written)
+    tokenizer = _assemble(backend, configs, chat_templates, spec, model_vocab_size)
+    tokenizer.departs_from_file = departs
+    return tokenizer
 
 
-def _load_file(path: Path, spec: str) -> Tokenizer:
+def _load_file(path: Path, spec: str, model_vocab_size: int | None) -> Tokenizer:
     if path in older_vocabulary_files(path.parent):  # it is one of several files
-        return _load_folder(path.parent, spec)
+        return _load_folder(path.parent, spec, model_vocab_size)
     if path.name != TOKENIZER_FILE:  # the config files beside it may belong to another tokenizer
-        return _assemble(_read_backend(path), {}, {}, spec)
+        return _assemble(_read_backend(path), {}, {}, spec, model_vocab_size)
     configs = read_configs(path.parent)
-    return _assemble(_read_backend(path), configs, read_chat_templates(path.parent, configs), spec)
+    chat_templates = read_chat_templates(path.parent, configs)
+    return _assemble(_read_backend(path), configs, chat_templates, spec, model_vocab_size)
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
@@ -113,16 +136,18 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
 
 
 def _assemble(
-    backend: tokenizers.Tokenizer, configs: Configs, chat_templates: dict[str, str], spec: str
-) -> Tokenizer:
+    backend: tokenizers.Tokenizer,
+    configs: Configs,
+    chat_templates: dict[str, str],
+    spec: str,
+    model_vocab_size: int | None,
+) -> JsonTokenizer:
+    is_as_trained = is_plain_copy(configs)  # a run's ids must not change
+    backend, configs = drop_special_tokens_beyond(model_vocab_size, backend, configs)
     special = find_special_token_ids(backend, configs, spec)
-    tokenizer = JsonTokenizer(
-        backend,
-        eos_id=special.eos_id,
-        bos_id=special.bos_id,
-        pad_id=special.pad_id,
-        eos_is_text=special.eos_is_text,
-    )
+    if not is_as_trained:
+        backend = unmark_ordinary_tokens(backend, special[:3])
+    tokenizer = JsonTokenizer(backend, eos_id=special.eos_id, bos_id=special.bos_id, pad_id=special.pad_id)
 
     # A byte tokenizer that was saved gets its faster encoder back.
     if tokenizer.vocab_size < BYTE_VOCAB_LIMIT:
@@ -145,24 +170,27 @@ def is_source_of(path: Path, tokenizer: Tokenizer) -> bool:
     Another release of kilnlm or of transformers may build other rules around the same tokenizer.json, so the same
     vocabulary is enough.
     """
-    if load_tokenizer(str(path)).fingerprint == tokenizer.fingerprint:
-        return True
     file = path / TOKENIZER_FILE if path.is_dir() else path
-    if file.name != TOKENIZER_FILE or not file.is_file() or not isinstance(tokenizer, JsonTokenizer):
-        return False
-    has_same_vocabulary = _read_backend(file).get_vocab().items() <= tokenizer.vocabulary().items()
-    if has_same_vocabulary:
+    has_json = file.is_file() and file not in older_vocabulary_files(file.parent)
+    try:
+        if load_tokenizer(str(path)).fingerprint == tokenizer.fingerprint:
+            return True
+        is_same = False
+    except UserError:  # it needs a package that is not installed here, and the run has its own copy
+        is_same = True
+    if has_json and isinstance(tokenizer, JsonTokenizer):
+        is_same = _read_backend(file).get_vocab().items() <= tokenizer.vocabulary().items()
+    if is_same:
         notices.note(
             f"The tokenizer in {path} reads differently than when the run began, so the run's copy is used."
         )
-    return has_same_vocabulary
+    return is_same
 
 
 def is_available_offline(spec: str) -> bool:
     """Whether loading needs no network."""
-    if spec in BUILT_IN or not is_hub_name(spec) or Path(spec).exists():
-        return True
-    return _find_in_hub_cache(spec) is not None
+    repository = None if spec in BUILT_IN else _hub_repository(spec)
+    return repository is None or Path(spec).exists() or _find_in_hub_cache(repository) is not None
 
 
 def _find_in_hub_cache(name: str) -> Path | None:

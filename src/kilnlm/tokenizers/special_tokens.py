@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 import tokenizers
 
 from kilnlm.runtime import notices
+from kilnlm.tokenizers.added_tokens import ids_around_a_text
 from kilnlm.tokenizers.byte_level import END_OF_TEXT
-from kilnlm.tokenizers.json_tokenizer import BYTE_FALLBACK_TOKEN, list_special_tokens
+from kilnlm.tokenizers.json_tokenizer import is_bracketed, list_special_tokens
 from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG, Configs
 
 _Role = Literal["eos", "bos", "pad"]
@@ -26,14 +27,13 @@ class SpecialTokenIds(NamedTuple):
     pad_id: int | None
     adds_bos: bool
     adds_eos: bool
-    eos_is_text: bool
 
 
 def find_special_token_ids(
     backend: tokenizers.Tokenizer, configs: Configs, tokenizer_name: str
 ) -> SpecialTokenIds:
     """As the config files declare them, or else by their usual names. A missing EOS is added to `backend`."""
-    before, after = _ids_around_a_text(backend)
+    before, after = ids_around_a_text(backend)
     special_ids = {token.lower(): token_id for token_id, token in list_special_tokens(backend).items()}
 
     def find(role: _Role) -> int | None:
@@ -51,12 +51,8 @@ def find_special_token_ids(
     if len(before) == 1:  # whatever its name, this is the token that the model expects first
         bos_id = before[0]
     pad_id = find("pad")
-    eos_is_text = False
     if eos_id is None:
-        eos_id = _find_ordinary_eos(backend, configs)
-        eos_is_text = eos_id is not None
-    if eos_id is None:
-        eos_id = _choose_or_add_eos(backend, special_ids, tokenizer_name)
+        eos_id = _choose_or_add_eos(backend, configs, special_ids, tokenizer_name)
     if len(before) > 1 or after not in ([], [eos_id]):
         notices.warn(
             f"The tokenizer {tokenizer_name} puts the ids {before} before a text and {after} after it. kilnlm adds "
@@ -68,17 +64,7 @@ def find_special_token_ids(
             f"In the tokenizer {tokenizer_name}, add_bos_token in {TOKENIZER_CONFIG} disagrees with the "
             f"post-processor, by which BOS is {'' if adds_bos else 'not '}added. data.marks settles it for a run."
         )
-    return SpecialTokenIds(eos_id, bos_id, pad_id, adds_bos, after == [eos_id], eos_is_text)
-
-
-def _ids_around_a_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """What its post-processor puts before a text, and after it."""
-    if backend.post_processor is None:
-        return [], []
-    text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0})).encode("text")
-    whole = backend.post_processor.process(text)
-    position = whole.special_tokens_mask.index(0)
-    return whole.ids[:position], whole.ids[position + 1 :]
+    return SpecialTokenIds(eos_id, bos_id, pad_id, adds_bos, after == [eos_id])
 
 
 def _find_ordinary_eos(backend: tokenizers.Tokenizer, configs: Configs) -> int | None:
@@ -92,12 +78,19 @@ def _find_ordinary_eos(backend: tokenizers.Tokenizer, configs: Configs) -> int |
 
 
 def _choose_or_add_eos(
-    backend: tokenizers.Tokenizer, special_ids: dict[str, int], tokenizer_name: str
+    backend: tokenizers.Tokenizer, configs: Configs, special_ids: dict[str, int], tokenizer_name: str
 ) -> int:
     if len(special_ids) == 1:
         only_token = next(iter(special_ids))
         if only_token not in _NEVER_EOS:
             return special_ids[only_token]
+    eos_id = _find_ordinary_eos(backend, configs)
+    if eos_id is not None:
+        notices.note(
+            f"The tokenizer {tokenizer_name} names no EOS, so the model's eos_token_id is taken: {eos_id}, the "
+            f"ordinary token {backend.id_to_token(eos_id)!r}. To choose another, set eos_token in {TOKENIZER_CONFIG}."
+        )
+        return eos_id
     action = "added" if backend.token_to_id(END_OF_TEXT) is None else "taken"
     backend.add_special_tokens([END_OF_TEXT])
     eos_id = backend.token_to_id(END_OF_TEXT)
@@ -124,12 +117,12 @@ def _find_declared_id(
             _look_up_id(backend, item) for item in (declared if isinstance(declared, list) else [declared])
         ]
         token_ids = [token_id for token_id in candidates if token_id is not None]
-        is_bare_id = f"{role}_token" not in config
+        is_models_id = file != TOKENIZER_CONFIG and f"{role}_token" not in config
         if not token_ids:
             notices.warn(
                 f"{file} of {tokenizer_name} gives {declared!r} as {role.upper()}, which is not in the vocabulary."
             )
-        elif chosen_id is None and is_bare_id and _is_ordinary_text(backend, token_ids[0]):
+        elif chosen_id is None and is_models_id and _is_ordinary_text(backend, token_ids[0]):
             continue  # most likely a model class's default, such as Llama's 1 and 2, beside another tokenizer
         elif chosen_id is None:
             chosen_id = token_ids[0]
@@ -143,12 +136,9 @@ def _find_declared_id(
 
 
 def _is_ordinary_text(backend: tokenizers.Tokenizer, token_id: int) -> bool:
-    """A token that gets a role becomes special, so that text is never encoded as it again."""
-    token = backend.id_to_token(token_id) or ""
-    is_bracketed = (
-        len(token) > 2 and token[0] + token[-1] in ("<>", "[]") and not BYTE_FALLBACK_TOKEN.fullmatch(token)
+    return not is_bracketed(backend.id_to_token(token_id) or "") and token_id not in list_special_tokens(
+        backend
     )
-    return not is_bracketed and token_id not in list_special_tokens(backend)
 
 
 def _look_up_id(backend: tokenizers.Tokenizer, token_or_id: object) -> int | None:

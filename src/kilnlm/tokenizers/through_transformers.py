@@ -10,6 +10,7 @@ import tokenizers
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError, first_line, require
 from kilnlm.runtime.files import read_json
+from kilnlm.tokenizers.added_tokens import drop_special_tokens_beyond
 from kilnlm.tokenizers.base import Tokenizer
 from kilnlm.tokenizers.tokenizer_config import (
     SPECIAL_TOKENS_MAP,
@@ -26,6 +27,8 @@ PROBE_TEXT = " The quick brown fox,  12345 naïve 中文 🙂\n\n    indented(x)
 
 _MIN_MERGED_FRACTION = 0.9  # a merge makes each token, but for a few that were put in by hand
 _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")  # they run tokenizer.json as it is
+# For these, transformers is known to respect a generic class. For qwen2 and others it takes the family's own.
+_TYPES_THAT_KEEP_THE_CLASS = ("llama", "qwen3")
 _KEYS_THAT_CHANGE_IDS = {
     "add_prefix_space",
     "legacy",
@@ -53,30 +56,49 @@ def complete(
             require("sentencepiece", f"The SentencePiece tokenizer in {folder}")
         if (folder / "vocab.json").is_file():
             _check_merges(folder)
-        return _load(folder, configs)
+        return _load(folder, configs, set())
 
     config = configs.get(TOKENIZER_CONFIG, {})
     tokenizer_class = config.get("tokenizer_class") or configs.get("config.json", {}).get("tokenizer_class")
-    missing = sorted(_declared_tokens(folder, configs) - added_tokens(written))
-    if tokenizer_class in _GENERIC_CLASSES and not missing and _KEYS_THAT_CHANGE_IDS.isdisjoint(config):
+    missing = _declared_tokens(folder, configs) - added_tokens(written)
+    is_generic = tokenizer_class in _GENERIC_CLASSES and _KEYS_THAT_CHANGE_IDS.isdisjoint(config)
+    if is_generic and not missing and not _may_follow_the_model_type(configs, tokenizer_class):
         return written, configs
-    if any(written.token_to_id(token) is None for token in missing):
-        require("transformers", f"The tokenizer in {folder}, whose {TOKENIZER_FILE} lacks {missing[0]},")
+    padding = dict(named_tokens(configs.get(SPECIAL_TOKENS_MAP, {}) | config)).get("pad_token")
+    unknown = sorted(token for token in missing if token != padding and written.token_to_id(token) is None)
+    if unknown:
+        require("transformers", f"The tokenizer in {folder}, whose {TOKENIZER_FILE} lacks {unknown[0]},")
     if find_spec("transformers") is None:
         notices.note(f"transformers is not installed, so {folder / TOKENIZER_FILE} is read as it is written.")
         return written, configs
 
     try:
-        backend, loaded_configs = _load(folder, configs)
+        return _load(folder, configs, added_tokens(written))
     except UserError as error:
         notices.warn(f"{error} Until then, its {TOKENIZER_FILE} is read as it is written.")
         return written, configs
-    if _probe_ids(backend) != _probe_ids(written):
-        notices.note(
-            f"transformers splits some text in another way than {TOKENIZER_FILE} says, and kilnlm follows "
-            f"transformers. To follow the file, give --tokenizer {folder / TOKENIZER_FILE}."
+
+
+def _may_follow_the_model_type(configs: Configs, tokenizer_class: str | None) -> bool:
+    """A model that kilnlm trained keeps the ids of its training, whatever transformers makes of its folder."""
+    model = configs.get("config.json", {})
+    model_type = model.get("model_type")
+    if not isinstance(model_type, str) or "kilnlm" in model or find_spec("transformers") is None:
+        return False
+    if tokenizer_class and model_type in _TYPES_THAT_KEEP_THE_CLASS:
+        return False
+    import transformers
+
+    return model_type in transformers.CONFIG_MAPPING
+
+
+def warn_if_overruled(tokenizer: Tokenizer, model_type: str) -> None:
+    if is_overruled_in_transformers(tokenizer, model_type):
+        notices.warn(
+            f"For a {model_type} model, transformers' AutoTokenizer splits text by that family's rules, and so "
+            "gives other ids than this tokenizer. Load the exported tokenizer with PreTrainedTokenizerFast, or "
+            "use one of that family."
         )
-    return backend, loaded_configs
 
 
 def is_overruled_in_transformers(tokenizer: Tokenizer, model_type: str) -> bool:
@@ -114,22 +136,26 @@ def _check_merges(folder: Path) -> None:
         )
 
 
-def _declared_tokens(folder: Path, configs: Configs) -> set[str]:
+def _numbered_tokens(folder: Path, configs: Configs) -> set[str]:
+    """Those that the files beside the vocabulary give an id."""
     tokens = set(read_json(folder / ADDED_TOKENS_FILE)) if (folder / ADDED_TOKENS_FILE).is_file() else set()
     by_id = configs.get(TOKENIZER_CONFIG, {}).get("added_tokens_decoder")
     decoder = {"extra_special_tokens": by_id} if isinstance(by_id, dict) else {}
-    for config in (configs.get(TOKENIZER_CONFIG, {}), configs.get(SPECIAL_TOKENS_MAP, {}), decoder):
-        tokens |= {token for _, token in named_tokens(config)}
-    return tokens
+    return tokens | {token for _, token in named_tokens(decoder)}
 
 
-def _probe_ids(backend: tokenizers.Tokenizer) -> list[int]:
+def _declared_tokens(folder: Path, configs: Configs) -> set[str]:
+    named = [named_tokens(configs.get(file, {})) for file in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP)]
+    return _numbered_tokens(folder, configs) | {token for tokens in named for _, token in tokens}
+
+
+def probe_ids(backend: tokenizers.Tokenizer) -> list[int]:
     backend.no_truncation()
     backend.no_padding()
     return backend.encode(PROBE_TEXT, add_special_tokens=False).ids
 
 
-def _load(folder: Path, configs: Configs) -> tuple[tokenizers.Tokenizer, Configs]:
+def _load(folder: Path, configs: Configs, added_in_file: set[str]) -> tuple[tokenizers.Tokenizer, Configs]:
     import transformers
 
     files = [path.name for path in older_vocabulary_files(folder)]
@@ -158,7 +184,13 @@ def _load(folder: Path, configs: Configs) -> tuple[tokenizers.Tokenizer, Configs
         )
     others = {file: config for file, config in configs.items() if file != SPECIAL_TOKENS_MAP}
     resolved = others.pop(TOKENIZER_CONFIG, {}) | _special_tokens(theirs)
-    return backend, {TOKENIZER_CONFIG: resolved, **others}
+    # transformers appends each named token that has no id, such as its class's defaults, even past the embedding.
+    return drop_special_tokens_beyond(
+        configs.get("config.json", {}).get("vocab_size"),
+        backend,
+        {TOKENIZER_CONFIG: resolved, **others},
+        keep=added_in_file | _numbered_tokens(folder, configs),
+    )
 
 
 def _special_tokens(theirs: Any) -> dict[str, Any]:

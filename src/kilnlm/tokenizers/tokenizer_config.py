@@ -20,12 +20,31 @@ Configs = dict[str, dict[str, Any]]
 _ROLES = ("bos_token", "eos_token", "pad_token")
 _STANDARD_NAMES = (*_ROLES, "unk_token", "sep_token", "cls_token", "mask_token")
 _TOKEN_GROUPS = ("additional_special_tokens", "extra_special_tokens")  # transformers 4's name, and 5's
-# These do not change the ids of a text, and mean the same to every tokenizer class.
-_KEPT_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "response_schema")
+# These mean the same to every tokenizer class.
+_KEPT_SETTINGS = (
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+    "response_schema",
+    "split_special_tokens",
+)
+_KEYS_OF_A_PLAIN_COPY = {"tokenizer_class", *_ROLES, "model_input_names", "clean_up_tokenization_spaces"}
 
 
 def read_configs(folder: Path) -> Configs:
     return {file: read_json(folder / file) for file in CONFIG_FILES if (folder / file).is_file()}
+
+
+def is_plain_copy(configs: Configs) -> bool:
+    """Whether kilnlm saved it, with no further settings. Release 0.1.0 saved every tokenizer so."""
+    return configs.get(TOKENIZER_CONFIG, {}).keys() == _KEYS_OF_A_PLAIN_COPY
+
+
+def suits_transformers_4(configs: Configs) -> bool:
+    """5 saves class names and lists that 4 cannot load, and leaves out flags. With no class, each guesses its own."""
+    config = configs.get(TOKENIZER_CONFIG, {})
+    is_from_5 = "backend" in config or isinstance(config.get("extra_special_tokens"), list)
+    return not is_from_5 and config.get("tokenizer_class") not in (None, "TokenizersBackend")
 
 
 def read_chat_templates(folder: Path, configs: Configs) -> dict[str, str]:

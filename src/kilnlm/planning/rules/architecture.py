@@ -140,6 +140,7 @@ def _adopt_tokenizer(draft: Draft, folder: Path, name: str) -> None:
 
 
 def _adopt_hf_definition(draft: Draft) -> int:
+    from kilnlm.models.rope_keys import with_rope_keys_as_installed
     from kilnlm.runs.saved_model import find_model
 
     source = draft.config.model.config
@@ -160,6 +161,7 @@ def _adopt_hf_definition(draft: Draft) -> int:
         saved = find_model(source, weights=False)
         definition = dict(saved.config_json)
         _adopt_tokenizer(draft, saved.folder, source)
+    definition = with_rope_keys_as_installed(definition)
     definition.pop("kilnlm", None)
     # With a pad id, that row of the embedding would never learn, whatever the id means to our tokenizer.
     definition["pad_token_id"] = None

@@ -7,7 +7,8 @@ from kilnlm.planning.draft import Draft
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import notices
 from kilnlm.tokenizers import Tokenizer
-from kilnlm.tokenizers.through_transformers import is_overruled_in_transformers
+from kilnlm.tokenizers.comparison import ids_mean_the_same
+from kilnlm.tokenizers.through_transformers import warn_if_overruled
 
 if TYPE_CHECKING:
     from kilnlm.runs.saved_model import SavedModel
@@ -20,7 +21,7 @@ def inherit_text_settings(draft: Draft, saved: "SavedModel", tokenizer: Tokenize
     """`tokenizer` is the run's, which may be the pretrained model's with more tokens, or quite another."""
     name = draft.config.model.init_from
     theirs = saved.readable_tokenizer
-    if tokenizer and theirs and theirs.encode(_PLAIN_TEXT) != tokenizer.encode(_PLAIN_TEXT):
+    if tokenizer and theirs and not _fits(tokenizer, theirs):
         notices.warn(
             f"The tokenizer gives other ids than that of {name}, so the model must learn their meanings anew, "
             "and its stop ids and chat template are dropped. Leave out --tokenizer to keep its own."
@@ -33,6 +34,10 @@ def inherit_text_settings(draft: Draft, saved: "SavedModel", tokenizer: Tokenize
         )
     if settings := _generation_settings(saved, tokenizer):
         draft.choose("model.generation", json.dumps(settings), "the pretrained model's")
+
+
+def _fits(tokenizer: Tokenizer, theirs: Tokenizer) -> bool:
+    return theirs.encode(_PLAIN_TEXT) == tokenizer.encode(_PLAIN_TEXT) or ids_mean_the_same(tokenizer, theirs)
 
 
 def _generation_settings(saved: "SavedModel", tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -68,13 +73,7 @@ def warn_if_transformers_overrules(draft: Draft, tokenizer: Tokenizer | None) ->
     model = draft.config.model
     if tokenizer is None or model.arch != "hf":
         return
-    model_type = json.loads(model.definition or "{}").get("model_type")
-    if is_overruled_in_transformers(tokenizer, model_type):
-        notices.warn(
-            f"For a {model_type} model, transformers' AutoTokenizer splits text by that family's rules, and so "
-            "gives other ids than this tokenizer. Load the exported tokenizer with PreTrainedTokenizerFast, or "
-            "train with one of that family."
-        )
+    warn_if_overruled(tokenizer, json.loads(model.definition or "{}").get("model_type"))
 
 
 def warn_if_split_has_moved(draft: Draft, saved: "SavedModel") -> None:

@@ -15,6 +15,7 @@ from kilnlm.planning.rules.inheritance import (
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers.byte_level import MIN_BPE_VOCAB_SIZE
+from kilnlm.tokenizers.comparison import report_departure_from_file
 
 _MIN_BPE_SIZE = 512
 _MAX_BPE_SIZE = 32_768
@@ -36,6 +37,8 @@ def choose_vocabulary(
         _choose_tokenizer(draft, survey, budget, origin.vocab_size)
     vocab_size = _choose_vocab_size(draft, probe, origin.vocab_size)
     if starts_afresh and isinstance(probe, CountedData):
+        name = draft.config.tokenizer or ""
+        report_departure_from_file(probe.tokenizer, name, is_pretrained=origin.pretrained is not None)
         if origin.pretrained:
             inherit_text_settings(draft, origin.pretrained, probe.tokenizer)
             warn_if_split_has_moved(draft, origin.pretrained)
