@@ -125,3 +125,11 @@ def test_two_encodings_in_one_file_are_warned_of(tmp_path):
     assert (read(path, encoding="cp1252"), warnings()) == ([german], [])
     read(write(path, german.encode("cp1252") + german.encode()), encoding="cp1252")
     assert f"garbles the lines of {path}" in warnings()[0]
+
+
+def test_short_lines_in_gbk_are_not_taken_for_utf8(tmp_path):
+    chat = "谢谢\n什么\n你好\n" * 20  # the first two are valid UTF-8 too
+    path = write(tmp_path / "a.txt", chat.encode("gbk"))
+    assert (read(path, encoding="gbk"), warnings()) == ([chat], [])
+    read(write(path, chat.encode("gbk") + chat.encode()), encoding="gbk")
+    assert "garbles" in warnings()[0]

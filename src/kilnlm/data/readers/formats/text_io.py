@@ -32,6 +32,8 @@ _MAX_OUTPUT_BYTES = 1 << 22  # per call to a decompressor, as a kilobyte of inpu
 _MIN_ASCII_FRACTION = 0.8
 _UTF8_CHARACTER = rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})[\x80-\xbf]"
 _UTF8_LINE = re.compile(rb"\n(?:[^\n\x80-\xff]*+" + _UTF8_CHARACTER + rb")++[^\n\x80-\xff]*+(?=\n)")
+# Common words in GBK and its like are valid UTF-8 of two-byte characters; Chinese in UTF-8 has three.
+_UTF8_CJK_LINE = re.compile(rb"(?=\n[^\n]*?[\xe3-\xed])" + _UTF8_LINE.pattern)
 _NON_ASCII_LINE = re.compile(rb"[\x80-\xff][^\n]*+")
 _MAX_CHANCE_UTF8_LINES = 0.2  # a short line in a code page can be valid UTF-8 by chance
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's BOM starts like UTF-16's
@@ -173,6 +175,7 @@ class _Decoder:
     def _decode_code_page(self, chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
         self.gave_way = None if self._may_give_way else False
         first_in_utf8: list[bytes] = []
+        utf8_line = _UTF8_CJK_LINE if "中".encode(encoding, "ignore") else _UTF8_LINE
 
         def chunks_in_code_page() -> Iterator[bytes]:
             for chunk in chunks:
@@ -182,13 +185,13 @@ class _Decoder:
                 if self.gave_way:
                     first_in_utf8.append(chunk)
                     return
-                self._warn_of_utf8_lines(chunk)
+                self._warn_of_utf8_lines(chunk, utf8_line)
                 yield chunk
 
         return chain(_transcode(chunks_in_code_page(), encoding), first_in_utf8, chunks)
 
-    def _warn_of_utf8_lines(self, chunk: bytes) -> None:
-        utf8_lines = len(_UTF8_LINE.findall(b"\n" + chunk + b"\n"))
+    def _warn_of_utf8_lines(self, chunk: bytes, utf8_line: re.Pattern[bytes]) -> None:
+        utf8_lines = len(utf8_line.findall(b"\n" + chunk + b"\n"))
         if utf8_lines and utf8_lines > _MAX_CHANCE_UTF8_LINES * len(_NON_ASCII_LINE.findall(chunk)):
             self._location.warn(
                 f"data.encoding {self._declared} garbles the lines of {{}} that are UTF-8 (é becomes Ã©). "
