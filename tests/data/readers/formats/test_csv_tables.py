@@ -123,3 +123,47 @@ def test_a_column_of_labels_is_not_read_for_a_first_cell_that_says_text(tmp_path
     table = above + "".join(f"{['text', 'image'][n % 2]},Good morning {n}\n" for n in range(200))
     with pytest.raises(UserError, match="'text' repeats a few words"):
         read(write(tmp_path / "a.csv", table))
+
+
+DIALOGUES = [f"Scene {number}\nA:\tHello\nB:\tGoodbye" for number in range(4000)]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        DIALOGUES,
+        ['A 5" disk', *["Plain"] * 20, *DIALOGUES[:9], "x" + "\nA:\tb" * 30],
+        ["Roses\nViolets"] * 5 + ["Plain"] * 20 + DIALOGUES[:2],
+    ],
+    ids=["every row", "an escape", "cells that are no rows"],
+)
+def test_a_tsv_that_shows_its_writer_to_quote_keeps_its_cells(tmp_path, texts):
+    path = write(tmp_path / "a.tsv", as_csv([{"who": "bob", "text": text} for text in texts], "\t"))
+    assert (read(path), warnings()) == (texts, [])
+
+
+@pytest.mark.parametrize("plain_rows", [0, 5000])
+@pytest.mark.parametrize(
+    ("header", "row", "span"),
+    [("text", "{1}", 8), ("label\ttext", "pos\t{1}", 1), ("id\ttext\tnote", "{0}\t{1}{2}", 7)],
+    ids=["one column", "two lines", "ragged"],
+)
+def test_many_stray_quotation_marks_in_a_tsv_are_never_silent(tmp_path, header, row, span, plain_rows):
+    marked = ['"' * (n % 10 == 0) + f"Sentence {n}." + '"' * (n % 10 == span) for n in range(400)]
+    texts = ["A sentence without a mark."] * plain_rows + marked
+    lines = [row.format(n, text, "\t1" * (n % 5 > 0)) for n, text in enumerate(texts)]
+    path = write(tmp_path / "a.tsv", "\n".join([header, *lines]))
+    assert (read(path, quoting=False), warnings()) == (texts, [])
+    if not plain_rows:
+        with pytest.raises(UserError, match=r"line 2, .*data\.quoting"):
+            read(path)
+    assert len(read(path, pipeline_version=2 if plain_rows else 1)) == len(texts) - 40 * span
+    assert f"line {plain_rows + 2}" in warnings()[0] and "data.quoting" in warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("header", "wanted"), [("review,2020,2021", "review"), ("review,T,E", "review"), ("review,Z,T", None)]
+)
+def test_a_header_may_hold_years_and_single_letters(tmp_path, header, wanted):
+    path = write(tmp_path / "a.csv", f"{header}\nGood film,1,2\nBad film,3,4\n")
+    assert (read(path, text_field=wanted), warnings()) == (["Good film", "Bad film"], [])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from pathlib import PurePath
 from statistics import mode
 from typing import Literal, NamedTuple
 
@@ -33,7 +34,10 @@ _NUMBER_OR_DATE = re.compile(r"[\d\s.,:/+%eETZ-]*|(?i:true|false|nan|null|n/a)")
 _RARE_ROW_FRACTION = 0.02
 _MANY_LINES = 20
 _MIN_SWALLOWED_FRACTION = 0.1
-_MIN_TSV_ROWS_WITHOUT_NUMBERS = 3  # two lines with a tab in each may well be one quoted cell
+_MIN_ROW_LIKE_FRACTION = 0.75  # of the lines in a quotation, which may enclose a damaged row too
+_MIN_ROWS_ALL_QUOTED = 3
+# The lines of a TSV row that has a well-formed quoted cell.
+_QUOTED_TSV_ROW = re.compile(r'(?m)^(?:[^\n]*?\t)??"(?:[^"]++|"")*+"(?:\t[^\n]*)?$')
 _QUOTING_REMEDY = "Set data.quoting to false if quotation marks are text in this file, or else to true."
 _READ_AS_ROWS = f"The quotation mark at {{}} would join whole rows, so it is read as text. {_QUOTING_REMEDY}"
 _READ_AS_ONE_CELL = (
@@ -50,6 +54,7 @@ class Table(NamedTuple):
     regularity: float  # the fraction of the sampled rows that are as wide as the header
     number_columns: list[int]
     doubt: str | None = None  # the question to ask, where another reading is plausible; {} is the file
+    may_be_unquoted: bool = False  # a TSV whose start does not show that its writer quotes; many never do
 
 
 def _is_header(row: list[str]) -> bool:
@@ -57,7 +62,7 @@ def _is_header(row: list[str]) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return bool(cell.strip() and _NUMBER_OR_DATE.fullmatch(cell))
+    return bool(cell.strip(" \teETZ") and _NUMBER_OR_DATE.fullmatch(cell))
 
 
 def _find_header(rows: dict[int, list[str]], width: int, wanted: str | None) -> int:
@@ -73,7 +78,9 @@ def _find_header(rows: dict[int, list[str]], width: int, wanted: str | None) -> 
     return top if _is_header(rows[top]) else 0
 
 
-def _doubt_header(rows: dict[int, list[str]], top: int, number_columns: list[int]) -> str | None:
+def _doubt_header(
+    rows: dict[int, list[str]], top: int, number_columns: list[int], wanted: str | None
+) -> str | None:
     """A row of data can hold the word `text` too. Then the rows above it are no title."""
     header = rows[top]
     if any(header[index].strip() and not _is_number(header[index]) for index in number_columns):
@@ -84,7 +91,7 @@ def _doubt_header(rows: dict[int, list[str]], top: int, number_columns: list[int
     follows_a_row = top - 1 in above  # a title is set off by a blank line, or is not as wide
     if follows_a_row and (_is_header(rows[above[0]]) or len(above) > 2 or width > 1):
         choices = " or ".join(f"line {line} ({abbreviate(rows[line])})" for line in (above[0], top))
-    elif any(map(_is_number, header)) and not any(cell.strip().lower() in USUAL_NAMES for cell in header):
+    elif wanted and wanted.isdigit() and not matching_names(header, None):
         choices = f"line {top} ({abbreviate(header)}) or none"  # data.text_field is a column's number
     else:
         return None
@@ -118,7 +125,9 @@ def _parse_sample(text: str, delimiter: str, options: ReadOptions) -> Table | No
         if not holds_text[columns[index]] and any(map(_is_number, column))
     ]
     regularity = sum(len(row) == len(columns) for row in body) / max(len(body), 1)
-    doubt = _doubt_header(rows, top, numbers) if top and options.header_line is None else None
+    doubt = (
+        _doubt_header(rows, top, numbers, options.text_field) if top and options.header_line is None else None
+    )
     return Table(delimiter, columns, holds_text, top, padded, regularity, numbers, doubt)
 
 
@@ -137,7 +146,7 @@ def _names_a_text_column(head: bytes, options: ReadOptions) -> bool:
     return bool(re.search(rf'(?im)(^|{edge})[ "]*({names})[ "]*($|{edge})', top))
 
 
-def detect_table(head: bytes, options: ReadOptions, declared: bool) -> Table | None:
+def detect_table(head: bytes, name: str, options: ReadOptions, declared: bool) -> Table | None:
     """Try each delimiter: csv.Sniffer fails on a title above the header, and on a single column."""
     wanted = options.text_field
     if not declared and not _names_a_text_column(head, options):
@@ -167,6 +176,9 @@ def detect_table(head: bytes, options: ReadOptions, declared: bool) -> Table | N
         best = best._replace(
             doubt=f"Cannot tell whether {choices} separates the cells of {{}}. Set data.delimiter."
         )
+    is_tsv = best.delimiter == "\t" if len(best.columns) > 1 else ".tsv" in PurePath(name.lower()).suffixes
+    if is_tsv and options.quoting is None:
+        best = _judge_quoting(text, best)
     if declared:
         return best
     # Prose has commas too, so an undeclared table must be regular and name its text column.
@@ -174,26 +186,68 @@ def detect_table(head: bytes, options: ReadOptions, declared: bool) -> Table | N
     return best if is_named and len(best.columns) > 1 and best.regularity >= _MIN_REGULARITY else None
 
 
+def _judge_quoting(text: str, table: Table) -> Table:
+    """By the start of a TSV: its writer quotes, or may not, or the two readings cannot be told apart."""
+    quoted = list(_QUOTED_TSV_ROW.finditer(text))
+    if any('""' in row[0] for row in quoted):
+        return table
+    joined = [row for row in quoted if "\n" in row[0]]
+    row_like = [row for row in joined if _look_like_rows(row[0].split("\n"), table)]
+    # Stray marks would leave other rows between their quotations. The sample may end within a last one.
+    end = quoted[-1].end() if quoted else 0
+    others = _QUOTED_TSV_ROW.sub("", text[:end]) + text[end:].partition('"')[0]
+    other_rows = sum(map(bool, others.split("\n")[table.header_lines :]))
+    is_all_quoted = len(quoted) >= max(_MIN_ROWS_ALL_QUOTED, _MIN_REGULARITY * (len(quoted) + other_rows))
+    if is_all_quoted or 2 * len(row_like) < len(joined):
+        return table
+    doubtful = [row for row in row_like if not _are_numbered_rows(row[0].split("\n"), table)]
+    if len(doubtful) > 1 and not table.doubt:
+        line = text.count("\n", 0, doubtful[0].start()) + 1
+        question = (
+            f"Cannot tell whether the quotations in {{}}, as at line {line}, are cells or several rows."
+        )
+        table = table._replace(doubt=f"{question} {_QUOTING_REMEDY}")
+    return table._replace(may_be_unquoted=True)
+
+
 def may_split_quoted_rows(table: Table, options: ReadOptions) -> bool:
-    """Whether lines that a quotation encloses are read as rows, where each is one. Many writers of TSV never quote."""
-    is_tsv = table.delimiter == "\t"
-    return is_tsv and options.quoting is None and options.pipeline_version > FIRST_PIPELINE_VERSION
+    """Whether lines that a quotation encloses are read as rows, where each is one."""
+    return table.may_be_unquoted and options.pipeline_version > FIRST_PIPELINE_VERSION
 
 
-def _are_whole_rows(lines: list[bytes], table: Table) -> bool:
-    """Whether each line of a quoted row would be a row of the table by itself."""
-    delimiter, width = table.delimiter.encode(errors="surrogateescape"), len(table.columns)
-    if width == 1 or any(line.count(delimiter) != width - 1 for line in lines if line.strip()):
+def _look_like_rows(lines: list[str], table: Table) -> bool:
+    """Whether most lines of a quoted TSV row could be rows by themselves, perhaps short of their last cells."""
+    width = len(table.columns)
+    rows = [line.split("\t") for line in lines if line.strip()]
+    fitting = [
+        row
+        for row in rows
+        if min(width, 2) <= len(row) <= width
+        and row[0].strip()
+        and all(
+            _NUMBER_OR_DATE.fullmatch(row[index].strip())
+            for index in table.number_columns
+            if index < len(row)
+        )
+    ]
+    return len(fitting) >= _MIN_ROW_LIKE_FRACTION * len(rows)
+
+
+def _are_full_rows(lines: list[str], table: Table) -> bool:
+    delimiters = len(table.columns) - 1
+    return delimiters > 0 and all(line.count(table.delimiter) == delimiters for line in lines if line.strip())
+
+
+def _are_numbered_rows(lines: list[str], table: Table) -> bool:
+    """Whether each line of a quoted row is a full row, with a number where the other rows have one."""
+    if not table.number_columns or not _are_full_rows(lines, table):
         return False
-    rows = [decode(line).split(table.delimiter) for line in lines if line.strip()]
-    if table.number_columns:
-        return any(all(_is_number(row[index]) for row in rows) for index in table.number_columns)
-    is_indented = not all(row[0].strip() for row in rows)
-    return table.delimiter == "\t" and len(rows) >= _MIN_TSV_ROWS_WITHOUT_NUMBERS and not is_indented
+    rows = [line.split(table.delimiter) for line in lines if line.strip()]
+    return any(all(_is_number(row[index]) for row in rows) for index in table.number_columns)
 
 
 class _MultilineRows:
-    """Finds the stray quotation marks that `_are_whole_rows` cannot, as in a table of one column."""
+    """Finds the stray quotation marks that the lines within them do not betray, as in a table of one column."""
 
     def __init__(self) -> None:
         self._count = self._lines = 0
@@ -279,9 +333,15 @@ def read_table(
                 yield location.skip("invalid quoting", size=sum(map(len, row_lines)))
                 continue
         if len(row_lines) > 1 and options.quoting is None:
-            if not _are_whole_rows(row_lines, table):
-                multiline_rows.add(len(row_lines), location)
-            elif may_split_quoted_rows(table, options):
+            lines = list(map(decode, row_lines))
+            if table.may_be_unquoted and any('""' in line for line in lines):
+                table = table._replace(may_be_unquoted=False)
+            is_numbered = _are_numbered_rows(lines, table)
+            if not (is_numbered or (table.may_be_unquoted and _look_like_rows(lines, table))):
+                multiline_rows.add(len(lines), location)
+            elif may_split_quoted_rows(table, options) and (
+                is_numbered or (len(lines) >= _MANY_LINES and _are_full_rows(lines, table))
+            ):
                 location.warn(_READ_AS_ROWS)
                 row = take_first_line_only()
             else:

@@ -100,7 +100,7 @@ def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFo
         detected := _detect_json(stream, name, source.text_field, declared == "json")
     ):
         return detected
-    if source.format in (None, "csv") and (table := detect_table(head, source, declared == "csv")):
+    if source.format in (None, "csv") and (table := detect_table(head, name, source, declared == "csv")):
         doubt = table.doubt and table.doubt.replace("{}", name, 1)
         try:
             return FileFormat(
