@@ -36,11 +36,60 @@ def test_a_label_beside_nested_text_is_refused_and_a_dotted_path_reads_it(tmp_pa
         inputs(path, text_field="messages.contnet")
 
 
-@pytest.mark.parametrize("options", [{"text_field": "source"}, {"pipeline_version": 1}])
-def test_the_label_is_read_with_a_warning_if_it_is_named_or_the_run_began_with_it(tmp_path, options):
-    assert read(table(tmp_path, "jsonl", CHATS), **options) == ["forum"] * 60
+def test_the_label_is_read_with_a_warning_if_the_run_began_with_it(tmp_path):
+    assert read(table(tmp_path, "jsonl", CHATS), pipeline_version=1) == ["forum"] * 60
     (warning,) = warnings()
     assert "'messages.content' holds" in warning
+
+
+def test_a_field_that_the_user_names_gets_a_note_and_no_advice(tmp_path, capsys):
+    assert read(table(tmp_path, "jsonl", CHATS * 10), text_field="source") == ["forum"] * 600
+    told = capsys.readouterr().err
+    assert "'messages.content' holds" in told and "data.text_field" not in told and warnings() == []
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "arrow stream"])
+@pytest.mark.parametrize(
+    "nest",
+    [
+        str.split,
+        lambda text: [text.split()],
+        lambda text: [f"<think>{text}"],
+        lambda text: {"a": f"<p>{text}"},
+    ],
+    ids=["words", "sentences", "turns", "html"],
+)
+def test_no_short_field_is_guessed_beside_words_or_markup(tmp_path, form, nest):
+    titles = [f"The title of the post number {number}" for number in range(60)]
+    path = table(tmp_path, form, [{"title": a, "body": nest(b)} for a, b in zip(titles, TEXTS, strict=True)])
+    with pytest.raises(UserError, match=r"'title' holds \d+% of it, and 'body"):
+        inputs(path)
+    assert read(path, pipeline_version=1) == titles
+
+
+@pytest.mark.parametrize("pattern", ["{}", "{:040x}f", "https://example.org/{}"])
+def test_numbers_hashes_and_urls_are_never_guessed(tmp_path, pattern):
+    values = [pattern.format(number) for number in range(60)]
+    path = table(tmp_path, "jsonl", rows(values, "key"))
+    with pytest.raises(UserError, match="'key' holds only numbers, hashes or URLs"):
+        inputs(path)
+    assert read(path, text_field="key") == read(table(tmp_path, "array", values)) == values
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        lambda text: f"\ufeff<!DOCTYPE html>{text * 20}",
+        lambda text: f"Saved from the web\n<html>{text * 20}",
+        lambda text: f"HTTP/1.1 200 OK\r\nServer: {text * 20}",
+        lambda text: dict.fromkeys("abcdefghijkl", text),
+        lambda text: text.split() * 20,
+    ],
+    ids=["bom", "late tag", "response", "translations", "words"],
+)
+def test_other_forms_of_a_field_named_text_raise_no_alarm(tmp_path, others):
+    records = [{"text": text, "other": others(text)} for text in TEXTS]
+    assert (read(table(tmp_path, "parquet", records)), warnings()) == (TEXTS, [])
 
 
 @pytest.mark.parametrize("indent", [None, 1])
@@ -113,7 +162,7 @@ def test_text_that_moves_to_another_field_after_the_start_is_warned_of(tmp_path,
         {"text": text if n < 330 else "-", "body": "" if n < 330 else text}
         for n, text in enumerate(prose(2400))
     ]
-    assert len(read(table(tmp_path, form, records), text_field="text")) == 2400
+    assert len(read(table(tmp_path, form, records))) == 2400
     (warning,) = warnings()
     assert "Most of the text" in warning and "'body' holds" in warning
 

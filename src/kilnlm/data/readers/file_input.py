@@ -133,7 +133,8 @@ class FileInput:
                 if self._format.doubt:
                     stop_in_doubt(self._format.doubt, source)
             field = self._format.field
-            if field and field.name != INPUT_IDS and self.warns_of_text_left_out:
+            is_inferred = source.text_field is None
+            if field and field.name != INPUT_IDS and is_inferred and self.warns_of_text_left_out:
                 location.tally = TextTally(field.name, is_guessed=field.guessed, stride=_TALLY_STRIDE)
             rows = read_rows(file, self.size, self._format, source, location)
             if self._limits_bad_records:
@@ -152,7 +153,7 @@ def _warn_if_mostly_left_out(location: Location) -> None:
     if tally is None or (tally.records < MIN_RECORDS_TO_JUDGE and tally.chars < _MIN_CHARS_TO_JUDGE):
         return
     share = tally.share()
-    if share.fraction < MOSTLY_LEFT_OUT:
+    if share.fraction_beside_rival < MOSTLY_LEFT_OUT:
         message = "Most of the text is left out of {}. To read another field, set data.text_field."
         location.warn(
             message,

@@ -19,7 +19,7 @@ _MIN_CHARS_LEFT_OUT = 500  # less says nothing against a field that is named for
 _FILES_SAMPLED = 16  # for each field; the others are judged as they are read
 _RECORD_FILES_SAMPLED = 128  # where each file is one record
 _RECORD_FILE_CHARS_SAMPLED = 1 << 24
-_FIXTURE_FRACTION = 0.01  # files with less of a source's bytes, such as test fixtures, do not stop it
+_FIXTURE_FRACTION = 0.1  # files with less of a source's bytes, such as test fixtures, do not stop it
 
 
 def check_reading(files: list[FileInput], source: Source) -> None:
@@ -42,13 +42,18 @@ def check_reading(files: list[FileInput], source: Source) -> None:
     for field, group in by_field.items():
         if field.name != INPUT_IDS:
             name, tally = _tally_worst(group, field, source)
-            question, warning = _doubt_field(tally, name, source), _explain_text_left_out(tally, name)
+            question, left_out = _doubt_field(tally, name, source), _explain_text_left_out(tally, name)
             if question:
                 ask(question, group)
-            elif warning:
-                notices.warn(warning)
+            elif left_out and source.text_field is None:
+                notices.warn(f"{left_out} To read another field, set data.text_field.")
+            elif left_out:
+                notices.note(left_out)
+            elif tally.has_unsampled_fields and source.text_field is None:
+                hint = "Most of its bytes are in other columns, too large to check for text."
+                notices.note(f"Reading the field {field.name!r} of {name}. {hint}")
             for file in group:
-                file.warns_of_text_left_out = not (question or warning) or not file.is_local
+                file.warns_of_text_left_out = not (question or left_out) or not file.is_local
         _say_field(field, group, source)
 
     overriding = [file for file in files if file.format().overrides_encoding]
@@ -81,7 +86,7 @@ def _tally_worst(group: list[FileInput], field: TextField, source: Source) -> tu
         if together.chars < _RECORD_FILE_CHARS_SAMPLED:
             file.tally_start(together)
     tallies.append((group[0].name if len(group) == 1 else source.path, together))
-    return min(tallies, key=lambda pair: (pair[1].share().fraction, not pair[1].is_label()))
+    return min(tallies, key=lambda pair: (pair[1].share().fraction_beside_rival, not pair[1].is_label()))
 
 
 def _evenly(files: list[FileInput], at_most: int) -> list[FileInput]:
@@ -92,16 +97,18 @@ def _doubt_field(tally: TextTally, name: str, source: Source) -> str | None:
     if source.text_field is not None:
         return None
     share = tally.share()
-    is_outweighed = share.fraction < _MIN_SHARE_OF_GUESSED_FIELD
+    is_outweighed = share.fraction_beside_rival < _MIN_SHARE_OF_GUESSED_FIELD
     if tally.is_guessed:
         is_small = is_outweighed
     else:
         is_outweighed = is_outweighed and share.left_out.total() >= _MIN_CHARS_LEFT_OUT
-        is_small = is_outweighed and share.fraction < _MIN_SHARE_OF_NAMED_FIELD
+        is_small = is_outweighed and share.fraction_beside_rival < _MIN_SHARE_OF_NAMED_FIELD
     if is_small:
         reason = f"{tally.field!r} holds {share.fraction:.0%} of it, and {share.describe_left_out()}"
     elif tally.is_label() and (tally.is_guessed or is_outweighed):
         reason = f"{tally.field!r} repeats a few words, as a label does"
+    elif tally.is_identifier() and tally.is_guessed and tally.field != "text":  # bare strings have that name
+        reason = f"{tally.field!r} holds only numbers, hashes or URLs"
     else:
         return None
     remedy = (
@@ -112,11 +119,11 @@ def _doubt_field(tally: TextTally, name: str, source: Source) -> str | None:
 
 def _explain_text_left_out(tally: TextTally, name: str) -> str | None:
     share = tally.share()
-    if share.fraction >= MOSTLY_LEFT_OUT or share.left_out.total() < _MIN_CHARS_LEFT_OUT:
+    if share.fraction_beside_rival >= MOSTLY_LEFT_OUT or share.left_out.total() < _MIN_CHARS_LEFT_OUT:
         return None
     return (
         f"Most of the text of {name} is left out: {tally.field!r} holds {share.fraction:.0%} of it, and "
-        f"{share.describe_left_out()}. To read another field, set data.text_field."
+        f"{share.describe_left_out()}."
     )
 
 

@@ -34,9 +34,7 @@ def test_a_container_is_not_one_document_unasked(tmp_path, kind, pack):
 
 
 def test_patches_and_small_fixtures_do_not_stop_a_source_tree(tmp_path):
-    write(
-        tmp_path / "a.patch", f"From {'0' * 40} Mon Sep 17 00:00:00 2001\nSubject: Fix\n\n" + "x\n" * 20_000
-    )
+    write(tmp_path / "a.patch", f"From {'0' * 40} Mon Sep 17 00:00:00 2001\nSubject: Fix\n\n" + "x\n" * 2000)
     write(tmp_path / "fixture.warc", WET)
     assert len(read(tmp_path)) == 2
     (warning,) = warnings()

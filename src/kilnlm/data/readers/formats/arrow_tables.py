@@ -23,6 +23,10 @@ _BATCH_BYTES = 1 << 22  # so that long rows come in small batches
 _BATCH_ROWS = 256
 _TALLIED_ROW_GROUPS = 6  # of a Parquet file
 _TALLIED_ROWS = 100  # in a row, at the start of a row group or a file
+_MIN_TALLIED_ROWS = 16
+_TALLIED_BYTES = 1 << 15  # of a row group, as Python objects, unless that is too few rows
+_ROWS_PER_PAGE = 1024  # writers test a page's size this often, and a page is decoded whole
+_MAX_SAMPLED_PAGE_BYTES = 1 << 25
 _BYTES_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
@@ -73,8 +77,26 @@ def _rows_per_batch(group: pq.RowGroupMetaData) -> int:
     return int(min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
 
 
-def _text_columns(schema: pa.Schema) -> list[int]:
-    return [at for at, column in enumerate(schema) if _text_paths(column) or column.type in _BYTES_TYPES]
+def _text_type(kind: pa.DataType) -> pa.DataType | None:
+    """Without its leaves that are not strings: an image is large, and Python has no value for some dates."""
+    if pa.types.is_struct(kind):
+        children = [(child.name, text) for child in kind if (text := _text_type(child.type)) is not None]
+        return pa.struct(children) if children else None
+    if pa.types.is_nested(kind) and hasattr(kind, "value_type"):
+        item = _text_type(kind.value_type)
+        if item is None:
+            return None
+        return kind if item == kind.value_type and not pa.types.is_map(kind) else pa.large_list(item)
+    return kind if _is_text(kind) else None
+
+
+def _only_text(batch: pa.RecordBatch, field: str) -> pa.RecordBatch:
+    columns = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        kind = column.type if name == field and column.type in _BYTES_TYPES else _text_type(column.type)
+        if kind is not None:
+            columns[name] = column if kind == column.type else column.cast(kind)
+    return pa.RecordBatch.from_pydict(columns)
 
 
 def _tally_rows(batch: pa.RecordBatch, row: int, tally: TextTally) -> int:
@@ -82,30 +104,46 @@ def _tally_rows(batch: pa.RecordBatch, row: int, tally: TextTally) -> int:
     last = min(len(batch), row + _TALLIED_ROWS) if tally.stride == 1 else len(batch)
     try:
         if row < last:
-            batch = batch.select(_text_columns(batch.schema))
+            batch = batch.select(
+                [
+                    at
+                    for at, column in enumerate(batch.schema)
+                    if _text_paths(column) or column.name == tally.field
+                ]
+            )
             batch.validate(full=True)
-        while row < last:
+            batch = _only_text(batch, tally.field)
+        while row < min(last, len(batch)):  # a batch without text has no rows left
             row += tally.add_and_stride(batch.slice(row, 1).to_pylist()[0])
-    except (ValueError, OverflowError):  # damage, or a date that Python has no value for
+    except (pa.ArrowException, ValueError):  # damage
         return 0
     return max(0, row - len(batch))
 
 
 def _tally_row_group(reader: pq.ParquetFile, index: int, first: pa.RecordBatch, tally: TextTally) -> None:
-    """Its other columns are read only where the first batch shows that they may hold most of the text.
+    """Its other strings are read only where the first batch shows that they may hold most of the text.
 
     The footer has each column's size too, but pyarrow aborts the process if that part of it is damaged.
     """
     group = reader.metadata.row_group(index)
-    if 2 * first.nbytes * group.num_rows < group.total_byte_size * len(first):
-        schema = reader.schema_arrow
-        names = [schema.names[at] for at in _text_columns(schema)]
-        with suppress(pa.ArrowException, OSError):  # damage in a column that is not read
-            first = next(
-                reader.iter_batches(_rows_per_batch(group), [index], names, use_threads=False), first
-            )
-    with suppress(ValueError, OverflowError):  # invalid Unicode, or a date that Python has no value for
-        for row in first.slice(0, _TALLIED_ROWS).to_pylist():
+    with suppress(
+        pa.ArrowException, OSError, ValueError
+    ):  # damage, which may lie in a column that is not read
+        if 2 * first.nbytes * group.num_rows < group.total_byte_size * len(first):
+            leaves = [
+                leaf.path
+                for leaf in reader.schema
+                if leaf.logical_type.type == "STRING" or leaf.path == tally.field
+            ]
+            page_bytes = group.total_byte_size * min(1, _ROWS_PER_PAGE / group.num_rows)
+            if tally.is_guessed or page_bytes <= _MAX_SAMPLED_PAGE_BYTES:
+                rows = min(_TALLIED_ROWS, _rows_per_batch(group))
+                first = next(reader.iter_batches(rows, [index], leaves, use_threads=False), first)
+            elif len(leaves) > 1:
+                tally.has_unsampled_fields = True
+        sample = _only_text(first, tally.field)
+        rows = _TALLIED_BYTES * len(sample) // max(sample.nbytes, 1)
+        for row in sample.slice(0, min(_TALLIED_ROWS, max(_MIN_TALLIED_ROWS, rows))).to_pylist():
             tally.add(row)
 
 
@@ -163,12 +201,12 @@ def _columns_to_read(schema: pa.Schema, field: TextField) -> list[str]:
 
 
 def _nested_texts(batch: pa.RecordBatch, path: str, location: Location) -> Iterator[Record]:
-    for cell in batch[0]:
+    for cell in _only_text(batch, path)[0]:
         location.number += 1
         try:
             yield to_text(values_at({batch.schema.names[0]: cell.as_py()}, path), location)
-        except (ValueError, OverflowError) as error:  # the latter for a date beside the text
-            yield location.skip("invalid Unicode" if isinstance(error, UnicodeDecodeError) else "not text")
+        except UnicodeDecodeError:
+            yield location.skip("invalid Unicode")
 
 
 def _token_rows(batch: pa.RecordBatch, location: Location) -> Iterator[Record]:
