@@ -133,4 +133,4 @@ def test_chunk_boundaries_change_nothing(tmp_path_factory, records, chunk, escap
         patch.setattr(json_records, "_MAX_LINE_BYTES", 12)
         patch.setattr(json_records, "PIECE_CHARS", 8)
         path = write(tmp_path_factory.getbasetemp() / "chunks.json", data)
-        assert read(path) == [record["text"] for record in records]
+        assert read(path, text_field="text") == [record["text"] for record in records]
