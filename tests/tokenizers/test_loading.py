@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+from data.kit import GPT2, from_hub
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -67,3 +68,15 @@ def test_any_name_gives_a_tokenizer_or_one_message(name):
         if name != "bytes":
             with pytest.raises(UserError, match="--tokenizer"):
                 load_tokenizer(name)
+
+
+def test_gpt2_loads_as_in_transformers_without_importing_it(monkeypatch):
+    monkeypatch.setattr("kilnlm.tokenizers.through_transformers._is_plain_gpt2", lambda *_: False)
+    from_hub(GPT2)  # skips where it cannot be had
+    theirs = load_tokenizer(GPT2)
+    monkeypatch.undo()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setattr("kilnlm.tokenizers.through_transformers.find_spec", lambda name: True)
+    ours = load_tokenizer(GPT2)
+    for fact in ("fingerprint", "eos_id", "bos_id", "pad_id", "adds_bos", "settings"):
+        assert getattr(ours, fact) == getattr(theirs, fact)

@@ -213,8 +213,13 @@ def _download_from_hub(name: str) -> Path:
         return cached
     try:
         # A download retries for half a minute where there is no network; this asks once.
-        with suppress(hub.errors.EntryNotFoundError):
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, TOKENIZER_FILE), timeout=_HUB_TIMEOUT_SECONDS)
+        try:
+            hub.get_hf_file_metadata(
+                hub.hf_hub_url(name, DEFAULT_TEMPLATE_FILE), timeout=_HUB_TIMEOUT_SECONDS
+            )
+        except hub.errors.EntryNotFoundError:
+            if cached and (cached / "config.json").is_file():  # nothing is missing
+                return cached
         patterns = [*TOKENIZER_FILES, "config.json", "generation_config.json"]
         folder = Path(hub.snapshot_download(name, allow_patterns=patterns))
         with suppress(hub.errors.EntryNotFoundError):  # the cache keeps a commit in a folder of its name

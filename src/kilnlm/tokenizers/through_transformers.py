@@ -26,6 +26,7 @@ PROBE_TEXT = " The quick brown fox,  12345 naïve 中文 🙂\n\n    indented(x)
 """Holds what tokenizers tend to split differently."""
 
 _MIN_MERGED_FRACTION = 0.9  # a merge makes each token, but for a few that were put in by hand
+_GPT2_SPECIAL_TOKEN = "<|endoftext|>"
 _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")  # they run tokenizer.json as it is
 # For these, transformers is known to respect a generic class. For qwen2 and others it takes the family's own.
 _TYPES_THAT_KEEP_THE_CLASS = ("llama", "qwen3")
@@ -62,6 +63,9 @@ def complete(
     tokenizer_class = config.get("tokenizer_class") or configs.get("config.json", {}).get("tokenizer_class")
     missing = _declared_tokens(folder, configs) - added_tokens(written)
     is_generic = tokenizer_class in _GENERIC_CLASSES and _KEYS_THAT_CHANGE_IDS.isdisjoint(config)
+    if is_generic and not missing and not tokenizer_class and _is_plain_gpt2(written, configs):
+        class_defaults = dict.fromkeys(("bos_token", "eos_token", "unk_token"), _GPT2_SPECIAL_TOKEN)
+        return written, configs | {TOKENIZER_CONFIG: class_defaults | config}
     if is_generic and not missing and not _may_follow_the_model_type(configs, tokenizer_class):
         return written, configs
     padding = dict(named_tokens(configs.get(SPECIAL_TOKENS_MAP, {}) | config)).get("pad_token")
@@ -77,6 +81,21 @@ def complete(
     except UserError as error:
         notices.warn(f"{error} Until then, its {TOKENIZER_FILE} is read as it is written.")
         return written, configs
+
+
+def _is_plain_gpt2(backend: tokenizers.Tokenizer, configs: Configs) -> bool:
+    """The most used tokenizer of all, which transformers' GPT2Tokenizer would only build again."""
+    split = backend.pre_tokenizer
+    return (
+        configs.get("config.json", {}).get("model_type") == "gpt2"
+        and SPECIAL_TOKENS_MAP not in configs
+        and isinstance(split, tokenizers.pre_tokenizers.ByteLevel)
+        and split.use_regex
+        and not split.add_prefix_space
+        and backend.normalizer is None
+        and isinstance(backend.post_processor, tokenizers.processors.ByteLevel)
+        and added_tokens(backend) == {_GPT2_SPECIAL_TOKEN}
+    )
 
 
 def _may_follow_the_model_type(configs: Configs, tokenizer_class: str | None) -> bool:
