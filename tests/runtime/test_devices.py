@@ -9,21 +9,6 @@ from kilnlm.runtime import devices
 CPU = torch.device("cpu")
 
 
-@pytest.fixture
-def system_files(monkeypatch):
-    files = {}
-    monkeypatch.setattr(devices, "_read_system_file", lambda path: files.get(path, ""))
-    return files
-
-
-def test_a_container_s_cpu_quota_limits_the_cores(system_files, monkeypatch):
-    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
-    monkeypatch.setattr("os.sched_getaffinity", lambda process: set(range(16)), raising=False)
-    for limit, cores in (("max 100000\n", 16), ("400000 100000\n", 4), ("50000 100000\n", 1)):
-        system_files["/sys/fs/cgroup/cpu.max"] = limit
-        assert devices.cores() == cores
-
-
 def test_a_container_s_memory_limit_is_divided_among_its_ranks(system_files):
     system_files["/sys/fs/cgroup/memory.max"] = "1000\n"
     system_files["/sys/fs/cgroup/memory.stat"] = "anon 200\nfile 700\n"

@@ -4,7 +4,7 @@ from kilnlm.kernels.compilation import compile_blocks
 from kilnlm.kernels.cpu.library import has_cpu_kernels
 from kilnlm.kernels.cpu.matmul import matmul
 from kilnlm.kernels.fused_loss import has_fused_loss, loss_chunk_size
-from kilnlm.kernels.module_swap import apply_kernels
+from kilnlm.kernels.module_swap import apply_kernels, plain_path
 
 __all__ = [
     "apply_kernels",
@@ -13,4 +13,5 @@ __all__ = [
     "has_fused_loss",
     "loss_chunk_size",
     "matmul",
+    "plain_path",
 ]

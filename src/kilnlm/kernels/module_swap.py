@@ -5,6 +5,8 @@ as `torch.nn.utils.parametrize` and FSDP2 do it. So the state dict is unchanged,
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -43,6 +45,20 @@ def apply_kernels(model: LanguageModel) -> None:
             module.__class__ = _FAST_CLASSES[cls]
         elif isinstance(module, DecoderLayer) and not isinstance(module, FusedDecoderLayer):
             module.__class__ = _fuse_subclass(cls)
+
+
+@contextmanager
+def plain_path(model: nn.Module) -> Iterator[None]:
+    """Run the model's own code for a while. A fused layer does so by itself once its submodules are plain."""
+    plain_classes = {fast: plain for plain, fast in _FAST_CLASSES.items() if plain is not DecoderLayer}
+    swapped = [(module, type(module)) for module in model.modules() if type(module) in plain_classes]
+    for module, fast in swapped:
+        module.__class__ = plain_classes[fast]
+    try:
+        yield
+    finally:
+        for module, fast in swapped:
+            module.__class__ = fast
 
 
 @functools.cache  # all layers get one class, so that one compilation serves them all

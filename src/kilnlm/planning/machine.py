@@ -11,6 +11,7 @@ from kilnlm.runtime import devices
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.launch import ranks_to_start
+from kilnlm.runtime.system import host
 
 # What a plan assumes of a node.
 _GPUS_PER_NODE = 8
@@ -44,7 +45,7 @@ class Machine:
             device_name=devices.device_name(device),
             ranks=world.size,
             local_ranks=world.local_size,
-            cores=devices.cores(),
+            cores=host.cores(),
             memory_bytes=memory_bytes,
             fast_precision=devices.fast_precision(device),
         )

@@ -1,16 +1,12 @@
-"""This machine's devices, cores and memory, and how torch is set up on them."""
+"""This machine's devices and their memory, and how torch is set up on them."""
 
-import ctypes
-import os
-import platform
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.system import host
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -46,12 +42,6 @@ _AMPERE = 8
 # Off CUDA, torch reports a failed allocation as a plain RuntimeError.
 _OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "bad_alloc")
 
-# The parameters of glibc's `mallopt`, from <malloc.h>.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_LARGEST_KEPT_BUFFER_BYTES = 32 * 2**20  # the highest mmap threshold that mallopt(3) documents
-_KEPT_BUFFERS = 32
-
 
 def device_type(requested: str = "auto") -> str:
     """`auto` takes CUDA, else MPS, else the CPU."""
@@ -69,10 +59,7 @@ def device_type(requested: str = "auto") -> str:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    for line in _read_system_file("/proc/cpuinfo").splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return host.processor_name()
 
 
 def peak_flops(name: str) -> float | None:
@@ -83,50 +70,20 @@ def peak_flops(name: str) -> float | None:
     return None
 
 
-def _read_system_file(path: str) -> str:
-    """A file of Linux's /proc or /sys; empty where there is none."""
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
-
-
-def cores() -> int:
-    """The physical cores that this process may use, within its affinity and its container's quota."""
-    count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        count = min(count, len(os.sched_getaffinity(0)))
-    # cgroup v2 gives "QUOTA PERIOD", with a quota of "max" for no limit.
-    quota, _, period = _read_system_file("/sys/fs/cgroup/cpu.max").partition(" ")
-    if quota.isdigit():
-        count = min(count, max(1, int(quota) // int(period)))
-    return count
-
-
 def free_memory(device: torch.device, local_ranks: int = 1) -> int:
     """The bytes that this process can still allocate on the device. A node's ranks divide its host memory."""
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return free + cached_by_torch
-    free = psutil.virtual_memory().available
-    container_limit = _read_system_file("/sys/fs/cgroup/memory.max").strip()
-    if container_limit.isdigit():
-        usage = dict(line.split() for line in _read_system_file("/sys/fs/cgroup/memory.stat").splitlines())
-        # Only anonymous memory counts as used: the page cache is given up on demand.
-        free = min(free, int(container_limit) - int(usage.get("anon", 0)))
-    return free // local_ranks
+    return host.free_memory() // local_ranks
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held on the device. On a host without /proc, what it holds now."""
+    """The most bytes that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    for line in _read_system_file("/proc/self/status").splitlines():
-        if line.startswith("VmHWM"):  # the peak resident set size
-            kibibytes = int(line.split()[1])
-            return kibibytes * 1024
-    return psutil.Process().memory_info().rss
+    return host.peak_memory()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -143,7 +100,7 @@ def fast_precision(device: torch.device) -> str:
             return "bf16"
         if major == _VOLTA:
             return "fp16"
-    if device.type == "cpu" and "amx_bf16" in _read_system_file("/proc/cpuinfo"):
+    if device.type == "cpu" and host.has_fast_bf16():
         return "bf16"
     return "fp32"
 
@@ -168,17 +125,4 @@ def configure_torch(device: torch.device, threads: int) -> None:
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     else:
-        keep_freed_buffers(up_to=_LARGEST_KEPT_BUFFER_BYTES)
-
-
-def keep_freed_buffers(up_to: int) -> None:
-    """Have glibc's allocator keep freed buffers of up to this many bytes, and return larger ones at once.
-
-    Each step frees and allocates the same buffers. Keeping them saves a page fault per 4 kB.
-    """
-    libc_name, _ = platform.libc_ver()
-    if libc_name == "glibc":
-        with suppress(OSError, AttributeError):
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_THRESHOLD, up_to)
-            mallopt(_M_TRIM_THRESHOLD, _KEPT_BUFFERS * up_to)
+        host.keep_freed_buffers()

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime.arithmetic import ceil_div
-from kilnlm.runtime.devices import DTYPES, keep_freed_buffers
+from kilnlm.runtime.devices import DTYPES
 from kilnlm.runtime.distributed import World
+from kilnlm.runtime.system.host import keep_freed_buffers
 
 
 def _is_sharded(tensor: Tensor) -> bool:
