@@ -1,0 +1,1 @@
+"""What differs between GPUs, and between them and a CPU."""
