@@ -1,13 +1,16 @@
 """The hardware of a job: this machine, or GPUs that a plan names."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import psutil
 import torch
 
 from kilnlm.config.schema import Config
 from kilnlm.runtime import devices
+from kilnlm.runtime.accelerators.cuda_support import refuse_gpu_without_kernels
+from kilnlm.runtime.accelerators.gpu_specs import GPUS, Rating
+from kilnlm.runtime.accelerators.rating import rate
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.launch import ranks_to_start
@@ -16,7 +19,6 @@ from kilnlm.runtime.system import host
 # What a plan assumes of a node.
 _GPUS_PER_NODE = 8
 _CORES_PER_GPU = 8
-_GPUS_WITHOUT_BF16 = ("V100", "T4")
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,7 @@ class Machine:
     def of(cls, world: World) -> "Machine":
         device = world.device
         if device.type == "cuda":
-            memory_bytes = torch.cuda.get_device_properties(device).total_memory
-        else:
-            memory_bytes = psutil.virtual_memory().total // world.local_size
+            refuse_gpu_without_kernels(device)  # a node's GPUs may differ from its first
         return cls(
             device=device,
             device_type=device.type,
@@ -46,7 +46,7 @@ class Machine:
             ranks=world.size,
             local_ranks=world.local_size,
             cores=host.cores(),
-            memory_bytes=memory_bytes,
+            memory_bytes=devices.total_memory(device, world.local_size),
             fast_precision=devices.fast_precision(device),
         )
 
@@ -59,11 +59,10 @@ class Machine:
 
     @classmethod
     def with_gpus(cls, gpu: str, count: int) -> "Machine":
-        name = {_normalize_gpu_name(known): known for known in devices.GPUS}.get(_normalize_gpu_name(gpu))
+        name = {_normalize_gpu_name(known): known for known in GPUS}.get(_normalize_gpu_name(gpu))
         if name is None:
-            hint = did_you_mean(gpu.upper(), devices.GPUS)
-            raise UserError(f"--gpu is {gpu!r}.{hint} Give one of {', '.join(devices.GPUS)}.")
-        _, memory_bytes = devices.GPUS[name]
+            hint = did_you_mean(gpu.upper(), GPUS)
+            raise UserError(f"--gpu is {gpu!r}.{hint} Give one of {', '.join(GPUS)}.")
         local_ranks = min(count, _GPUS_PER_NODE)
         return cls(
             device=None,
@@ -72,9 +71,16 @@ class Machine:
             ranks=count,
             local_ranks=local_ranks,
             cores=_CORES_PER_GPU * local_ranks,
-            memory_bytes=int(memory_bytes),
-            fast_precision="fp16" if name in _GPUS_WITHOUT_BF16 else "bf16",
+            memory_bytes=int(GPUS[name].memory_bytes),
+            fast_precision=GPUS[name].precision,
         )
+
+    @cached_property
+    def rating(self) -> Rating | None:
+        """Of each rank's device. None for a CPU."""
+        if self.device is None:
+            return Rating(GPUS[self.device_name].peak_flops, "data sheet")
+        return rate(self.device)
 
     def describe(self) -> dict[str, Any]:
         """As `run.json` stores it. A resume chooses the hardware keys again when this differs."""

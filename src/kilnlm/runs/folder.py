@@ -16,6 +16,7 @@ from kilnlm.config.yaml_files import read_stored_config, write_config
 from kilnlm.data.readers.hub_pins import HubListing
 from kilnlm.runs.checkpoints import TENSOR_KINDS, Checkpoint, list_checkpoints
 from kilnlm.runs.logs import JsonLines, Row
+from kilnlm.runtime.accelerators.gpu_specs import Rating
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import (
     check_version,
@@ -33,6 +34,7 @@ FORMAT_VERSION = 1
 _EVENT_FIELDS: dict[str, dict[str, type]] = {
     "rollback": {"to_step": int, "to_position": int},
     "out_of_memory": {"micro_batch_size": int, "hardware": dict},
+    "fallback": {"keys": dict, "setup": dict},
     "stop": {"reason": str, "launches": list},
     "wandb": {"id": str},
 }
@@ -59,6 +61,8 @@ class RunRecord:
     """As they were written to `config.yaml`, which tells an edit of one from a new choice."""
     hub_listings: dict[str, HubListing] = field(default_factory=dict)
     """The commit and the files of each Hub source, as they were when the run began."""
+    rating: Rating | None = None
+    """Of each GPU: what `mfu` is a fraction of."""
 
 
 _RECORD_TYPE = TypeAdapter(RunRecord)

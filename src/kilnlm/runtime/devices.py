@@ -1,81 +1,77 @@
 """This machine's devices and their memory, and how torch is set up on them."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
 
+import psutil
 import torch
 
+from kilnlm.runtime import notices
+from kilnlm.runtime.accelerators import cuda_support
+from kilnlm.runtime.accelerators.gpu_specs import GPUS, find_gpu
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.system import host
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-
-class GpuSpec(NamedTuple):
-    peak_flops: float
-    """Dense 16-bit FLOP/s: the denominator of MFU."""
-    memory_bytes: float
-
-
-# From the makers' data sheets. The first entry that is part of a device's name counts, so longer names go first.
-GPUS = {
-    "B200": GpuSpec(2250e12, 180e9),
-    "H200": GpuSpec(989e12, 141e9),
-    "H100 PCIe": GpuSpec(756e12, 80e9),
-    "H100 NVL": GpuSpec(835e12, 94e9),
-    "H100": GpuSpec(989e12, 80e9),
-    "A100": GpuSpec(312e12, 80e9),
-    "L40S": GpuSpec(362e12, 48e9),
-    "L40": GpuSpec(181e12, 48e9),
-    "L4": GpuSpec(121e12, 24e9),
-    "V100": GpuSpec(125e12, 32e9),
-    "T4": GpuSpec(65e12, 16e9),
-    "RTX 4090": GpuSpec(165e12, 24e9),
-    "RTX 3090": GpuSpec(71e12, 24e9),
-    "MI300X": GpuSpec(1307e12, 192e9),
-}
-
-# The major CUDA compute capabilities that brought tensor cores for fp16, and for bf16.
-_VOLTA = 7
-_AMPERE = 8
-
-# Off CUDA, torch reports a failed allocation as a plain RuntimeError.
-_OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "bad_alloc")
+# torch reports most failed allocations as a plain RuntimeError.
+_OUT_OF_MEMORY_PHRASES = (
+    "can't allocate memory",
+    "not enough memory",  # Windows
+    "out of memory",
+    "bad_alloc",
+    "ALLOC_FAILED",  # cuBLAS and cuDNN
+    "Invalid buffer size",  # Metal's limit on one buffer
+)
 
 
 def device_type(requested: str = "auto") -> str:
     """`auto` takes CUDA, else MPS, else the CPU."""
     is_available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     available = [name for name in is_available if is_available[name]]
-    if requested == "auto":
-        return available[0]
-    if requested not in available:
-        raise UserError(
-            f"The device {requested} was asked for, but torch finds none here. Leave the device at auto."
-        )
-    return requested
+    chosen = available[0] if requested == "auto" else requested
+    if chosen not in available:
+        reason = cuda_support.why_gpu_is_unused() if chosen == "cuda" else None
+        advice = reason or "Leave the device at auto."
+        raise UserError(f"The device {chosen} was asked for, but torch finds none here. {advice}")
+    if chosen == "cuda":
+        cuda_support.refuse_gpu_without_kernels(torch.device("cuda", 0))
+    elif (requested, chosen) == ("auto", "cpu") and (reason := cuda_support.why_gpu_is_unused()):
+        notices.warn(f"Running on the CPU. {reason}")
+    return chosen
 
 
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return f"{torch.backends.mps.get_name()} GPU"  # Metal gives the chip's name, which its CPU has too
     return host.processor_name()
 
 
 def peak_flops(name: str) -> float | None:
     """The dense 16-bit FLOP/s of the GPU with this name, if it is a known one."""
-    for known_name, spec in GPUS.items():
-        if known_name in name:
-            return spec.peak_flops
-    return None
+    spec = GPUS.get(name) or find_gpu(name)
+    return spec.peak_flops if spec else None
+
+
+def total_memory(device: torch.device, local_ranks: int = 1) -> int:
+    """The bytes of the device that one rank may use. A node's ranks divide its host memory."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":  # torch grants more than this, and the Mac then swaps
+        return torch.mps.recommended_max_memory()
+    return psutil.virtual_memory().total // local_ranks
 
 
 def free_memory(device: torch.device, local_ranks: int = 1) -> int:
-    """The bytes that this process can still allocate on the device. A node's ranks divide its host memory."""
+    """The bytes that this process can still allocate on the device."""
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return free + cached_by_torch
+    if device.type == "mps":
+        empty_cache(device)
+        return total_memory(device) - torch.mps.driver_allocated_memory()
     return host.free_memory() // local_ranks
 
 
@@ -83,7 +79,15 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # it keeps no peak, but this counts the freed buffers that torch has cached
+        return torch.mps.driver_allocated_memory()
     return host.peak_memory()
+
+
+def empty_cache(device: torch.device) -> None:
+    """Give the freed buffers that torch has cached back to the GPU's driver."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -93,13 +97,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def fast_precision(device: torch.device) -> str:
-    """The lowest precision in which this hardware has native matmuls. Emulated bf16 is many times slower."""
+    """The lowest precision in which this hardware is known to have native matmuls. Only timing tells on a Mac."""
     if device.type == "cuda":
-        major, _ = torch.cuda.get_device_capability(device)
-        if major >= _AMPERE:
-            return "bf16"
-        if major == _VOLTA:
-            return "fp16"
+        return cuda_support.native_precision(device)
     if device.type == "cpu" and host.has_fast_bf16():
         return "bf16"
     return "fp32"

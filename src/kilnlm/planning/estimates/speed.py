@@ -1,8 +1,8 @@
 """How fast a machine trains, from a matmul benchmark that takes a tenth of a second."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -11,6 +11,7 @@ from kilnlm.kernels import matmul
 from kilnlm.models.registry import architecture
 from kilnlm.planning.machine import Machine
 from kilnlm.runtime import devices
+from kilnlm.runtime.accelerators.rating import measure_matmul_flops, seconds_per_call
 
 ASSUMED_GPU_MFU = 0.4
 _GPU_SATURATING_WIDTH = 768  # a guess, not measured: narrower models are taken to be slower in proportion
@@ -18,8 +19,7 @@ _GPU_SATURATING_WIDTH = 768  # a guess, not measured: narrower models are taken 
 _MAX_CPU_EFFICIENCY = 0.9
 _CPU_HALF_SPEED_WIDTH = 55
 
-_BENCHMARK_SECONDS = 0.1
-_MIN_REPEATS = 4
+_CPU_MATRIX_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,14 @@ class Speed:
 def measure_speed(machine: Machine, config: Config, threads: int) -> Speed:
     """GPUs that a plan only names get their data sheet's figure."""
     if machine.device is None:
-        rated = devices.peak_flops(machine.device_name)
-        assert rated is not None
-        return Speed(machine.ranks * rated, on_cpu=False)
+        assert machine.rating is not None
+        return Speed(machine.ranks * machine.rating.peak_flops, on_cpu=False)
 
     devices.configure_torch(machine.device, threads)
-    on_cpu = machine.device_type == "cpu"
+    if machine.device_type != "cpu":
+        return Speed(machine.ranks * measure_matmul_flops(machine.device), on_cpu=False)
     uses_kernels = architecture(config.model.arch).built_in and config.train.compile is not True
     multiply: Callable[..., torch.Tensor] = matmul if uses_kernels else torch.mm
-    side = 512 if on_cpu else 4096
-    dtype = torch.float32 if on_cpu else devices.DTYPES[machine.fast_precision]
-    matrix = torch.ones(side, side, dtype=dtype, device=machine.device)
-    result = torch.empty_like(matrix)
-    times: list[float] = []
-    while len(times) < _MIN_REPEATS or sum(times[1:]) < _BENCHMARK_SECONDS:
-        started = time.perf_counter()
-        multiply(matrix, matrix, out=result)[0, 0].item()  # `item` waits for the device
-        times.append(time.perf_counter() - started)
-    lower_quartile = sorted(times)[len(times) // 4]  # noise only ever slows a repeat
-    return Speed(machine.ranks * 2 * side**3 / lower_quartile, on_cpu)
+    matrix = torch.ones(_CPU_MATRIX_SIDE, _CPU_MATRIX_SIDE)
+    seconds = seconds_per_call(partial(multiply, matrix, matrix, out=torch.empty_like(matrix)))
+    return Speed(machine.ranks * 2 * _CPU_MATRIX_SIDE**3 / seconds, on_cpu=True)
