@@ -81,7 +81,15 @@ class TrainConfig(Section):
     """Mixed precision: the dtype of compute, while the weights and the optimizer state stay float32. `auto`
     takes bf16 where it is fast, fp16 with loss scaling on older GPUs, and else fp32."""
     compile: bool | Literal["auto"] = Field(default="auto", json_schema_extra=HARDWARE)
-    """Apply `torch.compile` to each block. `auto` does so on a GPU when the run is long enough to repay it."""
+    """Apply `torch.compile` to each block. `auto` does so on CUDA when the run is long enough to repay it,
+    which it is from about two minutes. What fails to compile runs eagerly, with a notice."""
+    cuda_graphs: bool | Literal["auto"] = Field(default="auto", json_schema_extra=HARDWARE)
+    """Capture a micro batch's forward and backward pass as a CUDA graph, and replay it. `auto` does so for a
+    `llama` or `qwen3` on one GPU, where the pass is so small that launching its kernels would bound it."""
+    kernels: bool = Field(default=True, json_schema_extra=HARDWARE)
+    """Use the fast paths: fused layers and loss, FlashAttention, TF32. `false` runs the model's plain code with
+    math attention, which is slower and needs more memory. The check before step 1 turns it off where the fast
+    paths give wrong results."""
     recompute: bool = Field(default=False, json_schema_extra=HARDWARE)
     """Activation (gradient) checkpointing: recompute each block's activations in the backward pass. Less
     memory, for about a third more compute."""

@@ -1,12 +1,13 @@
 """Fast paths for CPU and GPU, applied to a plain model from outside."""
 
-from kilnlm.kernels.compilation import compile_blocks
+from kilnlm.kernels.compilation import Compilation, compile_blocks
 from kilnlm.kernels.cpu.library import has_cpu_kernels
 from kilnlm.kernels.cpu.matmul import matmul
 from kilnlm.kernels.fused_loss import has_fused_loss, loss_chunk_size
 from kilnlm.kernels.module_swap import apply_kernels, plain_path
 
 __all__ = [
+    "Compilation",
     "apply_kernels",
     "compile_blocks",
     "has_cpu_kernels",

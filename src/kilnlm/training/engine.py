@@ -4,7 +4,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,24 +13,28 @@ from torch import Tensor, nn
 
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
-from kilnlm.data.sampling.prefetch import MicroBatch
-from kilnlm.kernels import apply_kernels, compile_blocks
+from kilnlm.data.sampling.prefetch import MicroBatch, even_micro_batch_size
+from kilnlm.kernels import Compilation, apply_kernels
 from kilnlm.models.build import build_model, stored_tensors
 from kilnlm.models.protocol import CROSS_ENTROPY_SUM, Output, model_arguments
 from kilnlm.runs.checkpoint_saver import TensorShard
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.pretrained import load_pretrained
 from kilnlm.runs.saved_model import copy_tensors
-from kilnlm.runtime import clock, devices
+from kilnlm.runtime import clock, devices, notices
+from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
+from kilnlm.training.optim.schedules import warmup_seq_len
 from kilnlm.training.parallel import ParallelLayout, apply_activation_checkpointing
 from kilnlm.training.state import State, StepResult
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _EMA_TIME_CONSTANTS = 6  # before the end, where the EMA starts: earlier weights would count for under 0.3%
 _METRIC = "metric/"
+# On each rank. A shorter sequence-length warm-up, as the default one is, ends sooner than its graphs would compile.
+_MIN_WARMUP_TOKENS_TO_COMPILE = 1e8
 
 
 class Engine:
@@ -42,12 +46,16 @@ class Engine:
 
         seed = None if checkpoint else config.seed  # weights that will be loaded need no initialisation
         self.model = build_model(config.model, seed, self.layout.shard_or_move_fn(self.precision))
-        apply_kernels(self.model)
+        if config.train.kernels:
+            apply_kernels(self.model)
         if config.train.recompute and not self.model.recomputes:
             apply_activation_checkpointing(self.model)
         self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
         self._gradients: dict[str, Tensor] = {}
+        self.static_shapes: list[tuple[int, int]] = []
+        """The (sequences, seq_len) of the micro batches that are compiled. Any other runs eagerly."""
+        self._compilation: Compilation | None = None
 
         self.tensors = {"weights": stored_tensors(self.model), "optimizer": self.optimizer.state}
         if checkpoint:
@@ -56,16 +64,41 @@ class Engine:
         elif config.model.init_from:
             load_pretrained(self.model, config.model, self.layout.local_shard)
 
-    def prepare_for_training(self, state: State) -> None:
+    def prepare_for_training(self, state: State, expected_steps: int = 0) -> None:
         """Compile, and wrap in DDP. The preflight and the memory trial come first, and so need neither."""
         loss_scaling.start(state, self.precision)
         if self.config.train.compile:
-            compile_blocks(self.model)
+            self._compilation = Compilation(self.model)
+            self.static_shapes = self._shapes_to_compile(state.progress, expected_steps)
+            for shape in self.static_shapes:  # now, so that no step's time holds a compilation
+                self.dry_run(*shape)
+            self._report_compile_failure()
         self._module = self.layout.replicate(self.model)
         if self._module is not self.model:
             # DDP regroups its buckets after its first step. That changes the order of the sums, so it must
             # not happen in a real step, or a resumed run would differ from an unbroken one.
             self.dry_run(batch_size=1, seq_len=min(8, self.config.train.seq_len))
+
+    def _shapes_to_compile(self, progress: float, expected_steps: int) -> list[tuple[int, int]]:
+        train = self.config.train
+        sequences_per_rank = ceil_div(train.batch_size, self.world.size)
+        sequences = even_micro_batch_size(sequences_per_rank, train.micro_batch_size)
+        warmup_tokens = train.context_warmup * expected_steps * sequences_per_rank * train.seq_len
+        length = train.seq_len
+        if warmup_tokens >= _MIN_WARMUP_TOKENS_TO_COMPILE:
+            length = warmup_seq_len(train, progress)
+        shapes = []
+        while length <= train.seq_len:
+            shapes.append((sequences * train.seq_len // length, length))
+            length *= 2
+        return shapes
+
+    def _report_compile_failure(self) -> None:
+        assert self._compilation is not None
+        for rank, failure in enumerate(self.world.all_gather(self._compilation.failure)):
+            if failure:
+                notices.note(f"torch.compile failed on rank {rank}, so the run goes on eagerly: {failure}.")
+                return
 
     def forward_backward(
         self, micro_batches: Sequence[MicroBatch], loss_scale: float, request_stop: bool = False
@@ -81,9 +114,8 @@ class Engine:
             # Dropout follows the position in the data, so a resume needs no generator state.
             devices.seed_dropout(world.device, zlib.crc32(f"{self.config.seed} {positions.start}".encode()))
             with self.layout.gradient_sync(self._module, enabled=index == len(micro_batches) - 1):
-                output = self.forward(batch if train.compile else batch.trimmed())  # graphs want one shape
-                assert output.loss is not None
-                (output.loss * backward_scale).backward()
+                output = self.backward_micro_batch(batch, backward_scale)
+            assert output.loss is not None
             metrics = dict(output.metrics)
             sums["loss"] += output.loss.detach()
             if CROSS_ENTROPY_SUM in metrics:
@@ -140,6 +172,18 @@ class Engine:
         if next_progress >= 1:
             self.optimizer.copy_ema_to_weights()
 
+    def backward_micro_batch(self, batch: Batch, backward_scale: float) -> Output:
+        """Add the gradient of `backward_scale` times the summed loss, by the path that a step takes for this shape.
+
+        Every rank must call it, and each gets the mean over the ranks.
+        """
+        is_static = batch.inputs.shape in self.static_shapes
+        with self._compilation.paused() if self._compilation and not is_static else nullcontext():
+            output = self.forward(batch if is_static else batch.trimmed())
+            assert output.loss is not None
+            (output.loss * backward_scale).backward()
+        return output
+
     def forward(self, batch: Batch) -> Output:
         with devices.autocast(self.world.device, self.precision):
             return self._module(**model_arguments(batch, self.world.device))
@@ -160,9 +204,7 @@ class Engine:
         ids = np.arange(batch_size * seq_len).reshape(batch_size, seq_len) % self.model.vocab_size
         documents = np.zeros_like(ids) if self.config.data.mask_documents else None
         with self.restoring_gradients_and_buffers():
-            loss = self.forward(Batch(ids, ids, np.full(batch_size, seq_len), documents)).loss
-            assert loss is not None
-            loss.backward()
+            self.backward_micro_batch(Batch(ids, ids, np.full(batch_size, seq_len), documents), 1.0)
 
     @contextmanager
     def restoring_gradients_and_buffers(self) -> Iterator[None]:
