@@ -21,6 +21,7 @@ from kilnlm.planning.rules import (
     hardware,
     hyperparameters,
     model_size,
+    precision,
     run_length,
     validation,
     vocabulary,
@@ -85,6 +86,7 @@ def resolve(
     validation_tokens = validation.choose_evaluation(draft, probe, length)
 
     # 7. The hardware keys, which never change what a step sees.
+    precision.choose_precision(draft, machine, model.width, length)
     hardware.choose_hardware(draft, machine, model, length)
     hardware.choose_micro_batch(draft, machine, model, stored)
 

@@ -27,10 +27,13 @@ def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -
     # Hardware keys were chosen to suit each other, so a change to one of them opens them all.
     hardware_keys = [key for key in keys if kind_of(key) == "hardware"]
     flags_changed = any(given_now.get(key) != given_before.get(key) for key in hardware_keys)
-    if flags_changed or hardware != stored.record.hardware:
+    is_same_hardware = hardware == stored.record.hardware
+    if flags_changed or not is_same_hardware:
+        # No rule chooses activation checkpointing, so it stays where a branch or a model brought it.
+        # The precision follows from the hardware alone, and a second timed trial might choose another.
+        kept = {"train.recompute", "train.precision"} if is_same_hardware else {"train.recompute"}
         for key in hardware_keys:
-            # No rule chooses activation checkpointing, so it stays where a branch or a model brought it.
-            if key != "train.recompute" or key in given_before:
+            if key not in kept or key in given_before:
                 del keys[key]
 
     keys |= dict.fromkeys(ONE_COMMAND_KEYS)

@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from running import chosen, stopped
+
+import kilnlm
+from kilnlm.planning.rules import precision
+from kilnlm.runs.folder import RunFolder
+
+
+def on_a_mac(monkeypatch, *trials):
+    """The rule sees a Mac whose trials have these results, one after another. The run stays on the CPU."""
+    results, choose = iter(trials), precision.choose_precision
+
+    def choose_for_a_mac(draft, machine, *rest):
+        choose(draft, replace(machine, device=torch.device("mps"), device_type="mps"), *rest)
+
+    monkeypatch.setattr(precision, "speedups", lambda *_: dict(next(results)))
+    monkeypatch.setattr(precision, "choose_precision", choose_for_a_mac)
+
+
+@pytest.mark.parametrize(
+    ("gains", "expected"),
+    [
+        ({}, "fp32"),
+        ({"bf16": 1.05, "fp16": 1.1}, "fp32"),
+        ({"bf16": 1.4, "fp16": 1.5}, "bf16"),
+        ({"bf16": 0.8, "fp16": 1.3}, "fp16"),
+        ({"bf16": 1.2, "fp16": 1.8}, "fp16"),
+    ],
+)
+def test_a_mac_takes_a_narrower_format_only_for_a_clear_gain(monkeypatch, gains, expected):
+    on_a_mac(monkeypatch, gains)
+    assert chosen("apex-350m", gpu="H100", **{"train.precision": "auto"})["train.precision"] == expected
+
+
+def test_a_pretrained_model_is_not_put_in_fp16_for_speed(monkeypatch, trained, corpus):
+    on_a_mac(monkeypatch, {"fp16": 2})
+    keys = {"model.init_from": str(trained), "data": str(corpus), "train.steps": 2}
+    assert chosen(gpu="H100", **keys)["train.precision"] == "fp32"
+
+
+def test_a_resume_keeps_the_precision_that_the_trial_chose(tiny, monkeypatch):
+    on_a_mac(monkeypatch, {"bf16": 2}, {"bf16": 1})
+    stopped(tiny, 1)
+    stopped(tiny | {"train.micro_batch_size": 3}, 2)  # this opens the other hardware keys
+    assert RunFolder(tiny["out"]).config().train.precision == "bf16"
+
+
+def test_bf16_on_a_gpu_that_only_emulates_it_gets_a_warning(capsys):
+    kilnlm.plan("arc-100m", gpu="T4", **{"train.precision": "bf16"})
+    assert "T4 is slow at bf16. train.precision fp16 would be faster" in capsys.readouterr().err
