@@ -1,7 +1,9 @@
 """The process group of a job, and its collectives. A single process is a world of size 1, and needs no group."""
 
+import gc
 import os
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -82,10 +84,11 @@ def join(device_type: str, placement: Placement, timeout: float) -> Iterator[Wor
     try:
         _init_process_group(device, placement, timedelta(seconds=timeout))
         yield World(device, placement.rank, placement.size, placement.local_size)
-        dist.destroy_process_group()
-    except Stopped:
+        _destroy_process_group()
+    except Stopped as stopped:
         # All ranks stop together. After any other error, destroying the group might wait for a rank that is gone.
-        dist.destroy_process_group()
+        traceback.clear_frames(stopped.__traceback__)  # they hold the model
+        _destroy_process_group()
         raise
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and not _LOST_PEER.search(str(error)):
@@ -95,6 +98,13 @@ def join(device_type: str, placement: Placement, timeout: float) -> Iterator[Wor
             f"{console.format_duration(timeout)} (train.timeout): {first_line(error)}. "
             "The same command resumes the run."
         ) from None
+
+
+def _destroy_process_group() -> None:
+    # DDP must go first. Were it the group's last owner, it would wait for gloo's threads while holding the GIL,
+    # which they need to finish.
+    gc.collect()
+    dist.destroy_process_group()
 
 
 def _select_device(device_type: str, placement: Placement) -> torch.device:

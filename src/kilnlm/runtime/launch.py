@@ -4,6 +4,7 @@ The launcher and its ranks talk through a temporary folder, the mailbox. It hold
 rendezvous, a `stop` file once the launcher has had a signal, and each failed rank's message, named after the rank.
 """
 
+import functools
 import math
 import os
 import re
@@ -105,6 +106,7 @@ def _mailbox() -> Path | None:
     return Path(os.environ[_MAILBOX_VARIABLE]) if _MAILBOX_VARIABLE in os.environ else None
 
 
+@functools.cache  # one thread, however many jobs the process runs
 def follow_launcher() -> None:
     """Exit when the launcher does, however it was killed."""
 
