@@ -1,7 +1,6 @@
 """The fast paths give the plain model's results, and are really taken."""
 
 import pytest
-import torch
 from models.tiny_models import SHAPES, assert_alike, loss_and_gradients, random_ids, tiny_model
 from torch import nn
 
@@ -55,16 +54,14 @@ def test_every_projection_takes_the_gemm_kernel(arch, matmuls, gemm_kernel, gemm
 
 
 @pytest.mark.parametrize("arch", ["llama", "qwen3", "pmnet"])
-@pytest.mark.parametrize(("precision", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
-def test_the_fast_paths_agree_without_the_c_kernels(arch, precision, tolerance, monkeypatch):
+def test_the_fast_paths_agree_without_the_c_kernels(arch, monkeypatch):
     """As on a GPU, or with no compiler."""
     monkeypatch.setattr("kilnlm.kernels.cpu.library.load_library", lambda: None)
     model = tiny_model(arch)
     ids = random_ids(model, 2, 41)
-    with torch.autocast("cpu", torch.bfloat16, enabled=precision == torch.bfloat16):
-        plain = loss_and_gradients(model, ids)
-        apply_kernels(model)
-        assert_alike(loss_and_gradients(model, ids), plain, tolerance)
+    plain = loss_and_gradients(model, ids)
+    apply_kernels(model)
+    assert_alike(loss_and_gradients(model, ids), plain)
 
 
 def test_a_layer_whose_class_fsdp_has_replaced_is_fused(kernel_calls):

@@ -132,14 +132,13 @@ def test_no_negative_target_is_counted(kernels):
     torch.testing.assert_close(model(ids, targets=targets).loss, model(ids[:, :7], targets=ids[:, :7]).loss)
 
 
-@with_and_without_kernels
-@pytest.mark.parametrize("arch", SHAPES)
-def test_the_residual_stream_stays_float32_when_the_weights_are_cast(arch, kernels):
-    """As under FSDP's mixed precision."""
-    model = build(arch, kernels).to(torch.bfloat16)
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])  # the second as under FSDP
+@pytest.mark.parametrize("arch", ["llama", "qwen3", "bit"])
+def test_the_residual_stream_has_the_compute_dtype_unless_it_must_be_reversed(arch, weights):
+    model = build(arch, kernels=True).to(weights)
     dtypes = []
     for layer in model.blocks():
         layer.register_forward_pre_hook(lambda _, inputs: dtypes.append(inputs[0].dtype))
     with torch.autocast("cpu", torch.bfloat16):
         model(random_ids(model, 1, 40))
-    assert dtypes == [torch.float32] * 2
+    assert dtypes == [torch.float32 if arch == "bit" else torch.bfloat16] * 2

@@ -1,8 +1,11 @@
 """Small built-in models with random weights, and comparing what they compute."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from running import random_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kilnlm.data.sampling.batch import Batch
 from kilnlm.models.protocol import model_arguments
@@ -58,3 +61,19 @@ def assert_alike(ours, theirs, tolerance=1e-4):
     assert ours.keys() == theirs.keys()
     for name in ours:
         assert (ours[name] - theirs[name]).abs().max() <= tolerance * max(1, theirs[name].abs().max()), name
+
+
+@contextmanager
+def allocations():
+    """The operator, dtype and shape of each result that is not a view."""
+    made = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if torch.is_tensor(result) and not operator.is_view:
+                made.append((operator.__name__, result.dtype, tuple(result.shape)))
+            return result
+
+    with Recording():
+        yield made

@@ -1,7 +1,17 @@
-"""When a fused kernel may read a module's weights in place of calling it."""
+"""When a fused kernel may take the place of a module's own code."""
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+
+
+def is_traced() -> bool:
+    """Under the compiler, which fuses the plain code itself, or a transform that the kernels have no rules for."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def can_bypass(module: nn.Module | None, expected_class: type[nn.Module] | None) -> bool:

@@ -1,13 +1,17 @@
-"""Single layers that run a CPU kernel where it supports their inputs, and their plain code elsewhere."""
+"""Single layers that take a CPU kernel or a half-precision path where one applies, and else their plain code."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kilnlm.kernels.bypass import is_traced
 from kilnlm.kernels.cpu.autograd_functions import LinearFunction, RMSNormFunction
 from kilnlm.kernels.cpu.library import is_supported
 from kilnlm.kernels.cpu.matmul import use_custom_gemm
+from kilnlm.kernels.half_precision import RopeFunction, half_rms_norm, to_compute_dtype
 from kilnlm.models.bit.bit_model import BitAttention
-from kilnlm.models.layers import RMSNorm
+from kilnlm.models.cross_entropy import is_half
+from kilnlm.models.layers import Attention, RMSNorm
+from kilnlm.models.rope import RopeAngles
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -28,7 +32,24 @@ class FastRMSNorm(RMSNorm):
         weight = self.weight
         if is_supported(x, weight):
             return RMSNormFunction.apply(x.contiguous(), weight, self.eps)
+        if is_half(x):
+            return half_rms_norm(x, weight, self.eps)
         return super().forward(x)
+
+
+class FastEmbedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        """The residual stream begins here, and keeps this dtype."""
+        return to_compute_dtype(super().forward(input))
+
+
+class FastAttention(Attention):
+    def rotate(self, q: Tensor, k: Tensor, angles: RopeAngles) -> tuple[Tensor, Tensor]:
+        if not is_half(q) or is_traced():
+            return super().rotate(q, k, angles)
+        cos = angles.cos.to(q.dtype)  # only these are rounded, never the angles
+        sin = angles.sin.to(q.dtype)
+        return RopeFunction.apply(q, cos, sin, 1), RopeFunction.apply(k, cos, sin, 1)
 
 
 class FastBitAttention(BitAttention):

@@ -1,7 +1,10 @@
 """Llama's decoder layer with its steps fused.
 
-On every device, q, k and v are one matmul, and so are gate and up. In float32 on a CPU, C kernels also fuse each
-norm with its projection, RoPE with attention, and SwiGLU with the down projection and the residual add.
+q, k and v are one matmul, and so are gate and up. In float32 on a CPU, C kernels also fuse each norm with its
+projection, RoPE with attention, and SwiGLU with the down projection and the residual add.
+
+In half precision this pays only under compilation. Eagerly, joining the gradients is one more copy of each, and the
+strided slices of a joint result miss CUDA's vectorised kernels.
 """
 
 from collections.abc import Sequence
@@ -17,19 +20,20 @@ from kilnlm.kernels.cpu.autograd_functions import (
     SwiGLUDownFunction,
 )
 from kilnlm.kernels.cpu.library import call_kernel, is_supported
-from kilnlm.kernels.fast_layers import FastLinear, FastRMSNorm
+from kilnlm.kernels.fast_layers import FastAttention, FastLinear, FastRMSNorm
 from kilnlm.kernels.varlen_attention import VarlenAttention
+from kilnlm.models.cross_entropy import is_half
 from kilnlm.models.kv_cache import KVCache
 from kilnlm.models.layers import MLP, Attention, RMSNorm
 from kilnlm.models.llama import DecoderLayer
 from kilnlm.models.protocol import Documents
-from kilnlm.models.rope import RopeAngles, apply_rope
+from kilnlm.models.rope import RopeAngles
 
 _MIN_TOKENS_TO_CONCATENATE = 32  # with fewer, as in decoding, copying the weights costs more than using them
 
 _EXPECTED_CLASSES: dict[str, type[nn.Module]] = {
     "input_layernorm": FastRMSNorm,
-    "self_attn": Attention,
+    "self_attn": FastAttention,
     "q_proj": FastLinear,
     "k_proj": FastLinear,
     "v_proj": FastLinear,
@@ -49,7 +53,8 @@ class FusedDecoderLayer(DecoderLayer):
     def forward(
         self, hidden: Tensor, angles: RopeAngles, documents: Documents | None, cache: KVCache | None
     ) -> Tensor:
-        weights = _bypassable_weights(self)
+        is_eager_half = is_half(hidden) and not torch.compiler.is_compiling()
+        weights = None if is_eager_half else _bypassable_weights(self)
         if weights is None:
             return super().forward(hidden, angles, documents, cache)
         is_one_token = hidden.shape[:2] == (1, 1)
@@ -146,18 +151,15 @@ def _attend(
     """What `Attention.forward` does after its three projections."""
     heads, kv_heads = attention.num_heads, attention.num_kv_heads
     qkv = qkv.unflatten(-1, (heads + 2 * kv_heads, attention.head_dim))
+    sizes = [heads, kv_heads, kv_heads]
+    if cache is not None or not is_supported(qkv):
+        q, k, v = qkv.split(sizes, 2)
+        return attention.attend(q, k, v, angles, documents, cache)
     if attention.q_norm is not None and attention.k_norm is not None:
-        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
+        q, k, v = qkv.split(sizes, 2)
         qkv = torch.cat([attention.q_norm(q), attention.k_norm(k), v], 2)
-    if cache is None and is_supported(qkv):
-        first_keys = None if documents is None else documents.first
-        attended = RopeAttentionFunction.apply(qkv, angles.cos, angles.sin, first_keys, heads)
-    else:
-        qk, v = qkv.split([heads + kv_heads, kv_heads], 2)
-        q, k = apply_rope(qk, angles).split([heads, kv_heads], 2)
-        if cache is not None:
-            k, v = cache.append(k, v)
-        attended = attention.inner_attention(q, k, v, documents)
+    first_keys = None if documents is None else documents.first
+    attended = RopeAttentionFunction.apply(qkv, angles.cos, angles.sin, first_keys, heads)
     return attention.o_proj(attended.flatten(2))
 
 

@@ -17,16 +17,25 @@ from kilnlm.kernels.bypass import can_bypass
 from kilnlm.kernels.cpu.library import call_kernel, is_supported
 from kilnlm.kernels.cpu.matmul import matmul
 from kilnlm.kernels.fast_layers import FastLinear
+from kilnlm.kernels.half_precision import to_compute_dtype
 from kilnlm.models.built_in import DecoderWithHead, HeadLoss
+from kilnlm.models.cross_entropy import half_cross_entropy_with_gradient, is_half, summed_cross_entropy
 from kilnlm.models.protocol import LanguageModel
 
 # Logits per chunk.
-_CPU_CHUNK_LOGITS = 2**23 - 1  # under 32 MiB of float32, a buffer that the allocator keeps from step to step
+_CHUNK_LOGITS = {
+    "cpu": 2**23 - 1,  # under 32 MiB of float32, a buffer that the allocator keeps from step to step
+    "mps": 2**26,  # a Mac's GPU is smaller, and shares its memory with every other program
+}
 _GPU_CHUNK_LOGITS = 2**28  # a GPU wants few, large kernels
 # Tokens per chunk. Each chunk reads the whole head and its gradient, so it must not be short.
 _CHUNK_MULTIPLE = 128
 _MIN_CHUNK_TOKENS = 512
 _LARGE_VOCABULARY_CHUNK_TOKENS = 1024
+
+# A chunk's gradient of the head is a sum over thousands of tokens, which loss scaling cannot reach. It is computed
+# this many times too small, so that it stays below fp16's largest value, 65,504.
+_HALF_HEADROOM = 2**7
 
 ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -38,24 +47,32 @@ def has_fused_loss(model: LanguageModel) -> bool:
 
 def loss_chunk_size(vocab_size: int, device: str) -> int:
     """The tokens whose logits exist at one time."""
-    logits = _CPU_CHUNK_LOGITS if device == "cpu" else _GPU_CHUNK_LOGITS
+    logits = _CHUNK_LOGITS.get(device, _GPU_CHUNK_LOGITS)
     tokens = logits // vocab_size // _CHUNK_MULTIPLE * _CHUNK_MULTIPLE
     return tokens if tokens >= _MIN_CHUNK_TOKENS else _LARGE_VOCABULARY_CHUNK_TOKENS
 
 
 def cross_entropy_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss and its gradient, which may overwrite `logits`. Negative targets are not counted."""
+    """The summed loss and its gradient, which may overwrite `logits`. Negative targets are not counted.
+
+    In half precision their rows of the gradient may be left unmasked, which saves a pass over all the logits.
+    """
     if is_supported(logits):
         losses = logits.new_empty(len(logits))
         call_kernel("cross_entropy", logits, targets, losses, *logits.shape)
         return losses.sum(), logits
+    is_compiling = torch.compiler.is_compiling()
+    if is_half(logits) and not is_compiling:
+        return half_cross_entropy_with_gradient(logits, targets)
     is_counted = (targets >= 0)[:, None]
     target_ids = targets.clamp(min=0)[:, None]
     log_probabilities = logits.log_softmax(1, dtype=torch.float32)
     loss = -log_probabilities.gather(1, target_ids).where(is_counted, 0).sum()
     probabilities = log_probabilities.exp_().mul_(is_counted)
-    grad_logits = probabilities.scatter_add_(1, target_ids, -is_counted.float())
-    return loss, grad_logits.to(logits.dtype)
+    if is_compiling:  # a comparison fuses, where a scatter would make it write the float32 values out
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        return loss, (probabilities - is_target.float()).to(logits.dtype)
+    return loss, probabilities.scatter_add_(1, target_ids, -is_counted.float())
 
 
 class _LinearCrossEntropy(Function):
@@ -64,16 +81,16 @@ class _LinearCrossEntropy(Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk_loss: ChunkLoss, needs_grad: bool
     ) -> Tensor:
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        hidden = hidden.to(dtype)
-        weight = weight.to(dtype)
+        weight = to_compute_dtype(weight)
+        hidden = hidden.to(weight.dtype)
         chunk_size = min(len(hidden), loss_chunk_size(len(weight), device))
         logits_buffer = hidden.new_empty(chunk_size, len(weight))
         total = hidden.new_zeros((), dtype=torch.float32)
         if needs_grad:
             grad_hidden = hidden.new_empty(hidden.shape)
             grad_weight = weight.new_empty(weight.shape, dtype=torch.float32)  # it is summed over the chunks
-            ctx.gradients = (grad_hidden, grad_weight)
+            is_counted = (targets >= 0)[:, None]
+            ctx.gradients = (grad_hidden, grad_weight, is_counted)
         with torch.autocast(device, enabled=False):
             for start in range(0, len(hidden), chunk_size):
                 tokens = slice(start, start + chunk_size)
@@ -83,25 +100,36 @@ class _LinearCrossEntropy(Function):
                 total += loss
                 if needs_grad:
                     matmul(grad_logits, weight, out=grad_hidden[tokens])
-                    _accumulate_matmul(grad_weight, grad_logits.T, chunk, is_first=start == 0)
+                    _add_head_gradient(grad_weight, grad_logits, chunk, is_counted[tokens], start == 0)
+                del grad_logits  # before the next chunk's is allocated
         return total
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight = ctx.gradients
+        grad_hidden, grad_weight, is_counted = ctx.gradients
         del ctx.gradients  # so that autograd takes the buffer over, and does not copy it
-        return grad_hidden.float().mul_(grad_loss), grad_weight.mul_(grad_loss), None, None, None
+        if is_half(grad_hidden):
+            grad_hidden.mul_((grad_loss * is_counted).to(grad_hidden.dtype))
+            grad_weight.mul_(grad_loss * _HALF_HEADROOM)
+        else:
+            grad_hidden.mul_(grad_loss)
+            grad_weight.mul_(grad_loss)
+        return grad_hidden, grad_weight, None, None, None
 
 
-def _accumulate_matmul(total: Tensor, a: Tensor, b: Tensor, is_first: bool) -> None:
-    """Add `a @ b` to the float32 `total`. The first term overwrites it, which saves filling it with zeros."""
-    if a.dtype == torch.float32:
-        matmul(a, b, None if is_first else total, out=total)
-    elif is_first:
-        total.copy_(a @ b)
+def _add_head_gradient(
+    total: Tensor, grad_logits: Tensor, hidden: Tensor, is_counted: Tensor, is_first: bool
+) -> None:
+    """Add a chunk's part to the float32 `total`. The first overwrites it, which saves filling it with zeros."""
+    if not is_half(hidden):
+        matmul(grad_logits.T, hidden, None if is_first else total, out=total)
+        return
+    part = grad_logits.T @ (hidden * (is_counted.to(hidden.dtype) / _HALF_HEADROOM))
+    if is_first:
+        total.copy_(part)
     else:
-        total.add_(a @ b)
+        total.add_(part)
 
 
 class FusedHeadLoss(HeadLoss):
@@ -110,6 +138,8 @@ class FusedHeadLoss(HeadLoss):
 
     def forward(self, lm_head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
         if not can_bypass(lm_head, FastLinear):
+            if is_half(hidden):
+                return summed_cross_entropy(lm_head(hidden), targets)
             return super().forward(lm_head, hidden, targets)
         return _LinearCrossEntropy.apply(
             hidden.flatten(0, -2),

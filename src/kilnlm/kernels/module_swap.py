@@ -10,20 +10,22 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from kilnlm.kernels.fast_layers import FastBitAttention, FastLinear, FastRMSNorm
+from kilnlm.kernels.fast_layers import FastAttention, FastBitAttention, FastEmbedding, FastLinear, FastRMSNorm
 from kilnlm.kernels.fused_decoder_layer import FusedDecoderLayer
 from kilnlm.kernels.fused_loss import FusedHeadLoss
 from kilnlm.kernels.varlen_attention import VarlenAttention
 from kilnlm.models.attention import CausalAttention
 from kilnlm.models.bit.bit_model import BitAttention
 from kilnlm.models.built_in import BuiltInModel, HeadLoss
-from kilnlm.models.layers import RMSNorm
+from kilnlm.models.layers import Attention, RMSNorm
 from kilnlm.models.llama import DecoderLayer
 from kilnlm.models.protocol import LanguageModel
 
 _FAST_CLASSES: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: FastLinear,
+    nn.Embedding: FastEmbedding,
     RMSNorm: FastRMSNorm,
+    Attention: FastAttention,
     BitAttention: FastBitAttention,
     CausalAttention: VarlenAttention,
     DecoderLayer: FusedDecoderLayer,

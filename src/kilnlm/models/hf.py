@@ -15,17 +15,19 @@ from kilnlm.config.keys import unknown_key_message
 from kilnlm.config.model import ModelConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.models.built_in import reject_unsupported_arguments
+from kilnlm.models.cross_entropy import is_half, summed_cross_entropy
 from kilnlm.models.protocol import (
     CROSS_ENTROPY_SUM,
     SPECIAL_IDS,
     Documents,
     LanguageModel,
     Output,
-    summed_cross_entropy,
 )
 from kilnlm.models.rope_keys import older_rope_keys, with_rope_keys_as_installed
 from kilnlm.runtime.devices import is_out_of_memory
 from kilnlm.runtime.errors import UserError, first_line, require
+
+_LOSS_OPTIONS = ("num_items_in_batch", "ignore_index", "shift_labels")
 
 _stored_classes: dict[tuple[str | None, str], Any] = {}
 """The remote code of a resumed run, by `model.config` and reference. See `use_code_from`."""
@@ -37,6 +39,17 @@ class GenerationCache:
     """All ids so far, for a model that returns no cache and must read them again."""
     states: Any = None
     """The model's own KV cache or recurrent state."""
+
+
+def _causal_lm_loss(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
+    """transformers' usual loss, without its float32 copy of half-precision logits."""
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    has_options = any(options.get(name) is not None for name in _LOSS_OPTIONS)
+    if has_options or not is_half(logits):
+        return ForCausalLMLoss(logits, labels, *args, **options)
+    targets = F.pad(labels[..., 1:], (0, 1), value=IGNORE_INDEX)
+    return summed_cross_entropy(logits, targets) / (targets != IGNORE_INDEX).sum()
 
 
 class TransformersModel(LanguageModel):
@@ -59,6 +72,9 @@ class TransformersModel(LanguageModel):
         loss_weights = [value for key, value in settings.items() if "loss" in key]  # as router_aux_loss_coef
         has_loss_weight = any(isinstance(weight, int | float) and weight for weight in loss_weights)
         self._may_add_loss_terms = has_loss_weight or "auto_map" in settings
+        has_own_loss = "auto_map" in settings or hasattr(inner, "_loss_function")
+        if not has_own_loss and inner.loss_type in (None, "ForCausalLM"):
+            inner.loss_function = _causal_lm_loss
 
     def train(self, mode: bool = True) -> Self:
         self.inner.training = mode

@@ -64,15 +64,28 @@ class Attention(nn.Module):
         q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))  # [batch, seq_len, heads, head_dim]
         k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))
         v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        return self.attend(q, k, v, angles, documents, cache)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        angles: RopeAngles,
+        documents: Documents | None,
+        cache: KVCache | None,
+    ) -> Tensor:
         if self.q_norm is not None and self.k_norm is not None:
             q = self.q_norm(q)
             k = self.k_norm(k)
-        q = apply_rope(q, angles)
-        k = apply_rope(k, angles)
+        q, k = self.rotate(q, k, angles)
         if cache is not None:
             k, v = cache.append(k, v)
         attended = self.inner_attention(q, k, v, documents)
         return self.o_proj(attended.flatten(2))
+
+    def rotate(self, q: Tensor, k: Tensor, angles: RopeAngles) -> tuple[Tensor, Tensor]:
+        return apply_rope(q, angles), apply_rope(k, angles)
 
 
 class MLP(nn.Module):

@@ -63,8 +63,6 @@ class LlamaDecoder(nn.Module):
     def forward(self, input_ids: Tensor, documents: Documents | None, cache: list[KVCache] | None) -> Tensor:
         angles = self.rotary(input_ids, documents, start=cache[0].tokens_seen if cache else 0)
         hidden = self.embed_tokens(input_ids)
-        if torch.is_autocast_enabled(hidden.device.type):
-            hidden = hidden.float()  # the residual stream stays float32, also where FSDP has cast the weights
         for index, layer in enumerate(self.layers):
             hidden = layer(hidden, angles, documents, cache[index] if cache else None)
         return self.norm(hidden)
