@@ -22,6 +22,7 @@ from kilnlm.config.schema import (
     OptimConfig,
     TrainConfig,
 )
+from kilnlm.runtime.accelerators.gpu_specs import Rating
 
 _FROZEN = ConfigDict(frozen=True)
 
@@ -54,6 +55,7 @@ class ResolvedTrain(TrainConfig):
     device: Literal["cpu", "cuda", "mps"]
     precision: Literal["fp32", "bf16", "fp16"]
     compile: bool
+    cuda_graphs: bool
     parallel: Literal["ddp", "fsdp", "hsdp"]
     threads: int
 
@@ -136,6 +138,8 @@ class ResolvedConfig(Config):
         keys = {
             key: value for key, value in keys.items() if value is not None or key not in _OPTIONAL_FEATURES
         }
+        if keys["train.cuda_graphs"] == "auto":  # as it is off CUDA, and in a run from before the key
+            keys["train.cuda_graphs"] = False
         keys["format_version"] = FORMAT_VERSION
         return cls(**keys)
 
@@ -171,3 +175,5 @@ class Resolution:
     """None for a stream."""
     validation_tokens: int
     """Scored at each evaluation."""
+    rating: Rating | None = None
+    """Of each GPU: what `mfu` is a fraction of."""

@@ -1,12 +1,15 @@
 """Fast paths for CPU and GPU, applied to a plain model from outside."""
 
 from kilnlm.kernels.compilation import Compilation, compile_blocks
+from kilnlm.kernels.compile_tools import missing_compile_tool
 from kilnlm.kernels.cpu.library import has_cpu_kernels
 from kilnlm.kernels.cpu.matmul import matmul
+from kilnlm.kernels.cuda_graph import CapturedPass
 from kilnlm.kernels.fused_loss import has_fused_loss, loss_chunk_size
 from kilnlm.kernels.module_swap import apply_kernels, plain_path
 
 __all__ = [
+    "CapturedPass",
     "Compilation",
     "apply_kernels",
     "compile_blocks",
@@ -14,5 +17,6 @@ __all__ = [
     "has_fused_loss",
     "loss_chunk_size",
     "matmul",
+    "missing_compile_tool",
     "plain_path",
 ]

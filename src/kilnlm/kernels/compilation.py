@@ -12,7 +12,7 @@ import torch
 from torch.utils.checkpoint import _StopRecomputationError
 
 from kilnlm.kernels.fused_loss import FusedHeadLoss
-from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.protocol import Documents, LanguageModel
 from kilnlm.runtime.devices import is_out_of_memory
 from kilnlm.runtime.errors import first_line
 
@@ -58,6 +58,10 @@ class Compilation:
             # Evaluation and generation come in many shapes, and each would be compiled anew.
             if self._is_paused or not self._model.training or method in self._failed_methods:
                 return eager(*args, **kwargs)
+            for argument in (*args, *kwargs.values()):
+                if isinstance(argument, Documents):
+                    # Their number varies. It reaches FlashAttention alone, so the generated kernels stay static.
+                    torch._dynamo.maybe_mark_dynamic(argument.offsets, 0)
             try:
                 return compiled(*args, **kwargs)
             except _StopRecomputationError:  # how activation checkpointing ends a recomputation early

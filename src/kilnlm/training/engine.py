@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
-from kilnlm.data.sampling.prefetch import MicroBatch, even_micro_batch_size
-from kilnlm.kernels import Compilation, apply_kernels
+from kilnlm.data.sampling.prefetch import MicroBatch
+from kilnlm.kernels import CapturedPass, Compilation, apply_kernels
 from kilnlm.models.build import build_model, stored_tensors
 from kilnlm.models.protocol import CROSS_ENTROPY_SUM, Output, model_arguments
 from kilnlm.runs.checkpoint_saver import TensorShard
@@ -22,19 +22,17 @@ from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.pretrained import load_pretrained
 from kilnlm.runs.saved_model import copy_tensors
 from kilnlm.runtime import clock, devices, notices
-from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
+from kilnlm.runtime.errors import first_line
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
-from kilnlm.training.optim.schedules import warmup_seq_len
 from kilnlm.training.parallel import ParallelLayout, apply_activation_checkpointing
+from kilnlm.training.startup.static_shapes import static_shapes
 from kilnlm.training.state import State, StepResult
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _EMA_TIME_CONSTANTS = 6  # before the end, where the EMA starts: earlier weights would count for under 0.3%
 _METRIC = "metric/"
-# On each rank. A shorter sequence-length warm-up, as the default one is, ends sooner than its graphs would compile.
-_MIN_WARMUP_TOKENS_TO_COMPILE = 1e8
 
 
 class Engine:
@@ -54,8 +52,11 @@ class Engine:
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
         self._gradients: dict[str, Tensor] = {}
         self.static_shapes: list[tuple[int, int]] = []
-        """The (sequences, seq_len) of the micro batches that are compiled. Any other runs eagerly."""
+        """The (sequences, seq_len) of the micro batches that are compiled or captured. Others run eagerly."""
+        self.compile_failure: str | None = None
+        """On any rank."""
         self._compilation: Compilation | None = None
+        self._captured: CapturedPass | None = None
 
         self.tensors = {"weights": stored_tensors(self.model), "optimizer": self.optimizer.state}
         if checkpoint:
@@ -65,40 +66,48 @@ class Engine:
             load_pretrained(self.model, config.model, self.layout.local_shard)
 
     def prepare_for_training(self, state: State, expected_steps: int = 0) -> None:
-        """Compile, and wrap in DDP. The preflight and the memory trial come first, and so need neither."""
+        """Compile, capture, and wrap in DDP. The preflight and the memory trial come first, and need none of it."""
+        train = self.config.train
         loss_scaling.start(state, self.precision)
-        if self.config.train.compile:
+        if train.compile or train.cuda_graphs:
+            self.static_shapes = static_shapes(train, self.world.size, state.progress, expected_steps)
+        if train.compile:
             self._compilation = Compilation(self.model)
-            self.static_shapes = self._shapes_to_compile(state.progress, expected_steps)
             for shape in self.static_shapes:  # now, so that no step's time holds a compilation
                 self.dry_run(*shape)
             self._report_compile_failure()
+        if train.cuda_graphs:
+            self._capture(self._dummy_batch(*self.static_shapes[-1]))
         self._module = self.layout.replicate(self.model)
         if self._module is not self.model:
             # DDP regroups its buckets after its first step. That changes the order of the sums, so it must
             # not happen in a real step, or a resumed run would differ from an unbroken one.
             self.dry_run(batch_size=1, seq_len=min(8, self.config.train.seq_len))
 
-    def _shapes_to_compile(self, progress: float, expected_steps: int) -> list[tuple[int, int]]:
-        train = self.config.train
-        sequences_per_rank = ceil_div(train.batch_size, self.world.size)
-        sequences = even_micro_batch_size(sequences_per_rank, train.micro_batch_size)
-        warmup_tokens = train.context_warmup * expected_steps * sequences_per_rank * train.seq_len
-        length = train.seq_len
-        if warmup_tokens >= _MIN_WARMUP_TOKENS_TO_COMPILE:
-            length = warmup_seq_len(train, progress)
-        shapes = []
-        while length <= train.seq_len:
-            shapes.append((sequences * train.seq_len // length, length))
-            length *= 2
-        return shapes
+    @property
+    def replays(self) -> bool:
+        """Whether the last of `static_shapes` runs as a CUDA graph."""
+        return self._captured is not None
+
+    def _capture(self, batch: Batch) -> None:
+        def run(arguments: dict[str, Any], scale: Tensor) -> Output:
+            return _backward(self._call_model(arguments), scale)
+
+        device = self.world.device
+        parameters = list(self.optimizer.parameters.values())
+        try:
+            with self.restoring_gradients_and_buffers():
+                self._captured = CapturedPass(run, model_arguments(batch, device), parameters, device)
+        except RuntimeError as error:  # also for lack of memory, as a graph needs its own
+            notices.note(f"Capturing a CUDA graph failed, so the run goes on without: {first_line(error)}.")
 
     def _report_compile_failure(self) -> None:
+        """On every rank."""
         assert self._compilation is not None
-        for rank, failure in enumerate(self.world.all_gather(self._compilation.failure)):
-            if failure:
-                notices.note(f"torch.compile failed on rank {rank}, so the run goes on eagerly: {failure}.")
-                return
+        failures = self.world.all_gather(self._compilation.failure)
+        self.compile_failure = next((failure for failure in failures if failure), None)
+        if self.compile_failure:
+            notices.note(f"torch.compile failed, so the run goes on eagerly: {self.compile_failure}.")
 
     def forward_backward(
         self, micro_batches: Sequence[MicroBatch], loss_scale: float, request_stop: bool = False
@@ -117,14 +126,14 @@ class Engine:
                 output = self.backward_micro_batch(batch, backward_scale)
             assert output.loss is not None
             metrics = dict(output.metrics)
-            sums["loss"] += output.loss.detach()
+            sums["loss"] += output.loss
             if CROSS_ENTROPY_SUM in metrics:
-                sums["cross_entropy"] += metrics.pop(CROSS_ENTROPY_SUM).detach()
+                sums["cross_entropy"] += metrics.pop(CROSS_ENTROPY_SUM)
             sums["targets"] += int((batch.targets != IGNORE_INDEX).sum())
             sums["tokens"] += int(batch.lengths.sum())
             sums["sequences"] += len(positions)
             for name, value in metrics.items():
-                sums[_METRIC + name] += value.detach() * len(positions)
+                sums[_METRIC + name] += value * len(positions)
 
         self._gradients = self.optimizer.local_gradients()
         gradients = [gradient for gradient in self._gradients.values() if gradient.numel()]
@@ -133,7 +142,10 @@ class Engine:
         )
         sums["stop_requests"] = request_stop
         sums["clock"] = clock.elapsed() if world.is_rank_zero else 0
+        sums["compile_failures"] = bool(self._compilation and self._compilation.failure)
         totals = self._all_reduce(sums)  # the step's only host sync
+        if totals["compile_failures"] and not self.compile_failure:
+            self._report_compile_failure()
 
         to_mean = full_batch_targets / max(totals["targets"], 1) / loss_scale
         result = _step_result(totals, math.sqrt(totals["squared_norm"]) * to_mean, loss_scale)
@@ -177,34 +189,46 @@ class Engine:
 
         Every rank must call it, and each gets the mean over the ranks.
         """
-        is_static = batch.inputs.shape in self.static_shapes
-        with self._compilation.paused() if self._compilation and not is_static else nullcontext():
-            output = self.forward(batch if is_static else batch.trimmed())
-            assert output.loss is not None
-            (output.loss * backward_scale).backward()
-        return output
+        shape = batch.inputs.shape
+        if shape not in self.static_shapes:
+            with self._compilation.paused() if self._compilation else nullcontext():
+                return _backward(self.forward(batch.trimmed()), backward_scale)
+        if self._captured and shape == self.static_shapes[-1] and self.model.training:
+            return self._captured(model_arguments(batch, self.world.device), backward_scale)
+        return _backward(self.forward(batch), backward_scale)
 
     def forward(self, batch: Batch) -> Output:
+        return self._call_model(model_arguments(batch, self.world.device))
+
+    def _call_model(self, arguments: dict[str, Any]) -> Output:
         with devices.autocast(self.world.device, self.precision):
-            return self._module(**model_arguments(batch, self.world.device))
+            return self._module(**arguments)
 
     def _all_reduce(self, values: dict[str, Any]) -> dict[str, float]:
-        """Sum tensors and Python numbers over the ranks, in one collective."""
-        device = self.world.device if self.world.device.type == "cuda" else "cpu"  # MPS has no float64
-        scalars = []
-        for value in values.values():
-            if torch.is_tensor(value):
-                scalars.append(value.to(device).double())
-            else:
-                scalars.append(torch.full((), value, dtype=torch.float64, device=device))
-        return dict(zip(values, self.world.all_reduce(torch.stack(scalars)).tolist(), strict=True))
+        """Sum tensors and Python numbers over the ranks, with one collective and one copy to the host."""
+        device = self.world.device
+        on_device = [
+            name
+            for name, value in values.items()
+            if torch.is_tensor(value) and value.device.type == device.type
+        ]
+        totals = {name: float(value) for name, value in values.items() if name not in on_device}
+        scalars = torch.stack([values[name] for name in on_device])
+        if self.world.size == 1:
+            return values | totals | dict(zip(on_device, scalars.tolist(), strict=True))
+        from_host = torch.tensor(list(totals.values()), dtype=torch.float64, pin_memory=device.type == "cuda")
+        summed = self.world.all_reduce(torch.cat([scalars.double(), from_host.to(device, non_blocking=True)]))
+        return values | dict(zip([*on_device, *totals], summed.tolist(), strict=True))
 
     def dry_run(self, batch_size: int, seq_len: int) -> None:
         """A forward and backward pass on dummy ids, which changes nothing."""
+        with self.restoring_gradients_and_buffers():
+            self.backward_micro_batch(self._dummy_batch(batch_size, seq_len), 1.0)
+
+    def _dummy_batch(self, batch_size: int, seq_len: int) -> Batch:
         ids = np.arange(batch_size * seq_len).reshape(batch_size, seq_len) % self.model.vocab_size
         documents = np.zeros_like(ids) if self.config.data.mask_documents else None
-        with self.restoring_gradients_and_buffers():
-            self.backward_micro_batch(Batch(ids, ids, np.full(batch_size, seq_len), documents), 1.0)
+        return Batch(ids, ids, np.full(batch_size, seq_len), documents)
 
     @contextmanager
     def restoring_gradients_and_buffers(self) -> Iterator[None]:
@@ -243,6 +267,13 @@ class Engine:
                 elif rows is None and self.world.rank % layout.shards == 0:  # not sharded, such as a buffer
                     shards[kind][name] = (0, storage)
         return shards
+
+
+def _backward(output: Output, scale: float | Tensor) -> Output:
+    assert output.loss is not None
+    (output.loss * scale).backward()
+    metrics = {name: value.detach() for name, value in output.metrics.items()}
+    return Output(loss=output.loss.detach(), metrics=metrics)
 
 
 def _step_result(totals: dict[str, float], grad_norm: float, loss_scale: float) -> StepResult:

@@ -26,7 +26,7 @@ from kilnlm.training.timing import shutdown_seconds
 _MAX_TIMED_STEP_SECONDS = 10
 _TIMING_SECONDS = 1.0
 _MAX_TIMED_STEPS = 200
-_COMPILE_SECONDS = 60
+COMPILE_SECONDS = 30  # a block and the loss, with a cold cache; an estimate, which no GPU has checked yet
 _FORWARD_FRACTION = 1 / 3  # of a forward and a backward pass
 _STARTUP_MICRO_BATCHES = 2  # the preflight and the memory trial
 # Decoding one token is bound by Python and by reading the weights, not by FLOPs.
@@ -73,7 +73,7 @@ def estimate_duration(
 
     total = training + times_due(config.eval.every, steps, training) * evaluation
     total += _STARTUP_MICRO_BATCHES * micro_batch_tokens * seconds_per_token
-    total += _COMPILE_SECONDS if train.compile else 0
+    total += COMPILE_SECONDS if train.compile else 0
     total += shutdown_seconds(memory.checkpoint_bytes(model, config.optim))
     return DurationEstimate(total, was_timed)
 

@@ -32,6 +32,8 @@ class Budget:
     speed: "Speed"
     elapsed: float
     """Seconds on rank 0's clock, so that all ranks choose alike."""
+    compile_seconds: float = 0
+    """Still to come, before step 1."""
 
     def after(self, elapsed: float) -> "Budget":
         return replace(self, elapsed=elapsed)
@@ -104,5 +106,5 @@ class Budget:
 
     def _flops_left(self, width: int) -> float:
         total = parse_duration(self.duration)
-        seconds_left = max(total - self.elapsed, _MIN_FRACTION_LEFT * total)
+        seconds_left = max(total - self.elapsed - self.compile_seconds, _MIN_FRACTION_LEFT * total)
         return seconds_left * _TRAINING_FRACTION * self.speed.training_flops(width)

@@ -1,28 +1,28 @@
 """The keys that depend on the machine, and never change what a step sees."""
 
-import importlib.util
 import os
-import shutil
-
-import torch
 
 from kilnlm.config.resolved import ResolvedConfig
+from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.prefetch import even_micro_batch_size
+from kilnlm.kernels import missing_compile_tool
 from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.registry import architecture
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.estimates import memory
+from kilnlm.planning.estimates.duration import COMPILE_SECONDS
 from kilnlm.planning.estimates.speed import ASSUMED_GPU_MFU
 from kilnlm.planning.machine import Machine
 from kilnlm.planning.rules.run_length import RunLength
 from kilnlm.planning.stored_run import StoredRun
-from kilnlm.runtime import console, devices
+from kilnlm.runtime import console
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.startup.micro_batch import USABLE_MEMORY_FRACTION
 
-_MIN_CPU_BF16_WIDTH = 1024  # only large matmuls gain more from bf16 than from the float32 CPU kernels
-_COMPILE_REPAID_SECONDS = 600
-_UNKNOWN_GPU_FLOPS = 1e14
+# These two are estimates, which no GPU has checked yet.
+_EAGER_SLOWDOWN = 1.4  # of a step, against a compiled one
+_LAUNCH_SECONDS_PER_BLOCK = 2e-3  # twice what the host needs to issue a block's forward and backward kernels
 _MAX_STATE_FRACTION = 0.5  # of a device's memory; the rest is for activations
 # Past these, a larger micro batch costs memory and gains no speed.
 _MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
@@ -40,32 +40,45 @@ def choose_threads(draft: Draft, machine: Machine) -> int:
 def choose_hardware(draft: Draft, machine: Machine, model: LanguageModel, length: RunLength) -> None:
     draft.choose("train.device", machine.device_type, machine.device_name)
     draft.choose("devices", machine.local_ranks, "the ranks on this machine")
-    _choose_precision(draft, machine, model.width)
-    _choose_compile(draft, machine, model.flops_per_token(length.seq_len) * length.tokens)
+    _choose_compile(draft, machine, model, length)
     _choose_parallelism(draft, machine, memory.training_state_bytes(model, draft.config.optim))
 
 
-def _choose_precision(draft: Draft, machine: Machine, width: int) -> None:
-    is_narrow_on_cpu = machine.device_type == "cpu" and width < _MIN_CPU_BF16_WIDTH
-    fastest = "fp32" if is_narrow_on_cpu else machine.fast_precision
-    precision = draft.choose("train.precision", fastest, "the fastest here")
-    if precision != "fp32" and machine.fast_precision == "fp32":
-        console.warn(f"{machine.device_name} is slow at {precision}. train.precision fp32 would be faster.")
+def budget_compile_seconds(draft: Draft, machine: Machine) -> float:
+    """What compiling will take of the budget. This is known before the model, whose size depends on it."""
+    assert draft.config.budget is not None
+    compiles = draft.config.train.compile
+    if compiles == "auto":
+        compiles, _ = _should_compile(machine, parse_duration(draft.config.budget))
+    return COMPILE_SECONDS if compiles else 0
 
 
-def _choose_compile(draft: Draft, machine: Machine, run_flops: float) -> None:
-    # A GPU that a plan only names is assumed to come with the compiler's tools.
-    has_tools = not torch.cuda.is_available() or (importlib.util.find_spec("triton") and shutil.which("cc"))
-    peak_flops = devices.peak_flops(machine.device_name) or _UNKNOWN_GPU_FLOPS
-    run_seconds = run_flops / (ASSUMED_GPU_MFU * peak_flops * machine.ranks)
-    if machine.device_type != "cuda":
-        draft.choose("train.compile", False, "it gains nothing here")
-    elif not has_tools:
-        draft.choose("train.compile", False, "torch.compile needs Triton and a C compiler")
-    elif run_seconds > _COMPILE_REPAID_SECONDS:
-        draft.choose("train.compile", True, "the run is long enough to repay it")
+def _choose_compile(draft: Draft, machine: Machine, model: LanguageModel, length: RunLength) -> None:
+    if draft.config.budget:
+        eager_seconds = parse_duration(draft.config.budget)
     else:
-        draft.choose("train.compile", False, "the run is too short to repay it")
+        eager_seconds = _EAGER_SLOWDOWN * _gpu_seconds(machine, model, length.seq_len, length.tokens)
+        eager_seconds /= machine.ranks
+    draft.choose("train.compile", *_should_compile(machine, eager_seconds))
+
+
+def _should_compile(machine: Machine, eager_seconds: float) -> tuple[bool, str]:
+    if machine.device_type != "cuda":
+        return False, "it gains nothing here"
+    if eager_seconds / _EAGER_SLOWDOWN + COMPILE_SECONDS > eager_seconds:
+        return False, "the run is too short to repay it"
+    # A GPU that a plan only names is assumed to come with the compiler's tools.
+    missing = missing_compile_tool(machine.device) if machine.device else None
+    if missing:
+        return False, missing
+    return True, "the run is long enough to repay it"
+
+
+def _gpu_seconds(machine: Machine, model: LanguageModel, seq_len: int, tokens: int) -> float:
+    """For one rank's forward and backward passes over these tokens, once compiled. 0 off CUDA."""
+    if machine.device_type != "cuda" or machine.rating is None:
+        return 0
+    return tokens * model.flops_per_token(seq_len) / (ASSUMED_GPU_MFU * machine.rating.peak_flops)
 
 
 def _choose_parallelism(draft: Draft, machine: Machine, state_bytes: int) -> None:
@@ -100,7 +113,7 @@ def _choose_shard_size(draft: Draft, machine: Machine) -> None:
 def choose_micro_batch(
     draft: Draft, machine: Machine, model: LanguageModel, stored: StoredRun | None
 ) -> None:
-    """The last key to be chosen, as the memory of a step depends on all the others."""
+    """The last keys to be chosen, as the memory of a step depends on all the others."""
     size = draft.config.train.micro_batch_size
     if size is None:
         size = _largest_micro_batch(
@@ -114,6 +127,34 @@ def choose_micro_batch(
         draft.override(
             "train.micro_batch_size", min(failed_here) // 2, f"{min(failed_here)} ran out of memory"
         )
+    _choose_cuda_graphs(draft, machine, model)
+
+
+def _choose_cuda_graphs(draft: Draft, machine: Machine, model: LanguageModel) -> None:
+    key, config = "train.cuda_graphs", ResolvedConfig.of(draft.config)
+    train = config.train
+    obstacles = {
+        "they need CUDA": machine.device_type != "cuda",
+        "collectives are not captured": machine.ranks > 1,
+        "document masks change shape from batch to batch": config.data.mask_documents,
+        "recomputing activations restores the random state": train.recompute or model.recomputes,
+    }
+    obstacle = next((reason for reason, is_present in obstacles.items() if is_present), None)
+    if obstacle:
+        if train.cuda_graphs:
+            draft.override(key, False, obstacle)
+        return
+
+    sequences = even_micro_batch_size(train.batch_size, train.micro_batch_size)
+    seconds = _gpu_seconds(machine, model, train.seq_len, sequences * train.seq_len)
+    if seconds > _LAUNCH_SECONDS_PER_BLOCK * len(model.blocks()):
+        draft.choose(key, False, "a micro batch keeps the GPU busy without them")
+    elif not architecture(config.model.arch).is_llama:  # a replay skips whatever a model does in Python
+        draft.choose(key, False, "on by default for llama and qwen3 alone")
+    elif 2 * memory.peak_bytes(model, config, machine, sequences) > machine.memory_bytes:
+        draft.choose(key, False, "a graph keeps its memory, and evaluation would need more")
+    else:
+        draft.choose(key, True, "so small a micro batch is bound by kernel launches")
 
 
 def _largest_micro_batch(model: LanguageModel, config: ResolvedConfig, machine: Machine) -> int:
