@@ -3,7 +3,8 @@
 A few directions dominate the gradient of a hidden matrix. Muon replaces the update U S V^T by U V^T, so that the
 rare directions are learnt as fast as the common ones. Newton-Schulz iteration gets there by matmuls alone.
 
-Matrices of one shape are batched, and each matrix is orthogonalised once, however many ranks there are.
+Matrices of one shape are batched, and each matrix is orthogonalised once, however many ranks there are. Copies go
+through `_foreach_copy_`, which on CUDA casts and copies a whole list in a launch or two.
 """
 
 from collections import defaultdict
@@ -26,17 +27,28 @@ _EXCHANGED_VALUES_PER_SHARD = 2**27
 
 
 def newton_schulz(matrices: Tensor, dtype: torch.dtype, iterations: int) -> Tensor:
-    """Bring every singular value of each of [count, rows, columns] near 1."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if is_tall else matrices  # so that the Gram matrix is the smaller one
+    """Bring every singular value of each of [count, rows, columns] near 1. It overwrites `matrices`."""
     # The iteration needs singular values of at most 1, and the Frobenius norm bounds them.
-    x = (x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-20)).to(dtype)
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32)
+    x = matrices.div_((norms + 1e-20).to(matrices.dtype)).to(dtype)
+    is_tall = x.shape[1] > x.shape[2]
     a, b, c = _COEFFICIENTS
     for _ in range(iterations):
-        gram = matmul(x, x.mT)
+        gram = matmul(x.mT, x) if is_tall else matmul(x, x.mT)  # the smaller of the two
         polynomial = matmul(gram, gram, gram, alpha=c, beta=b)  # c G^2 + b G
-        x = matmul(polynomial, x, x, beta=a)  # (c G^2 + b G) X + a X
-    return x.mT if is_tall else x
+        factors = (x, polynomial) if is_tall else (polynomial, x)
+        x = matmul(*factors, x, beta=a)  # (c G^2 + b G) X + a X, or its transpose
+    return x
+
+
+def _iteration_flops(shape: torch.Size) -> int:
+    short, long = sorted(shape)
+    return 2 * short**2 * (2 * long + short)
+
+
+def _storage_dtype(dtype: torch.dtype) -> torch.dtype:
+    """For an update that is not normalised yet, which would underflow in fp16."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def orthogonalize_updates(
@@ -56,12 +68,12 @@ def orthogonalize_updates(
         _orthogonalize_in_place(shards, dtype, iterations)
         return
     ranks = range(world.size)
-    like = shards[0]
+    like = shards[0].new_empty(0, dtype=_storage_dtype(dtype))
     for group in _group_by_size(
         [shape.numel() for shape in shapes], _EXCHANGED_VALUES_PER_SHARD * layout.shards
     ):
-        # Dealing them out largest first evens the work.
-        largest_first = sorted(group, key=lambda index: -shapes[index].numel())
+        # Dealt out largest first, so that no two ranks' work differs by more than one matrix.
+        largest_first = sorted(group, key=lambda index: -_iteration_flops(shapes[index]))
         owned_by = [largest_first[rank :: world.size] for rank in ranks]
         my_shards_for = [[shards[index] for index in owned_by[rank]] for rank in ranks]
 
@@ -71,25 +83,26 @@ def orthogonalize_updates(
             my_matrices = [like.new_empty(shapes[index]) for index in owned_by[world.rank]]
         rows_for = [[_rows_of(matrix, layout, rank) for matrix in my_matrices] for rank in ranks]
         if layout.shards > 1:
-            _all_to_all(
-                _within_replica(my_shards_for, layout), _within_replica(rows_for, layout), like, dtype
-            )
+            _all_to_all(_within_replica(my_shards_for, layout), _within_replica(rows_for, layout), like)
 
         _orthogonalize_in_place(my_matrices, dtype, iterations)
-        _all_to_all(rows_for, my_shards_for, like, dtype)
+        _all_to_all(rows_for, my_shards_for, like.to(dtype))
 
 
 def _orthogonalize_in_place(matrices: Sequence[Tensor], dtype: torch.dtype, iterations: int) -> None:
     by_shape = defaultdict(list)
     for matrix in matrices:
-        # A view, so that a matrix and its transpose share a batch.
-        wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-        by_shape[wide.shape].append(wide)
+        # On a CPU a matrix and its transpose share a batch. A GPU would copy each such view in a launch of its own.
+        is_transposed = matrix.device.type == "cpu" and matrix.shape[0] > matrix.shape[1]
+        view = matrix.T if is_transposed else matrix
+        by_shape[view.shape].append(view)
     for alike in by_shape.values():
-        limit = _CPU_BATCH_VALUES if alike[0].is_cpu else _GPU_BATCH_VALUES
+        limit = _CPU_BATCH_VALUES if alike[0].device.type == "cpu" else _GPU_BATCH_VALUES
         for group in _group_by_size([matrix.numel() for matrix in alike], limit):
             batch = alike[group.start : group.stop]
-            torch._foreach_copy_(batch, newton_schulz(torch.stack(batch), dtype, iterations).unbind())
+            stacked = batch[0].new_empty(len(batch), *batch[0].shape, dtype=_storage_dtype(dtype))
+            torch._foreach_copy_(stacked.unbind(), batch)
+            torch._foreach_copy_(batch, newton_schulz(stacked, dtype, iterations).unbind())
 
 
 def _group_by_size(sizes: Sequence[int], limit: int) -> Iterator[range]:
@@ -114,17 +127,23 @@ def _within_replica(per_rank: list[list[Tensor]], layout: ParallelLayout) -> lis
     return [tensors if layout.replica_of(rank) == mine else [] for rank, tensors in enumerate(per_rank)]
 
 
-def _all_to_all(
-    outgoing: list[list[Tensor]], incoming: list[list[Tensor]], like: Tensor, dtype: torch.dtype
-) -> None:
-    """Send `outgoing[r]` to each rank r, and fill `incoming[r]` with what r sends here."""
-    send_sizes = [sum(tensor.numel() for tensor in tensors) for tensors in outgoing]
-    receive_sizes = [sum(tensor.numel() for tensor in tensors) for tensors in incoming]
-    flattened = [tensor.flatten() for tensors in outgoing for tensor in tensors]
-    sent = torch.cat([like.new_empty(0), *flattened]).to(dtype)  # a rank may have nothing to send
-    received = sent.new_empty(sum(receive_sizes))
-    dist.all_to_all_single(received, sent, receive_sizes, send_sizes)
+def _all_to_all(outgoing: list[list[Tensor]], incoming: list[list[Tensor]], like: Tensor) -> None:
+    """Send `outgoing[r]` to each rank r in the dtype of `like`, and fill `incoming[r]` with what r sends here."""
+    sent = _FlatBuffer(outgoing, like)
+    received = _FlatBuffer(incoming, like)
+    if sent.tensors:  # a rank may own no matrix
+        torch._foreach_copy_(sent.views, sent.tensors)
+    dist.all_to_all_single(received.values, sent.values, received.sizes, sent.sizes)
+    if received.tensors:
+        torch._foreach_copy_(received.tensors, received.views)
 
-    targets = [tensor for tensors in incoming for tensor in tensors]
-    for target, values in zip(targets, received.split([target.numel() for target in targets]), strict=True):
-        target.copy_(values.view(target.shape))
+
+class _FlatBuffer:
+    """Room for each rank's tensors, end to end, with a view for each tensor."""
+
+    def __init__(self, per_rank: list[list[Tensor]], like: Tensor) -> None:
+        self.sizes = [sum(tensor.numel() for tensor in tensors) for tensors in per_rank]
+        self.tensors = [tensor for tensors in per_rank for tensor in tensors if tensor.numel()]
+        self.values = like.new_empty(sum(self.sizes))
+        pieces = self.values.split_with_sizes([tensor.numel() for tensor in self.tensors])
+        self.views = [piece.view(tensor.shape) for piece, tensor in zip(pieces, self.tensors, strict=True)]

@@ -3,11 +3,14 @@
 This is no `torch.optim.Optimizer`, whose first use imports the compiler and takes seconds.
 """
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
 from kilnlm.config.resolved import ResolvedMuon, ResolvedOptim
 from kilnlm.models.protocol import LanguageModel
+from kilnlm.runtime.devices import DTYPES
 from kilnlm.training.optim.muon import orthogonalize_updates
 from kilnlm.training.parallel import ParallelLayout, to_local
 
@@ -18,9 +21,8 @@ class Optimizer:
     ) -> None:
         self._config = config
         self._layout = layout
-        # Newton-Schulz is stable in bf16, but only a GPU is faster at it.
-        is_fast_in_bf16 = precision == "bf16" and layout.world.device.type == "cuda"
-        self._muon_dtype = torch.bfloat16 if is_fast_in_bf16 else torch.float32
+        # Newton-Schulz is stable in half precision, but only a GPU is faster at it.
+        self._muon_dtype = torch.float32 if layout.world.device.type == "cpu" else DTYPES[precision]
         self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
         self._muon_names: list[str] = []
@@ -115,6 +117,9 @@ class Optimizer:
         orthogonalize_updates(updates, shapes, self._layout, self._muon_dtype, config.ns_steps)
         if config.weight_decay:
             torch._foreach_mul_(weights, 1 - lr * config.weight_decay)
-        for weight, update, (fan_out, fan_in) in zip(weights, updates, shapes, strict=True):
+        by_scale = defaultdict(list)
+        for name, (fan_out, fan_in) in zip(names, shapes, strict=True):
             # An orthogonal matrix's RMS is 1 / sqrt(its longer side). This makes it 1 / sqrt(fan_in) for all.
-            weight.sub_(update, alpha=lr * max(1, fan_out / fan_in) ** 0.5)
+            by_scale[max(1, fan_out / fan_in) ** 0.5].append(name)
+        for scale, alike in by_scale.items():
+            torch._foreach_sub_(self._local(alike), [gradients[name] for name in alike], alpha=lr * scale)
