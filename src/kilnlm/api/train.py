@@ -15,7 +15,15 @@ from kilnlm.data.readers.listing_scope import listing_scope
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import clock, console, notices
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
-from kilnlm.runtime.launch import Placement, find_placement, follow_launcher, launch, ranks_to_start
+from kilnlm.runtime.launch import (
+    Placement,
+    find_placement,
+    follow_launcher,
+    launch,
+    may_launch,
+    ranks_to_start,
+    warn_about_idle_gpus,
+)
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,11 @@ def train(config: Recipe = None, /, **keys: Any) -> Result:
         given.out = _default_out(given)
     run = RunFolder(given.out)
 
-    this_rank = find_placement()
-    local_ranks = 1 if this_rank else ranks_to_start(given.devices, given.train.device)
+    local_ranks = ranks_to_start(given.devices, given.train.device) if may_launch() else 1
     if local_ranks > 1:
         launch("train", local_ranks, as_yaml(given.given()))
     else:
-        _train_as_rank(given, run, this_rank or Placement())
+        _train_as_rank(given, run, find_placement() or Placement())
     return Result(run.path, run.model, run.metrics.last())
 
 
@@ -75,6 +82,8 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
         ):
             world.on_rank_zero(lambda: lock.enter_context(run.locked()))
             world.on_rank_zero(partial(refuse_restart_after_stop, run))
+            if world.device.type == "cuda":
+                warn_about_idle_gpus(this_rank, given.devices)
             if given.budget:
                 warm_up_report()  # before the time is shared out, as its first use on a machine takes seconds
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError, Stopped, UserError, first_line
-from kilnlm.runtime.launch import LOST_CONTACT, Placement
+from kilnlm.runtime.launch import LOST_CONTACT, Placement, is_slurm_task
 
 T = TypeVar("T")
 
@@ -35,15 +35,20 @@ class World:
     size: int = 1
     local_size: int = 1
     """The number of ranks on this node."""
+    timeout: timedelta | None = None
+    """Of each collective."""
 
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sum over the ranks, in place."""
+        """Sum over the ranks, in place. A tensor on the host goes by way of the device, which is all NCCL reads."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            on_device = tensor.to(self.device)
+            dist.all_reduce(on_device)
+            if on_device is not tensor:
+                tensor.copy_(on_device)
         return tensor
 
     def all_gather(self, value: T) -> list[T]:
@@ -82,8 +87,11 @@ def join(device_type: str, placement: Placement, timeout: float) -> Iterator[Wor
         return
     console.mute(placement.rank > 0)
     try:
+        world = World(
+            device, placement.rank, placement.size, placement.local_size, timedelta(seconds=timeout)
+        )
         _init_process_group(device, placement, timedelta(seconds=timeout))
-        yield World(device, placement.rank, placement.size, placement.local_size)
+        yield world
         _destroy_process_group()
     except Stopped as stopped:
         # All ranks stop together. After any other error, destroying the group might wait for a rank that is gone.
@@ -112,14 +120,19 @@ def _select_device(device_type: str, placement: Placement) -> torch.device:
         raise UserError("MPS supports only one process. Use --devices 1, or --train.device cpu.")
     if device_type != "cuda":
         return torch.device(device_type)
+    if placement.size > 1 and not dist.is_nccl_available():
+        raise UserError("This build of torch has no NCCL, which several GPUs need. Use --devices 1.")
     visible_gpus = torch.cuda.device_count()
-    if visible_gpus == 1 and "SLURM_PROCID" in os.environ:  # Slurm can show each task only its own GPU
+    if visible_gpus == 1 and (
+        placement.local_size == 1 or is_slurm_task()
+    ):  # Slurm can hide the others' GPUs
         index = 0
     elif placement.local_size <= visible_gpus:
         index = placement.local_rank
     else:
         raise UserError(
-            f"{placement.local_size} ranks were started here for {visible_gpus} GPUs. Lower --devices."
+            f"{placement.local_size} ranks were started here for {visible_gpus} GPUs. Start one for each GPU: "
+            "lower --devices or torchrun's --nproc-per-node, or give srun --gpus-per-task=1."
         )
     device = torch.device("cuda", index)
     torch.cuda.set_device(device)
@@ -139,7 +152,7 @@ def _init_process_group(device: torch.device, placement: Placement, timeout: tim
     store.wait([f"here/{rank}" for rank in range(placement.size)])
     is_cuda = device.type == "cuda"
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if is_cuda else "gloo",
+        "nccl" if is_cuda else "gloo",  # objects too, as gloo would need a network interface named for it
         store=store,
         rank=placement.rank,
         world_size=placement.size,

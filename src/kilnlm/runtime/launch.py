@@ -1,5 +1,7 @@
 """How ranks are started: by torchrun, by Slurm's srun, or by kilnlm's own launcher for `--devices N`.
 
+Where srun starts one task on each node, that task is the launcher for its node's GPUs.
+
 The launcher and its ranks talk through a temporary folder, the mailbox. It holds the config, the file store for the
 rendezvous, a `stop` file once the launcher has had a signal, and each failed rank's message, named after the rank.
 """
@@ -18,7 +20,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilnlm.runtime import clock
+from kilnlm.runtime import clock, notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.signals import StopRequest, stop_requests
@@ -52,23 +54,36 @@ class Placement:
 
 def find_placement() -> Placement | None:
     """What the launcher of this process says through the environment; None where there is no launcher."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if _has_rank_variables():
         return _torchrun_placement()
-    # Only srun sets the step's variables. A batch script that runs one process has only the job's.
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return _slurm_placement()
-    return None
+    return _slurm_placement() if is_slurm_task() else None
+
+
+def is_slurm_task() -> bool:
+    """Whether srun itself started this process, as one of several."""
+    return _slurm_task_count() > 1 and not _has_rank_variables()
+
+
+def _has_rank_variables() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _slurm_task_count() -> int:
+    """Only srun sets the step's variables. A batch script that runs one process has only the job's."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
 
 
 def _torchrun_placement() -> Placement:
     """kilnlm's own launcher sets torchrun's variables too."""
-    mailbox = _mailbox()
+    address = "env://"
+    if mailbox := _mailbox():
+        address = _slurm_placement().address if _slurm_task_count() > 1 else f"file://{mailbox}/rendezvous"
     return Placement(
         rank=int(os.environ["RANK"]),
         size=int(os.environ["WORLD_SIZE"]),
         local_rank=int(os.environ.get("LOCAL_RANK", 0)),
         local_size=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-        address=f"file://{mailbox}/rendezvous" if mailbox else "env://",
+        address=address,
     )
 
 
@@ -97,6 +112,33 @@ def _first_slurm_host(node_list: str) -> str:
     """`gpu[07-09,12],big1` begins with `gpu07`."""
     first_of_each_range = re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list)
     return first_of_each_range.split(",")[0]
+
+
+def warn_about_idle_gpus(placement: Placement, devices: int | None) -> None:
+    """Where another launcher has started fewer ranks than the job has GPUs, and `--devices` does not agree."""
+    import torch
+
+    env, visible_gpus = os.environ, torch.cuda.device_count()
+    if placement.size == placement.local_size and "SLURM_STEP_NUM_TASKS" not in env:
+        nodes = int(env.get("SLURM_JOB_NUM_NODES", 1))
+        if nodes > 1:
+            notices.warn(
+                f"The Slurm job has {nodes} nodes, and only this one trains. Put srun before the command."
+            )
+    if is_slurm_task():
+        gpus_per_task = re.search(r"\d+$", env.get("SLURM_GPUS_PER_TASK", ""))  # `2`, or `h100:2`
+        gpus = max(visible_gpus, placement.local_size * int(gpus_per_task[0]) if gpus_per_task else 0)
+        fix = f"Give srun --ntasks-per-node=1 --gpus-per-task={gpus}, or one task for each GPU"
+    elif torchrun_launch():
+        gpus = visible_gpus
+        fix = f"Give torchrun --nproc-per-node={gpus}"
+    else:
+        return
+    if placement.local_size < gpus and devices != placement.local_size:
+        notices.warn(
+            f"Only {placement.local_size} of this node's {gpus} GPUs will train. {fix}. "
+            f"If that is meant, give --devices {placement.local_size}."
+        )
 
 
 # In a rank that kilnlm's launcher may have started.
@@ -139,6 +181,12 @@ def report_to_launcher(error: KilnError) -> bool:
 # In the launcher.
 
 
+def may_launch() -> bool:
+    """Whether the ranks of this node are this process's to start."""
+    placement = find_placement()
+    return placement is None or (is_slurm_task() and placement.local_size == 1)
+
+
 def ranks_to_start(devices: int | None, device: str) -> int:
     """The number asked for; else one for each GPU, or one in all."""
     if devices:
@@ -156,49 +204,53 @@ def launch(verb: str, count: int, config_text: str) -> None:
         mailbox = Path(folder)
         config = mailbox / "config.yaml"
         config.write_text(config_text, "utf-8")
-        processes: list[subprocess.Popen[bytes]] = []
+        node = find_placement() or Placement()
+        processes: dict[int, subprocess.Popen[bytes]] = {}
         try:
-            for rank in range(count):
-                process = subprocess.Popen(
+            for local_rank in range(count):
+                placement = Placement(node.rank * count + local_rank, node.size * count, local_rank, count)
+                processes[placement.rank] = subprocess.Popen(
                     # -P keeps the working folder off sys.path, where a user's file could shadow a module.
                     [sys.executable, "-P", "-m", "kilnlm", verb, str(config)],
-                    env=_rank_environment(rank, count, mailbox),
+                    env=_rank_environment(placement, mailbox),
                     stdin=subprocess.PIPE,  # see `follow_launcher`
                     stdout=subprocess.DEVNULL,
                     process_group=0,  # so that Ctrl-C reaches only the launcher
                 )
-                processes.append(process)
             _wait_for_ranks(processes, mailbox, stop)
         finally:
-            for process in processes:
+            for process in processes.values():
                 process.kill()
                 process.communicate()
 
 
-def _rank_environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
-    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+def _rank_environment(placement: Placement, mailbox: Path) -> dict[str, str]:
+    defaults = {}
+    if placement.size == placement.local_size:
+        loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+        defaults["GLOO_SOCKET_IFNAME"] = loopback
     return {
-        "GLOO_SOCKET_IFNAME": loopback,  # before the user's variables, which may override it
+        **defaults,
         **os.environ,
         _MAILBOX_VARIABLE: str(mailbox),
         clock.STARTED_VARIABLE: str(clock.started()),
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(count),
-        "LOCAL_WORLD_SIZE": str(count),
+        "RANK": str(placement.rank),
+        "LOCAL_RANK": str(placement.local_rank),
+        "WORLD_SIZE": str(placement.size),
+        "LOCAL_WORLD_SIZE": str(placement.local_size),
     }
 
 
-def _wait_for_ranks(processes: list[subprocess.Popen[bytes]], mailbox: Path, stop: StopRequest) -> None:
+def _wait_for_ranks(processes: dict[int, subprocess.Popen[bytes]], mailbox: Path, stop: StopRequest) -> None:
     """Wait until all have exited, or until shortly after one has failed. Pass on a request to stop."""
     deadline = math.inf
     while True:
-        statuses = [process.poll() for process in processes]
-        failed = {rank: status for rank, status in enumerate(statuses) if status}
+        statuses = {rank: process.poll() for rank, process in processes.items()}
+        failed = {rank: status for rank, status in statuses.items() if status}
         # A rank that has saved and stopped is no reason to cut the others' saves short.
         if any(status != Stopped.exit_status for status in failed.values()):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        all_have_exited = None not in statuses
+        all_have_exited = None not in statuses.values()
         if all_have_exited or time.monotonic() > deadline:
             break
         if stop.reason:

@@ -4,16 +4,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.protocol import LanguageModel, count_parameters
+from kilnlm.runtime import notices
 from kilnlm.runtime.arithmetic import ceil_div
-from kilnlm.runtime.devices import DTYPES
+from kilnlm.runtime.devices import DTYPES, free_memory
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.system.host import keep_freed_buffers
+
+_GATHERED_MEMORY_FRACTION = 0.5  # of what is free; the rest is for an evaluation's activations
 
 
 def _is_sharded(tensor: Tensor) -> bool:
@@ -61,20 +66,54 @@ class ParallelLayout:
             return lambda module: module.to(device)
         if device.type == "cpu":  # all-gathered weights come and go, and would fragment the heap
             keep_freed_buffers(up_to=1 << 20)
-        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        if self.replicas > 1:
-            mesh = init_device_mesh(
-                device.type, (self.replicas, self.shards), mesh_dim_names=("replicate", "shard")
-            )
-        else:
-            mesh = init_device_mesh(device.type, (self.shards,), mesh_dim_names=("shard",))
         # Inputs are not cast, as RoPE's angles are among them.
         policy = MixedPrecisionPolicy(
             DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
         )
-        return partial(fully_shard, mesh=mesh, mp_policy=policy)
+        return partial(fully_shard, mesh=self._device_mesh(), mp_policy=policy)
+
+    def _device_mesh(self) -> Any:
+        """From groups of our own, as those of `init_device_mesh` would have torch's default timeout."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        world = self.world
+        if self.replicas == 1:
+            assert dist.group.WORLD is not None
+            return DeviceMesh.from_group(dist.group.WORLD, world.device.type, mesh_dim_names=("shard",))
+        ranks = torch.arange(world.size).view(self.replicas, self.shards)
+        groups = []
+        for members in (ranks.T, ranks):
+            my_group, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=world.timeout)
+            groups.append(my_group)
+        return DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    @contextmanager
+    def keeping_gathered(self, model: LanguageModel, precision: str) -> Iterator[None]:
+        """For forward passes alone: all-gather each block once, where FSDP would for every pass and token.
+
+        As many blocks stay whole as every rank has room for.
+        """
+        blocks: list[Any] = model.blocks() if self.shards > 1 else []
+        kept = blocks[: self._blocks_that_fit(blocks, precision)] if blocks else []
+        if len(kept) < len(blocks):
+            notices.note(
+                "The whole model does not fit on one device, so a sample all-gathers part of it for each token. "
+                "To spend less time on that, lower log.sample_tokens or give fewer log.prompts."
+            )
+        for block in kept:
+            block.set_reshard_after_forward(False, recurse=False)
+        yield
+        for block in kept:
+            block.set_reshard_after_forward(True, recurse=False)
+            block.reshard()
+
+    def _blocks_that_fit(self, blocks: list[nn.Module], precision: str) -> int:
+        room = _GATHERED_MEMORY_FRACTION * free_memory(self.world.device, self.world.local_size)
+        sizes = [count_parameters(block) * DTYPES[precision].itemsize for block in blocks]
+        count = sum(total <= room for total in accumulate(sizes))
+        return min(self.world.all_gather(count))
 
     def replicate(self, model: LanguageModel) -> nn.Module:
         """The module to call in a training step: under DDP a wrapper, and otherwise the model itself."""
