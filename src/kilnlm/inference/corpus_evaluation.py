@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from kilnlm.config.data import DataConfig
 from kilnlm.config.schema import Config
 from kilnlm.data.corpus import Corpus, open_corpus, survey
@@ -12,8 +10,10 @@ from kilnlm.inference.evaluation import Score, combine_scores, score
 from kilnlm.inference.inference_model import InferenceModel
 from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runtime import console, devices, notices
+from kilnlm.runtime.accelerators.tf32 import without_tf32
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.system import host
 
 _DEFAULT_MICRO_BATCH_TOKENS = 4096
 _TRAINING_KEYS = ("weights", "val_fraction")  # of `data`; they choose among the tokens
@@ -24,7 +24,8 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     sources = [*config.data.train, *config.data.val]
     has_text = survey(config.data.model_copy(update={"train": sources, "val": []})).needs_tokenizer
 
-    devices.configure_torch(loaded.device, torch.get_num_threads())
+    if loaded.device.type != "cuda":
+        host.keep_freed_buffers()
     model = loaded.model
     choose_tokenizer = loaded.require_tokenizer if has_text else loaded.find_tokenizer
     tokenizer = choose_tokenizer(config.tokenizer)
@@ -45,7 +46,7 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     validation = data.model_copy(update={"train": [], "val": sources, "weights": None, "stream": False})
     world = World(loaded.device)
     scores = {}
-    with open_corpus(validation, tokenizer, vocab_size=model.vocab_size) as corpus:
+    with open_corpus(validation, tokenizer, vocab_size=model.vocab_size) as corpus, without_tf32():
         _tell_what_is_scored(config, data, corpus, seq_len, has_text)
         for name, validation_set in corpus.validation_sets(seq_len, config.eval.max_tokens).items():
             with console.progress(f"Scoring {name}") as progress, devices.autocast(world.device, precision):

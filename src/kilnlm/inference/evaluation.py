@@ -1,7 +1,7 @@
 """Loss, perplexity and bits per byte over a validation set, on one rank or many."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,9 @@ from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch, ValidationSet
 from kilnlm.data.sampling.prefetch import micro_batches
 from kilnlm.inference.recall import RecallAccuracy
 from kilnlm.kernels.fused_loss import has_fused_loss
-from kilnlm.models.protocol import LanguageModel, model_arguments, summed_cross_entropy
+from kilnlm.models.cross_entropy import summed_cross_entropy
+from kilnlm.models.protocol import LanguageModel, model_arguments
+from kilnlm.runtime.accelerators import sdpa
 from kilnlm.runtime.console import Progress
 from kilnlm.runtime.distributed import World
 
@@ -63,10 +65,25 @@ def combine_scores(scores: Mapping[str, Score]) -> Score:
 def batch_cross_entropy(model: LanguageModel, batch: Batch, device: torch.device) -> Tensor:
     """Summed over the targets. It is taken from the logits, as a model's own loss may hold other terms too."""
     arguments = model_arguments(batch, device)
-    if has_fused_loss(model):  # plain cross-entropy, and it never holds all the logits
-        return model(**arguments).loss
-    logits = model(**arguments | {"targets": None}).logits
+    with sdpa.for_any_shape(device):
+        if has_fused_loss(model):  # plain cross-entropy, and it never holds all the logits
+            return model(**arguments).loss
+        logits = model(**arguments | {"targets": None}).logits
     return summed_cross_entropy(logits, arguments["targets"])
+
+
+def total_cross_entropy(model: LanguageModel, batches: Iterable[Batch], world: World) -> tuple[float, int]:
+    """The nats and the number of targets, over all batches and ranks. The host waits only after the last batch."""
+    # The losses are summed on the host, as MPS has no float64. They are one tensor, and nothing else may outlive
+    # its batch: malloc puts a small tensor into the freed buffer of the logits, and the next batch needs a new one.
+    losses = torch.zeros(1, device=world.device)
+    targets = 0
+    for batch in batches:
+        losses = torch.cat([losses, batch_cross_entropy(model, batch, world.device)[None]])
+        targets += int((batch.targets != IGNORE_INDEX).sum())
+    totals = torch.tensor([sum(losses.tolist()), targets], dtype=torch.float64)
+    total_nats, total_targets = world.all_reduce(totals).tolist()
+    return total_nats, int(total_targets)
 
 
 @torch.no_grad()
@@ -81,21 +98,17 @@ def score(
 ) -> Score:
     """The ranks divide the sequences among them, and each returns the score of the whole set."""
     recall = RecallAccuracy(model, world) if by_distance else None
-    # One sum, on the device so that the loop has no host sync. Nothing else may outlive its batch: malloc puts
-    # a small tensor into the freed buffer of the logits, and the next batch then needs a new buffer.
-    sum_device = world.device if world.device.type == "cuda" else "cpu"  # MPS has no float64
-    nats = torch.zeros((), dtype=torch.float64, device=sum_device)
-    tokens = 0
     sequences = range(len(validation_set))
-    for positions, padded in micro_batches(validation_set.batch, sequences, world, micro_batch_size):
-        batch = padded.trimmed()
-        nats += batch_cross_entropy(model, batch, world.device).to(sum_device)
-        tokens += int((batch.targets != IGNORE_INDEX).sum())
-        if recall:
-            recall.add(batch)
-        if progress:
-            progress(positions.stop / len(sequences), "")
-    totals = torch.tensor([nats.item(), tokens], dtype=torch.float64)
-    total_nats, total_tokens = world.all_reduce(totals).tolist()
+
+    def batches() -> Iterator[Batch]:
+        for positions, padded in micro_batches(validation_set.batch, sequences, world, micro_batch_size):
+            batch = padded.trimmed()
+            yield batch
+            if recall:
+                recall.add(batch)
+            if progress:
+                progress(positions.stop / len(sequences), "")
+
+    nats, tokens = total_cross_entropy(model, batches(), world)
     details = recall.compute() if recall else {}
-    return Score(total_nats, int(total_tokens), validation_set.text_bytes(), details)
+    return Score(nats, tokens, validation_set.text_bytes(), details)

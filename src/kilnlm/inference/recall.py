@@ -7,10 +7,12 @@ n positions after the token that it copies, so the number of targets is the dist
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.models.protocol import LanguageModel, model_arguments
+from kilnlm.runtime.accelerators import sdpa
 from kilnlm.runtime.distributed import World
 
 
@@ -18,19 +20,20 @@ class RecallAccuracy:
     def __init__(self, model: LanguageModel, world: World) -> None:
         self._model = model
         self._world = world
-        self._counts: list[tuple[int, int]] = []
+        self._counts = torch.zeros(0, 2, dtype=torch.int64, device=world.device)
         """For each sequence: its targets, and how many of them were predicted correctly."""
 
     def add(self, batch: Batch) -> None:
-        arguments = model_arguments(batch, self._world.device) | {"targets": None}  # for logits, not a loss
-        predictions = self._model(**arguments).logits.argmax(-1).cpu().numpy()
-        targets = (batch.targets != IGNORE_INDEX).sum(1)
-        correct = (predictions == batch.targets).sum(1)
-        self._counts += zip(targets.tolist(), correct.tolist(), strict=True)
+        arguments = model_arguments(batch, self._world.device)
+        targets = arguments["targets"]
+        with sdpa.for_any_shape(self._world.device):
+            predictions = self._model(**arguments | {"targets": None}).logits.argmax(-1)
+        counts = torch.stack([(targets != IGNORE_INDEX).sum(1), (predictions == targets).sum(1)], 1)
+        self._counts = torch.cat([self._counts, counts])
 
     def compute(self) -> dict[str, Any]:
         """The metrics over all ranks."""
-        gathered = [pair for rank_counts in self._world.all_gather(self._counts) for pair in rank_counts]
+        gathered = [pair for counts in self._world.all_gather(self._counts.tolist()) for pair in counts]
         counts = np.array(gathered, np.int64).reshape(-1, 2)
         counts = counts[counts[:, 0] > 0]
         distances = counts[:, 0]

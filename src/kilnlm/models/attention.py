@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kilnlm.models.protocol import Documents
+from kilnlm.runtime.accelerators.sdpa import attend
 from kilnlm.runtime.arithmetic import round_up
+
+_HEAD_DIM_ALIGNMENT = 8  # of CUDA's fused kernels: 16 bytes in half precision
+_MAX_FLASH_HEAD_DIM = 256
+_BUILD_LACKS_FLASH = torch.backends.cuda.is_built() and not torch.backends.cuda.is_flash_attention_available()
+"""So it is with torch's builds for Windows."""
 
 
 def supports_flash_attention(q: Tensor) -> bool:
@@ -17,9 +23,10 @@ def supports_flash_attention(q: Tensor) -> bool:
     head_dim = q.shape[-1]
     return (
         q.is_cuda
+        and not _BUILD_LACKS_FLASH
         and q.dtype in (torch.bfloat16, torch.float16)
-        and head_dim % 8 == 0
-        and head_dim <= 256
+        and head_dim % _HEAD_DIM_ALIGNMENT == 0
+        and head_dim <= _MAX_FLASH_HEAD_DIM
         and torch.cuda.get_device_properties(q.device).major >= 8
     )
 
@@ -27,6 +34,18 @@ def supports_flash_attention(q: Tensor) -> bool:
 def repeat_kv(x: Tensor, heads: int) -> Tensor:
     """Give each of the query heads its own copy of its key or value head."""
     return x.repeat_interleave(heads // x.shape[2], 2)
+
+
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """SDPA on [batch, heads, seq_len, head_dim]. Without a mask it is causal."""
+    options = {"is_causal": mask is None and q.shape[2] > 1, "enable_gqa": k.shape[1] != q.shape[1]}
+    head_dim = q.shape[-1]
+    padding = -head_dim % _HEAD_DIM_ALIGNMENT
+    if not (q.is_cuda and padding):
+        return attend(q, k, v, mask, dropout, **options)
+    # Zeros change no score, and keep SDPA from its math kernel, which stores the whole attention matrix.
+    q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
+    return attend(q, k, v, mask, dropout, scale=head_dim**-0.5, **options)[..., :head_dim]
 
 
 class CausalAttention(nn.Module):
@@ -50,15 +69,8 @@ class CausalAttention(nn.Module):
             # Outside FlashAttention, grouped heads would take the slow kernel.
             k = repeat_kv(k, heads)
             v = repeat_kv(v, heads)
-        attended = F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            attn_mask=mask,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=mask is None and q_len > 1,
-            enable_gqa=k.shape[2] != heads,
-        )
+        dropout = self.dropout if self.training else 0.0
+        attended = _fused_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, dropout)
         return attended.transpose(1, 2)
 
 
@@ -109,7 +121,5 @@ def local_attention(
     mask = mask.expand(batch, -1, -1, -1).flatten(0, 1)
 
     q = F.pad(q, (0, 0, 0, 0, 0, padding)).view(-1, block_size, heads, head_dim).transpose(1, 2)
-    attended = F.scaled_dot_product_attention(
-        q, split_into_blocks(k), split_into_blocks(v), mask[:, None], dropout
-    )
+    attended = _fused_attention(q, split_into_blocks(k), split_into_blocks(v), mask[:, None], dropout)
     return attended.transpose(1, 2).reshape(batch, padded_len, heads, -1)[:, :q_len]
