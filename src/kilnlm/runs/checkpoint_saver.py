@@ -94,7 +94,9 @@ class AsyncCheckpointSaver:
             for kind, shards in contents.tensors.items()
             for name, (_, tensor) in shards.items()
         }
-        self._unwritten_are_live = True
+        self._unwritten_are_live = self.world.device.type == "cpu"
+        if not self._unwritten_are_live:  # only this thread may use the device
+            self._unwritten = {key: tensor.cpu() for key, tensor in self._unwritten.items()}
         path = Checkpoint.at(self.folder, step).path
         self._pending_save = self._writer.submit(self._write_checkpoint, path, contents)
 
