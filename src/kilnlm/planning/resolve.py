@@ -30,6 +30,7 @@ from kilnlm.planning.rules.budget import Budget
 from kilnlm.planning.rules.unused_keys import note_unused_keys
 from kilnlm.planning.stored_run import StoredRun
 from kilnlm.runtime import clock
+from kilnlm.runtime.accelerators.gpu_specs import Rating
 from kilnlm.runtime.distributed import World
 
 
@@ -53,7 +54,8 @@ def resolve(
     budget = None
     if config.budget:
         speed = world.on_rank_zero(partial(measure_speed, machine, config, threads))
-        budget = Budget(config.budget, speed, world.on_rank_zero(elapsed))
+        compile_seconds = world.on_rank_zero(partial(hardware.budget_compile_seconds, draft, machine))
+        budget = Budget(config.budget, speed, world.on_rank_zero(elapsed), compile_seconds)
 
     # 3. The tokenizer and the vocabulary. With those, the data can be tokenized and counted.
     vocab_size = vocabulary.choose_vocabulary(draft, probe, survey, budget, is_new_run=is_new_run)
@@ -102,7 +104,15 @@ def resolve(
         expected_steps=length.steps,
         sequences_per_epoch=length.sequences_per_epoch,
         validation_tokens=validation_tokens,
+        rating=_rating(machine, stored),
     )
+
+
+def _rating(machine: Machine, stored: StoredRun | None) -> Rating | None:
+    """A run keeps its rating while it keeps its hardware, so that its MFU can be compared across resumes."""
+    if stored and stored.record.rating and stored.record.hardware == machine.describe():
+        return stored.record.rating
+    return machine.rating
 
 
 def _starting_config(given: Config, machine: Machine, stored: StoredRun | None) -> Config:
