@@ -216,6 +216,8 @@ config_keys:
     train.device: {default: auto, kind: hardware, choices: [auto, cpu, cuda, mps]}
     train.precision: {default: auto, kind: hardware, choices: [auto, fp32, bf16, fp16]}
     train.compile: {default: auto, kind: hardware, choices: [auto]}
+    train.cuda_graphs: {default: auto, kind: hardware, choices: [auto]}
+    train.kernels: {default: true, kind: hardware}
     train.recompute: {default: false, kind: hardware}
     train.parallel: {default: auto, kind: hardware, choices: [auto, ddp, fsdp, hsdp]}
     train.shard_size: {default: null, kind: hardware}

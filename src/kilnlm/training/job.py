@@ -1,14 +1,18 @@
 """One rank's training job: build the model, run the loop, and start again after a rollback.
 
-This is also where running out of memory is dealt with.
+This is also where running out of memory is dealt with, and a fast path that gives wrong results.
 """
 
 import gc
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from kilnlm.config.resolved import Choice, Resolution, ResolvedConfig
 from kilnlm.config.schema import kind_of
@@ -18,17 +22,23 @@ from kilnlm.runs.model_code import checked_model_code, save_model_code
 from kilnlm.runtime import console, devices, notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
-from kilnlm.runtime.errors import KilnError
+from kilnlm.runtime.errors import KilnError, first_line
 from kilnlm.runtime.files import atomic_folder
 from kilnlm.training.engine import Engine
 from kilnlm.training.recovery import RolledBack, restore_latest
 from kilnlm.training.startup.branch_state import branch_state
 from kilnlm.training.startup.embedding_init import init_embedding_from_bigrams
+from kilnlm.training.startup.fallback import FellBack, plainer_keys, record_fallback, recorded_fallback
+from kilnlm.training.startup.fast_path_check import Verdict, check_fast_path, check_preparation
 from kilnlm.training.startup.micro_batch import fitting_micro_batch_size
 from kilnlm.training.startup.preflight import preflight
+from kilnlm.training.startup.trial_passes import plain_arithmetic
 from kilnlm.training.state import State
 from kilnlm.training.trainer import Trainer
 from kilnlm.training.training_data import TrainingData
+
+CHECKED_DEVICES = ("cuda", "mps")
+"""Where the fast path is checked before each start. On a CPU that would slow the start; `kilnlm doctor` does it."""
 
 
 class Job:
@@ -38,6 +48,9 @@ class Job:
         self.data = data
         self.world = world
         self.is_resuming = world.on_rank_zero(run.exists)
+        self.fallback_keys: dict[str, Any] = {}
+        if self.is_resuming:
+            self._fall_back_to(world.on_rank_zero(partial(recorded_fallback, run, resolution)))
 
     @property
     def config(self) -> ResolvedConfig:
@@ -53,10 +66,11 @@ class Job:
         spent_by_earlier_commands = state.spent
         while True:
             try:
-                self._build_and_train(checkpoint, state)
+                with nullcontext() if self.config.train.kernels else plain_arithmetic():
+                    self._build_and_train(checkpoint, state)
                 return state
-            except RolledBack:
-                self.is_resuming = True
+            except (RolledBack, FellBack):
+                self.is_resuming = self.world.on_rank_zero(self.run.exists)
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     raise
@@ -81,20 +95,26 @@ class Job:
 
     def _build_and_train(self, checkpoint: Checkpoint | None, state: State) -> None:
         engine = Engine(self.config, self.world, checkpoint)
+        if checkpoint is None and self.config.train.counted_tokens:
+            # It learns from the data, so it counts as training time.
+            started = time.perf_counter()
+            init_embedding_from_bigrams(engine, self.data.sampler)
+            state.seconds += time.perf_counter() - started
+        if self._has_unchecked_path(is_prepared=False):  # first, or the preflight would blame the model
+            self._fall_back_on_fault(partial(check_fast_path, engine, training=False), is_prepared=False)
         if checkpoint is None:
-            if self.config.train.counted_tokens:
-                # It learns from the data, so it counts as training time.
-                started = time.perf_counter()
-                init_embedding_from_bigrams(engine, self.data.sampler)
-                state.seconds += time.perf_counter() - started
             preflight(engine)
-        if "train.micro_batch_size" in self.resolution.choices:
+        if "train.micro_batch_size" in self.resolution.choices or self.fallback_keys:
             self._try_micro_batch(engine)
 
         # Nothing is written before this, so a run that is refused leaves no folder.
         self.world.on_rank_zero(partial(self._write_run_files, state))
         self.resolution = replace(self.resolution, choices={})  # shown and stored once, not after a rollback
-        engine.prepare_for_training(state)
+        prepare = partial(engine.prepare_for_training, state, self.resolution.expected_steps)
+        if self._has_unchecked_path(is_prepared=True):
+            self._fall_back_on_fault(partial(check_preparation, engine, prepare), is_prepared=True)
+        else:
+            prepare()
         with ExitStack() as stack:
             trainer = Trainer(
                 self.run, self.config, engine, self.data, state, self.resolution.expected_steps, stack
@@ -105,6 +125,42 @@ class Job:
                 stack.callback(self._store_notices)
             trainer.train()
 
+    def _has_unchecked_path(self, is_prepared: bool) -> bool:
+        return self.world.device.type in CHECKED_DEVICES and bool(plainer_keys(self.resolution, is_prepared))
+
+    def _fall_back_on_fault(self, check: Callable[[], Verdict], is_prepared: bool) -> None:
+        keys = plainer_keys(self.resolution, is_prepared)
+        options = " ".join(f"--{key} {str(value).lower()}" for key, value in keys.items())
+        try:
+            verdict = check()
+        except torch.AcceleratorError as error:  # such as an illegal address, after which no kernel runs
+            raise KilnError(
+                f"The device failed while its fast path was checked: {first_line(error)}. "
+                f"Add {options}, or see what `kilnlm doctor` finds."
+            ) from None
+        if verdict.fault:
+            notices.warn(
+                f"The fast path is wrong on {self.resolution.hardware['device']}: {verdict.fault}. The run goes on "
+                f"with {options}, which is slower. `kilnlm doctor` tells more."
+            )
+            self._fall_back_to(keys)
+            raise FellBack
+        if verdict.obstacle and is_prepared:
+            notices.note(f"The fast path could not be checked: {verdict.obstacle}.")
+
+    def _fall_back_to(self, keys: dict[str, Any]) -> None:
+        self.fallback_keys |= keys
+        for key, value in keys.items():
+            self._override(key, value, "the fast path failed its check")
+
+    def _override(self, key: str, value: Any, reason: str) -> None:
+        if value != self.config.values()[key]:
+            self.resolution = replace(
+                self.resolution,
+                config=ResolvedConfig.of(self.config, {key: value}),
+                choices=self.resolution.choices | {key: Choice(value, reason)},
+            )
+
     def _store_notices(self) -> None:
         """A stream is still being read during training."""
         with suppress(OSError):  # a full disk has a message of its own
@@ -114,15 +170,10 @@ class Job:
 
     def _try_micro_batch(self, engine: Engine) -> None:
         """The memory estimate behind the micro batch can be wrong, and other programs may hold memory too."""
-        key, estimated = "train.micro_batch_size", self.config.train.micro_batch_size
-        size = fitting_micro_batch_size(engine)
+        estimated, size = self.config.train.micro_batch_size, fitting_micro_batch_size(engine)
         if size < estimated:
-            self.resolution = replace(
-                self.resolution,
-                config=ResolvedConfig.of(self.config, {key: size}),
-                choices=self.resolution.choices
-                | {key: Choice(size, f"{estimated} did not fit in a trial step")},
-            )
+            self._override("train.micro_batch_size", size, f"{estimated} did not fit in a trial step")
+            engine.config = self.config
 
     def _record_out_of_memory(self, state: State) -> KilnError:
         """The job ends, as the other ranks cannot recover in step. The resume takes half the micro batch."""
@@ -162,6 +213,7 @@ class Job:
                 key: value for key, value in self.config.values().items() if kind_of(key) == "hardware"
             },
             hub_listings=self.data.hub_listings,
+            rating=resolution.rating,
         )
         run.write(self.config, _with_new_notices(record))
         if tokenizer and not run.tokenizer.exists():
@@ -169,6 +221,7 @@ class Job:
                 tokenizer.save(draft)
         save_model_code(run, self.config.model.arch)
         run.events.path.touch()
+        record_fallback(run, resolution, self.fallback_keys, state.step)
 
         if self.is_resuming:
             run.log_event("resume", state.step, hardware=resolution.hardware)

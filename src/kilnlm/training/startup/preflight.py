@@ -13,6 +13,7 @@ from torch import Tensor
 from kilnlm.data.sampling.batch import Batch
 from kilnlm.models.protocol import CROSS_ENTROPY_SUM, model_arguments
 from kilnlm.runtime import console, devices, notices
+from kilnlm.runtime.accelerators import sdpa
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.engine import Engine
 from kilnlm.training.parallel import to_local
@@ -35,10 +36,10 @@ _LOW_PRECISION_TOLERANCE = 3e-2  # also for a GPU's TF32
 def preflight(engine: Engine) -> None:
     """On every rank. Leaves the model as it was."""
     probe = _Probe(engine)
-    with engine.restoring_gradients_and_buffers():
+    with engine.restoring_gradients_and_buffers(), sdpa.for_any_shape(engine.world.device):
         with torch.no_grad():
             _check_initial_loss(probe)
-        with _perturbing_constant_weights(engine):
+        with perturbing_constant_weights(engine):
             with torch.no_grad():
                 logits = probe.logits(probe.ids)
                 _check_causal(probe, logits)
@@ -96,7 +97,7 @@ class _Probe:
 
 
 @contextmanager
-def _perturbing_constant_weights(engine: Engine) -> Iterator[None]:
+def perturbing_constant_weights(engine: Engine) -> Iterator[None]:
     """Noise on the tensors that start at one value, as a zero-initialised projection would hide what feeds it."""
     engine.reshard()
     # Seeded by the shard, so that all replicas get the same noise.
