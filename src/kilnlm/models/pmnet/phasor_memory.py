@@ -125,12 +125,13 @@ class NodeCache:
 
     def accumulate(self, states: Tensor, nodes: Tensor) -> Tensor:
         """Add what earlier calls left in each token's node to `states`, and store the result for later calls."""
-        batch, seq_len = nodes.shape
+        batch = len(nodes)
         if self._table is None:
             self._table = states.new_zeros(batch, self._num_nodes, *states.shape[2:])
         sequences = torch.arange(batch, device=nodes.device)[:, None]
         states = (self._table[sequences, nodes] + states).remainder(2 * math.pi)
-        positions = torch.arange(seq_len, device=nodes.device).expand(batch, -1)
-        last_visitor = nodes.new_zeros(batch, self._num_nodes).scatter_reduce_(1, nodes, positions, "amax")
-        self._table[sequences, nodes] = states[sequences, last_visitor.gather(1, nodes)]
+        # All the visitors of a node store its last visitor's state, so it does not matter whose write wins.
+        sorted_nodes, order = nodes.sort(stable=True, dim=1)
+        last_visitor = order.gather(1, torch.searchsorted(sorted_nodes, nodes, right=True) - 1)
+        self._table[sequences, nodes] = states[sequences, last_visitor]
         return states

@@ -121,8 +121,8 @@ class PMNetDecoder(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         """The final hidden states, and each token's node at each level."""
         angles = self.rotary(input_ids, documents, start=cache[0].kv.tokens_seen if cache else 0)
-        hidden = self.embed_tokens(input_ids).float()
-        phases = hidden.new_zeros(1)
+        hidden = self.embed_tokens(input_ids)
+        phases = hidden.new_zeros(1, dtype=torch.float32)
         nodes = torch.zeros_like(input_ids)  # every token starts at the root
         routes = []
         for index, layer in enumerate(self.layers):
