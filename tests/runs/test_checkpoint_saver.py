@@ -143,6 +143,7 @@ def test_rank_zero_publishes_nothing_without_every_ranks_shard(tmp_path):
         rank = 0
         size = 2
         is_rank_zero = True
+        device = torch.device("cpu")
 
     with closing(AsyncCheckpointSaver(tmp_path, FirstOfTwo(), timeout=0)) as saver:
         saver.save(1, as_contents(make_tensors()))

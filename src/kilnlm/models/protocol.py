@@ -7,11 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
+from kilnlm.data.sampling.batch import Batch
+from kilnlm.runtime.accelerators.transfers import to_device
 
 Role = Literal["matrix", "embedding", "head", "other"]
 """`matrix`: a hidden matrix, for Muon. `other`: norm weights, biases and the like, which get no weight decay."""
@@ -162,35 +161,20 @@ def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """In float32, over the counted targets. A sequence at a time, so that the logits are never copied whole."""
-    total = logits.new_zeros((), dtype=torch.float32)
-    for sequence_logits, sequence_targets in zip(logits, targets, strict=True):
-        total += F.cross_entropy(
-            sequence_logits.float(), sequence_targets, ignore_index=IGNORE_INDEX, reduction="sum"
-        )
-    return total
-
-
 def model_arguments(batch: Batch, device: torch.device) -> dict[str, Any]:
     """A batch as the arguments of `forward`. Nothing here waits for the device."""
-
-    def to_device(array: NDArray[Any]) -> Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
-        if device.type == "cuda":
-            return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
-
     documents = None
     if batch.documents is not None:
         is_start = np.diff(batch.documents, axis=1, prepend=-1) != 0
         start_indices = np.where(is_start, np.arange(is_start.shape[1]), 0)
         first = np.maximum.accumulate(start_indices, axis=1)
         offsets = np.append(np.flatnonzero(is_start), is_start.size)
-        documents = Documents(to_device(first.astype(np.int32)), to_device(offsets.astype(np.int32)))
+        documents = Documents(
+            to_device(first.astype(np.int32), device), to_device(offsets.astype(np.int32), device)
+        )
     return {
-        "input_ids": to_device(batch.inputs),
-        "targets": to_device(batch.targets),
-        "lengths": to_device(batch.lengths),
+        "input_ids": to_device(batch.inputs, device),
+        "targets": to_device(batch.targets, device),
+        "lengths": to_device(batch.lengths, device),
         "documents": documents,
     }

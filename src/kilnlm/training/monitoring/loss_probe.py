@@ -6,11 +6,9 @@ curves do not show that: they begin after the first steps have done their harm.
 
 from collections.abc import Callable
 
-import torch
-
-from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
+from kilnlm.data.sampling.batch import Batch
 from kilnlm.data.sampling.prefetch import micro_batches
-from kilnlm.inference.evaluation import batch_cross_entropy
+from kilnlm.inference.evaluation import total_cross_entropy
 from kilnlm.runs.folder import RunFolder
 from kilnlm.training.engine import Engine
 from kilnlm.training.state import State
@@ -31,13 +29,13 @@ def log_probe_loss(run: RunFolder, engine: Engine, data: TrainingData, state: St
 
     if not (config.model.init_from or config.branch_from) or not world.on_rank_zero(is_due):
         return
-    totals = torch.zeros(2, dtype=torch.float64)
+    batches = (
+        batch.trimmed()
+        for read, indices in _sequences(data, config.train.seq_len, config.train.batch_size)
+        for _, batch in micro_batches(read, indices, world, config.train.micro_batch_size)
+    )
     with engine.inference_mode():
-        for read, indices in _sequences(data, config.train.seq_len, config.train.batch_size):
-            for _, batch in micro_batches(read, indices, world, config.train.micro_batch_size):
-                nats = batch_cross_entropy(engine.model, batch.trimmed(), world.device).item()
-                totals += torch.tensor([nats, (batch.targets != IGNORE_INDEX).sum()])
-    total_nats, total_targets = world.all_reduce(totals).tolist()
+        total_nats, total_targets = total_cross_entropy(engine.model, batches, world)
     if world.is_rank_zero and total_targets:
         run.log_event("probe", state.step, loss=total_nats / total_targets)
 
