@@ -114,13 +114,13 @@ def without_shape(keys):
     return {key: value for key, value in keys.items() if not key.startswith("model.")}
 
 
-def in_ranks(count, jobs, folder):
+def in_ranks(count, jobs, folder, script="rank.py"):
     """Run several trainings one after another on real ranks, which spares importing torch for each."""
     folder.mkdir()
     (folder / "jobs.json").write_text(json.dumps(jobs))
     ranks = [
         subprocess.Popen(
-            [sys.executable, str(Path(__file__).with_name("rank.py")), str(folder)],
+            [sys.executable, str(Path(__file__).with_name(script)), str(folder)],
             env=os.environ
             | {
                 "RANK": str(rank),

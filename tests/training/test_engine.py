@@ -108,17 +108,3 @@ def test_each_step_draws_new_dropout_masks(tiny, monkeypatch):
     monkeypatch.setattr(Engine, "forward", recording)
     kilnlm.train(tiny | {"train.steps": 3, "train.micro_batch_size": 3})
     assert len(set(draws)) == len(draws) == 6
-
-
-def test_train_compile_compiles_the_steps_and_keeps_one_shape(tiny, monkeypatch):
-    graphs, compile_with = [], torch.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_with(function, backend=backend))
-    keys = {"train.steps": 4, "data.layout": "rows", "train.seq_len": 200, "model.num_hidden_layers": 1}
-    kilnlm.train(tiny | keys | {"train.compile": True, "train.batch_size": 2})
-    assert len(graphs) == 2  # the block, and the loss

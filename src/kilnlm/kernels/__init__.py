@@ -1,6 +1,6 @@
 """Fast paths for CPU and GPU, applied to a plain model from outside."""
 
-from kilnlm.kernels.compilation import Compilation, compile_blocks
+from kilnlm.kernels.compilation import Compilation
 from kilnlm.kernels.compile_tools import missing_compile_tool
 from kilnlm.kernels.cpu.library import has_cpu_kernels
 from kilnlm.kernels.cpu.matmul import matmul
@@ -12,7 +12,6 @@ __all__ = [
     "CapturedPass",
     "Compilation",
     "apply_kernels",
-    "compile_blocks",
     "has_cpu_kernels",
     "has_fused_loss",
     "loss_chunk_size",

@@ -69,7 +69,7 @@ class Compilation:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                reason = first_line(getattr(error, "inner_exception", error))
+                reason = _describe(error)
             # The call is repeated here and not by the caller, as other ranks may be waiting in a collective.
             result = eager(*args, **kwargs)  # a fault of the model itself is raised again
             # Other methods stay compiled, as activation checkpointing must recompute them as they first ran.
@@ -80,8 +80,10 @@ class Compilation:
         return dispatch
 
 
-def compile_blocks(model: LanguageModel, **options: Any) -> Compilation:
-    return Compilation(model, **options)
+def _describe(error: Exception) -> str:
+    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        return f"a block needs more than {_MAX_GRAPHS} graphs (TORCH_LOGS=recompiles shows why)"
+    return first_line(getattr(error, "inner_exception", error))  # Dynamo wraps the backend's error
 
 
 def _compiler_settings() -> list[Any]:

@@ -29,7 +29,8 @@ class CapturedPass:
     ) -> None:
         """Raises a RuntimeError where `run` cannot be captured. Either way it leaves gradients to be cleared."""
         self._graph = torch.cuda.CUDAGraph()
-        self._arguments = {name: value for name, value in arguments.items() if value is not None}
+        self._arguments = {name: value.clone() for name, value in arguments.items() if value is not None}
+        arguments = arguments | self._arguments
         self._scale = torch.ones((), device=device)
         self._gradients = [(parameter, torch.empty_like(parameter)) for parameter in parameters]
         self._attach_gradients()

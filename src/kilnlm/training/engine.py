@@ -4,7 +4,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,14 @@ from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
 from kilnlm.kernels import CapturedPass, Compilation, apply_kernels
 from kilnlm.models.build import build_model, stored_tensors
+from kilnlm.models.llama import Llama
 from kilnlm.models.protocol import CROSS_ENTROPY_SUM, Output, model_arguments
 from kilnlm.runs.checkpoint_saver import TensorShard
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.pretrained import load_pretrained
 from kilnlm.runs.saved_model import copy_tensors
 from kilnlm.runtime import clock, devices, notices
+from kilnlm.runtime.accelerators import sdpa
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import first_line
 from kilnlm.training.optim import loss_scaling
@@ -96,7 +98,7 @@ class Engine:
         device = self.world.device
         parameters = list(self.optimizer.parameters.values())
         try:
-            with self.restoring_gradients_and_buffers():
+            with self.restoring_gradients_and_buffers(), self._kernels_for(batch):
                 self._captured = CapturedPass(run, model_arguments(batch, device), parameters, device)
         except RuntimeError as error:  # also for lack of memory, as a graph needs its own
             notices.note(f"Capturing a CUDA graph failed, so the run goes on without: {first_line(error)}.")
@@ -190,12 +192,24 @@ class Engine:
         Every rank must call it, and each gets the mean over the ranks.
         """
         shape = batch.inputs.shape
-        if shape not in self.static_shapes:
-            with self._compilation.paused() if self._compilation else nullcontext():
-                return _backward(self.forward(batch.trimmed()), backward_scale)
         if self._captured and shape == self.static_shapes[-1] and self.model.training:
             return self._captured(model_arguments(batch, self.world.device), backward_scale)
-        return _backward(self.forward(batch), backward_scale)
+        with self._kernels_for(batch):
+            output = self.forward(batch if shape in self.static_shapes else batch.trimmed())
+            return _backward(output, backward_scale)
+
+    @contextmanager
+    def _kernels_for(self, batch: Batch) -> Iterator[None]:
+        """Compiled code and cuDNN's attention are built for each new shape, so they serve the static ones alone."""
+        is_static = batch.inputs.shape in self.static_shapes
+        # With a mask, which other architectures may bring, cuDNN's gradient can be NaN (pytorch issue 196678).
+        suits_cudnn = is_static and batch.documents is None and isinstance(self.model, Llama)
+        with ExitStack() as stack:
+            if self._compilation and not is_static:
+                stack.enter_context(self._compilation.paused())
+            if not suits_cudnn:
+                stack.enter_context(sdpa.without_cudnn())
+            yield
 
     def forward(self, batch: Batch) -> Output:
         return self._call_model(model_arguments(batch, self.world.device))
@@ -243,7 +257,11 @@ class Engine:
     @contextmanager
     def inference_mode(self) -> Iterator[None]:
         self.model.eval()
-        with torch.no_grad(), devices.autocast(self.world.device, self.precision):
+        with (
+            torch.no_grad(),
+            devices.autocast(self.world.device, self.precision),
+            self.layout.keeping_gathered(self.model, self.precision),
+        ):
             yield
         self.model.train()
         self.reshard()

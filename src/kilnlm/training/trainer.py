@@ -1,15 +1,15 @@
 """The training loop, for every architecture and any number of ranks."""
 
+import math
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 
 import torch
 
 from kilnlm.config.resolved import ResolvedConfig
-from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.data.sampling.prefetch import MicroBatch, Prefetcher
-from kilnlm.inference.evaluation import Score, batch_cross_entropy, score
+from kilnlm.inference.evaluation import Score, score, total_cross_entropy
 from kilnlm.inference.samples import greedy_samples
 from kilnlm.runs.folder import RunFolder
 from kilnlm.training.budget_pace import BudgetPace
@@ -127,16 +127,18 @@ class Trainer:
         is_sharded = self.engine.layout.shards > 1  # then every rank must take part in each forward pass
         if tokenizer is None or not (self.world.is_rank_zero or is_sharded):
             return
-        for sample in greedy_samples(
-            self.engine.model,
-            tokenizer,
-            config.log.prompts,
-            length=config.log.sample_tokens,
-            context=config.train.seq_len,
-            marks=config.data.marks,
-        ):
-            if self.world.is_rank_zero:
-                self.run.samples.append({"step": self.state.step} | sample)
+        # FSDP has cast the weights already. Elsewhere autocast would cast them all again for each token.
+        with nullcontext() if is_sharded else torch.autocast(self.world.device.type, enabled=False):
+            for sample in greedy_samples(
+                self.engine.model,
+                tokenizer,
+                config.log.prompts,
+                length=config.log.sample_tokens,
+                context=config.train.seq_len,
+                marks=config.data.marks,
+            ):
+                if self.world.is_rank_zero:
+                    self.run.samples.append({"step": self.state.step} | sample)
 
     def _roll_back_if_diverged(self, positions: range, result: StepResult) -> None:
         reason = find_divergence(self.config.guard, self.state, positions, result, self._loss_of_batch_at)
@@ -148,13 +150,12 @@ class Trainer:
             raise RolledBack
 
     def _loss_of_batch_at(self, position: int) -> float:
-        totals = torch.zeros(2)
+        micro_batches = self.prefetcher.read(range(position, position + self.config.train.batch_size))
         with self.engine.inference_mode():
-            for _, batch in self.prefetcher.read(range(position, position + self.config.train.batch_size)):
-                loss = batch_cross_entropy(self.engine.model, batch, self.world.device)
-                totals += torch.tensor([loss.item(), (batch.targets != IGNORE_INDEX).sum()])
-        loss_sum, targets = self.world.all_reduce(totals)
-        return (loss_sum / targets).item()
+            nats, targets = total_cross_entropy(
+                self.engine.model, [batch for _, batch in micro_batches], self.world
+            )
+        return nats / targets if targets else math.nan
 
     def _make_pace(self, expected_steps: int) -> Pace:
         config, train, sampler = self.config, self.config.train, self.data.sampler
