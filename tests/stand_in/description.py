@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from stand_in import attention_choice, shim
+from stand_in.graphs import Graph, capturing
 from stand_in.limits import AMPERE
 from stand_in.timeline import on_stream, stream_types
 
@@ -14,8 +15,8 @@ from stand_in.timeline import on_stream, stream_types
 _ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 
 
-def describe(timeline, generator, library):
-    card = timeline.card
+def describe(device, library):
+    card, timeline, generator = device.card, device.timeline, device.generator
     shim.library().install(card.type == "cuda", card.pinnable_memory)
     torch.autograd.set_multithreading_enabled(False)  # so that any other thread is the project's own
     Stream, Event = stream_types(timeline, time.perf_counter)
@@ -83,6 +84,11 @@ def describe(timeline, generator, library):
         Stream=Stream,
         stream=on_stream,
         default_stream=lambda device=None: timeline.streams[0],
+        CUDAGraph=type("CUDAGraph", (Graph,), {"_device": device}),
+        graph=partial(capturing, timeline, Stream),
+        graph_pool_handle=lambda: (0, 1),
+        get_sync_debug_mode=lambda: timeline.sync_debug_mode,
+        set_sync_debug_mode=partial(setattr, timeline, "sync_debug_mode"),
         _lazy_init=lambda: None,
         _exchange_device=lambda index: 0,
         _maybe_exchange_device=lambda index: 0,

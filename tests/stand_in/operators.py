@@ -88,13 +88,18 @@ class Device:
                 library.m.impl(name, key, partial(self._dispatch, self._run, Operator(name)), False)
         library.m.impl("aten::copy_", key, partial(self._dispatch, self._copy, Operator("copy_")), False)
 
-    def _dispatch(self, run, operator, /, *args, **kwargs):
+    @contextmanager
+    def _below_autograd(self):
         with (
             self._lock,
             torch._C.DisableTorchFunction(),
             torch._C._ExcludeDispatchKeyGuard(_ABOVE_THE_KERNEL),
         ):
             self.timeline.touch()
+            yield
+
+    def _dispatch(self, run, operator, /, *args, **kwargs):
+        with self._below_autograd():
             args = list(args)
             for index in operator.tensor_positions:
                 if index < len(args) and isinstance(args[index], int | float | complex):
@@ -114,6 +119,9 @@ class Device:
         limits.check_supported(self.card, name, args, kwargs, dtypes)
         if "device" in kwargs:
             kwargs["device"] = _CPU
+        graph = self.timeline.capture if operator.launches else None
+        if graph:
+            graph.before_write(written)
         if name == "set_" and len(args) > 1 and torch.is_storage(args[1]):
             shim.library().relabel_storage(args[1]._cdata, False)  # the result labels it again
 
@@ -123,6 +131,8 @@ class Device:
         shim.relabel(results, True)
 
         new = [tensor for tensor in results if not operator.aten.is_view and self.timeline.allocate(tensor)]
+        if graph:
+            graph.add(operator, args, kwargs, results)
         if operator.launches:
             self._launch(name, on_device, written + new)
         elif name == "_local_scalar_dense":
@@ -132,6 +142,20 @@ class Device:
         if limits.makes_the_host_wait(name, args, kwargs):
             self.timeline.sync("item" if name == "_local_scalar_dense" else name)
         return result
+
+    def replay(self, calls):
+        with self._below_autograd():
+            used = []
+            for operator, args, kwargs, captured in calls:
+                on_device = [
+                    one for one in tensors_in([args, list(kwargs.values()), captured]) if not one.is_cpu
+                ]
+                used += on_device
+                with _as_cpu(on_device), self._random_state(operator):
+                    results = tensors_in([kernels.compute(operator, args, kwargs)])
+                    for place, result in zip(captured, results, strict=False):
+                        place.copy_(result)
+            self._launch("graph_replay", [], used)
 
     def _launch(self, name, read, written):
         self.timeline.launch(name, read, written)
@@ -175,6 +199,9 @@ class Device:
             raise Hazard(
                 f"On MPS, a copy to the host that also casts may overwrite its source, in {caller()}"
             )
+        if self.timeline.capture:
+            self.timeline.capture.before_write(written)
+            self.timeline.capture.add(operator, [target, source], {}, [])
         with _as_cpu(read + written):
             target.copy_(source)
         if not target.numel():

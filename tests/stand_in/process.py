@@ -27,7 +27,7 @@ def install(card):
     assert not _kept, "The stand-in is installed already."
     library = torch.library.Library("aten", "IMPL")
     device = Device(Timeline(card), torch.Generator())
-    describe(device.timeline, device.generator, library)
+    describe(device, library)
     _kept.extend([library, device])
     with warnings.catch_warnings(action="ignore"):
         device.register(library)
@@ -47,6 +47,7 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
+        self.card = card
         self._send(card)
 
     def run(self, function, /, *args, **kwargs):

@@ -21,9 +21,9 @@ class Hazard(AssertionError):
 class Block:
     """One allocation on the device."""
 
-    def __init__(self, nbytes, stream):
-        self.nbytes = nbytes
-        self.owner = stream
+    def __init__(self, owner):
+        self.nbytes = 0
+        self.owner = owner  # the stream that allocated it; None in a graph's own pool
         self.written = Counter()
         self.used = Counter()
         self.recorded_streams = set()
@@ -40,6 +40,7 @@ class Timeline:
         self.on_arrival = []  # (stream, time, callback)
         self.late_hazards = []
         self.capture = None  # the graph that is being captured
+        self.sync_debug_mode = 0
         self._thread = threading.local()
 
     @property
@@ -77,7 +78,7 @@ class Timeline:
         block = self.blocks.get(storage._cdata)
         is_new = block is None
         if is_new:
-            block = self.blocks[storage._cdata] = Block(0, self.stream)
+            block = self.blocks[storage._cdata] = Block(None if self.capture else self.stream)
             weakref.finalize(storage, self._free, storage._cdata).atexit = False
         growth = storage.nbytes() - block.nbytes
         if self.allocated + growth > self.card.memory:
@@ -93,6 +94,8 @@ class Timeline:
         """The caching allocator gives the memory to its owner's next operator, without waiting for others."""
         block = self.blocks.pop(key)
         self.allocated -= block.nbytes
+        if block.owner is None:
+            return
         for number, time in block.used.items():
             known = max(block.owner.clock[number], self.host[number])
             if time > known and number not in block.recorded_streams:
@@ -111,6 +114,8 @@ class Timeline:
         self.touch()
         if self.capture:
             raise RuntimeError(f"CUDA error: {what} is not permitted when stream is capturing")
+        if self.sync_debug_mode in (2, "error"):
+            raise RuntimeError("called a synchronizing CUDA operation")
         for record in open_records:
             record.syncs.append(Sync(what, caller()))
         self.observe(self.stream.clock if clock is None else clock)

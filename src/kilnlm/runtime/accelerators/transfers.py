@@ -12,6 +12,7 @@ from torch import Tensor
 from kilnlm.runtime.arithmetic import round_up
 
 _MAX_KEPT_SOURCES = 512  # about a hundred micro batches
+_MAX_KEPT_BYTES = 2**28
 _ALIGNMENT = 64  # bytes; a tensor in a shared block must at least begin at a multiple of its element size
 
 _kept_sources: list[Tensor] = []
@@ -30,7 +31,8 @@ def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
 
 def _keep_until_read(source: Tensor) -> None:
     """Metal reads the source in place when its turn comes, and torch lets it be freed before (pytorch issue 189690)."""
-    if len(_kept_sources) >= _MAX_KEPT_SOURCES:
+    kept_bytes = sum(kept.nbytes for kept in _kept_sources)
+    if len(_kept_sources) >= _MAX_KEPT_SOURCES or kept_bytes >= _MAX_KEPT_BYTES:
         torch.mps.synchronize()
         _kept_sources.clear()
     _kept_sources.append(source)
