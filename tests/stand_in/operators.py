@@ -145,17 +145,18 @@ class Device:
 
     def replay(self, calls):
         with self._below_autograd():
-            used = []
+            read, written = [], []
             for operator, args, kwargs, captured in calls:
                 on_device = [
                     one for one in tensors_in([args, list(kwargs.values()), captured]) if not one.is_cpu
                 ]
-                used += on_device
+                read += on_device
+                written += [one for one in operator.written(args, kwargs) + captured if not one.is_cpu]
                 with _as_cpu(on_device), self._random_state(operator):
                     results = tensors_in([kernels.compute(operator, args, kwargs)])
                     for place, result in zip(captured, results, strict=False):
                         place.copy_(result)
-            self._launch("graph_replay", [], used)
+            self._launch("graph_replay", read, written)
 
     def _launch(self, name, read, written):
         self.timeline.launch(name, read, written)
