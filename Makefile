@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# What another system lacks shows in the stubs of the standard library and psutil. Leaving torch and the other packages
+# unread takes a third of the time, and rules out the checks that need their types.
+MYPY_ELSEWHERE := $(BIN)/mypy --follow-imports skip --allow-subclassing-any --allow-untyped-decorators \
+	$(addprefix --disable-error-code=,var-annotated valid-type call-arg index)
 
 .PHONY: setup demo test test-gpu bench bench-quality bench-recipes bench-gpu docs constraints lower-bounds
 
@@ -20,6 +24,8 @@ test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(MYPY_ELSEWHERE) --platform win32 --cache-dir .mypy_cache/win32
+	$(MYPY_ELSEWHERE) --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
@@ -32,6 +38,7 @@ bench: setup
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/budget.py
+	$(BIN)/python benchmarks/traffic.py
 
 bench-quality: setup
 	$(BIN)/python benchmarks/quality.py
@@ -41,10 +48,10 @@ bench-recipes: setup
 
 # These take the Python that is there, as a GPU machine has its own build of torch.
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest tests/gpu
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest tests/gpu
 
 bench-gpu:
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu.py $(PARTS)
 
 docs: setup
 	$(BIN)/kilnlm keys > docs/config.md

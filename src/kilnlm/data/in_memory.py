@@ -68,12 +68,14 @@ def _are_documents(key: str, strings: Sequence[str]) -> bool:
     sample = strings[:: max(1, len(strings) // _MAX_TYPED_PATHS)]
     lines = [string for string in sample if len(string) < _MAX_PATH_CHARS and not {"\n", "\0"} & set(string)]
     found = [line for line in lines if _is_found(line)]
-    paths = [line for line in lines if line in found or _PATH.fullmatch(line)]
+    paths = [line for line in lines if line in found or _PATH.fullmatch(_in_posix_form(line))]
     if 2 * len(paths) >= len(sample) and (found or is_short):
         return False
 
     forms = (_PATH_WITH_SPACES, _BARE_NAME) if is_short else (_LISTED_PATH,)
-    possible_paths = [line for line in lines if line in paths or any(form.fullmatch(line) for form in forms)]
+    possible_paths = [
+        line for line in lines if line in paths or any(form.fullmatch(_in_posix_form(line)) for form in forms)
+    ]
     has_one_found = any(line.strip("./") for line in found) and is_short and len(lines) == len(sample)
     if 2 * len(possible_paths) >= len(sample) or has_one_found:
         missing = next(line for line in (*possible_paths, *lines) if line not in found)
@@ -84,12 +86,18 @@ def _are_documents(key: str, strings: Sequence[str]) -> bool:
     return True
 
 
+def _in_posix_form(string: str) -> str:
+    """On Windows, without a drive and with slashes, as the patterns above expect."""
+    return os.path.splitdrive(string)[1].replace(os.sep, "/")
+
+
 def _is_found(string: str) -> bool:
     path = os.path.expanduser(string)  # noqa: PTH111  # pathlib raises on an unknown user, or a long name
     if is_copy_paste(string) or string.startswith("hf:") or os.path.exists(path):  # noqa: PTH110
         return True
     # Only a pattern that starts with a name is tried, as a comment such as `/** x */` would search the whole disk.
-    is_glob = glob.has_magic(path) and _PATH_WITH_SPACES.fullmatch(path) and re.match(r"[./]*\w", path)
+    form = _in_posix_form(path)
+    is_glob = glob.has_magic(form) and _PATH_WITH_SPACES.fullmatch(form) and re.match(r"[./]*\w", form)
     return bool(is_glob and next(glob.iglob(path, recursive=True), None))  # noqa: PTH207
 
 
@@ -109,7 +117,7 @@ def _write_to_cache(data: Any, cache_dir: str | None) -> str:
                     ) from None
             else:
                 draft = scratch / "texts.jsonl"
-                with draft.open("w", encoding="ascii") as file:
+                with draft.open("w", encoding="ascii", newline="\n") as file:
                     file.writelines(json.dumps({"text": text}) + "\n" for text in data)
             content = checksum(draft)
             with use_entry(cache, "given", content, "data given from Python") as entry:

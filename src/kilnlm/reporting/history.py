@@ -5,7 +5,7 @@ The files may be damaged or edited. A value of the wrong type reads as missing, 
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ _STEP_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "memory_bytes")
 _VALIDATION_METRICS = ("val_loss", "val_bpb")  # with several sources, also `val_loss/SOURCE`
 _LARGEST_NUMBER = 1e100  # far beyond float32, and still safe to square and to plot
 
-Series = NDArray[np.float64]
+Series: TypeAlias = NDArray[np.float64]
 """[points, 2]: the tokens trained on, and the metric's value there."""
 
 

@@ -110,4 +110,7 @@ def prune_checkpoints(
     kept_steps = {*protected, *regular_steps}
     for checkpoint in checkpoints[:-1]:
         if checkpoint.step not in kept_steps:
-            remove_folder(checkpoint.path)
+            try:
+                remove_folder(checkpoint.path, wait=False)
+            except PermissionError as error:  # as on Windows, while another command reads it
+                console.say(f"{checkpoint.path} is kept until a later save can delete it: {error.strerror}.")

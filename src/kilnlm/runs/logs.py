@@ -24,8 +24,8 @@ class JsonLines:
 
     def append(self, row: Row) -> None:
         line = json.dumps({key: _null_if_not_finite(value) for key, value in row.items()})
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+        with self.path.open("ab") as file:
+            file.write(line.encode() + b"\n")
 
     def flush(self) -> None:
         """Push what was appended to the disk (fsync)."""

@@ -1,7 +1,6 @@
 """The Python file of a user's own model, as it was when the run began. `model_code/` keeps a copy."""
 
 import importlib.util
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +9,8 @@ from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import atomic_folder
+from kilnlm.runtime.system.file_system import stored_name
+from kilnlm.runtime.system.terminal import quote
 
 
 def save_model_code(run: RunFolder, arch: str) -> None:
@@ -25,7 +26,7 @@ def checked_model_code(run: RunFolder, arch: str) -> str:
     A file that has changed is refused. A module only gets a warning, as any upgrade of its package changes it.
     """
     file = _source_file(arch)
-    copy = _find_copy(run, file.name) if file else None
+    copy = _find_copy(run, stored_name(str(file))) if file else None
     if file is None or copy is None or (file.is_file() and _lines(file) == _lines(copy)):
         return arch
     where, _, class_name = arch.rpartition(":")
@@ -38,11 +39,11 @@ def checked_model_code(run: RunFolder, arch: str) -> str:
     if not file.is_file():
         console.say(f"{file} is gone, so the run's copy is used.")
         return old_arch
-    old_code = f"{run.resume_command()} --model.arch {shlex.quote(old_arch)}"
+    old_code = f"{run.resume_command()} --model.arch {quote(old_arch)}"
     raise UserError(
         f"{file} has changed since {run.path} began. To go on with the old code: {old_code}\n"
         "To train the new code, choose another --out; to give it this run's weights and optimizer state, add: "
-        f"--from {shlex.quote(str(run.path))}"
+        f"--from {quote(str(run.path))}"
     )
 
 

@@ -1,11 +1,11 @@
 """The weight files of a model folder, and for weights that kilnlm does not read, the command that converts them."""
 
-import shlex
 from pathlib import Path
 from typing import NoReturn
 
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import read_json
+from kilnlm.runtime.system.terminal import quote
 from kilnlm.runtime.tensors import TensorFiles
 from kilnlm.tokenizers import has_tokenizer
 
@@ -59,4 +59,4 @@ def _conversion_command(imports: str, load: str, tokenizer: str | None, name: st
         statements.append(f"transformers.AutoTokenizer.from_pretrained({tokenizer!r}){save}")
     code = "; ".join(statements)
     is_plain = not any(character in code for character in '"$`\\!')  # to a shell, between double quotes
-    return f'python -c "{code}"' if is_plain else f"python -c {shlex.quote(code)}"
+    return f'python -c "{code}"' if is_plain else f"python -c {quote(code)}"

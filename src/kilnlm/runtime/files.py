@@ -18,6 +18,7 @@ import xxhash
 
 from kilnlm.runtime import console, ownership
 from kilnlm.runtime.errors import UserError, first_line
+from kilnlm.runtime.system.file_system import is_link, retry_while_open, sync
 
 UNFINISHED = ownership.DRAFT_SUFFIX
 
@@ -36,13 +37,34 @@ class ForeignFile(UserError):
 
 def flush(path: Path) -> None:
     """fsync a file, or a folder's list of names."""
-    if os.name == "nt":  # Windows cannot open a folder, or sync a file that is open for reading only
-        return
-    descriptor = os.open(path, os.O_RDONLY)
+    is_in_draft = any(map(ownership.is_draft, path.parents))  # which is flushed in turn, when it is published
+    sync(path, drive_cache=not is_in_draft)
+
+
+def _rename(path: Path, to: Path, *, wait: bool = True) -> None:
+    retry_while_open(lambda: path.rename(to), wait=wait)
+
+
+def _delete(path: Path) -> None:
+    retry_while_open(lambda: path.unlink(missing_ok=True))
+
+
+def _replace(draft: Path, target: Path) -> None:
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        draft.replace(target)
+    except PermissionError:
+        # A job may write a shard again while another reads it, which on Windows keeps it from being replaced.
+        if not _is_same_content(draft, target):
+            retry_while_open(lambda: draft.replace(target))
+
+
+def _discard(draft: Path) -> None:
+    """What cannot be deleted now is left to `remove_unfinished`."""
+    if draft.is_dir():
+        shutil.rmtree(draft, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _draft_path(folder: Path, name: str) -> Path:
@@ -56,7 +78,7 @@ def _short_name(name: str) -> str:
 
 def _through_link(path: Path) -> Path:
     """A rename onto a link would replace the link, and not what it points to."""
-    return Path(os.path.realpath(path)) if path.is_symlink() else path
+    return Path(os.path.realpath(path)) if is_link(path) else path
 
 
 def may_write(path: Path) -> bool:
@@ -76,10 +98,10 @@ def atomic_path(path: Path, *, named_by_user: bool = False) -> Iterator[Path]:
     try:
         yield draft
         flush(draft)
-        draft.replace(target)
+        _replace(draft, target)
         flush(target.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        _discard(draft)
 
 
 @contextmanager
@@ -97,7 +119,7 @@ def draft_folder(parent: Path, name: str) -> Iterator[Path]:
     try:
         yield draft
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        _discard(draft)
 
 
 @contextmanager
@@ -122,7 +144,7 @@ def publish_folder(draft: Path, path: Path, replaces: Collection[str] = ()) -> N
     if not path.is_dir():
         if os.path.lexists(path):
             raise ForeignFile(path)
-        draft.rename(path)
+        _rename(draft, path)
         flush(path.parent)
         return
     names = [file.name for file in draft.iterdir()]
@@ -138,11 +160,11 @@ def publish_folder(draft: Path, path: Path, replaces: Collection[str] = ()) -> N
             f"These files of {path} may hold your changes, so they are kept in {aside}: {', '.join(in_the_way)}"
         )
     for name in sorted({*replaces, *names}, key=_index_first):
-        (path / name).unlink(missing_ok=True)
+        _delete(path / name)
     for name in sorted(names, key=_index_first, reverse=True):
-        (draft / name).rename(path / name)
+        _rename(draft / name, path / name)
     flush(path)
-    draft.rmdir()
+    retry_while_open(draft.rmdir)
 
 
 def _is_same_content(one: Path, other: Path) -> bool:
@@ -161,15 +183,15 @@ def _aside_path(folder: Path, label: str) -> Path:
 def _move_files(folder: Path, names: Collection[str], to: Path) -> None:
     for name in sorted(names, key=_index_first):
         (to / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).rename(to / name)
+        _rename(folder / name, to / name)
 
 
-def _move_own_files(folder: Path, to: Path) -> None:
+def _move_own_files(folder: Path, to: Path, *, wait: bool = True) -> None:
     """In one rename where all are ours, so that a kill never leaves half a folder under its real name."""
-    files = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+    files = [path for path in folder.rglob("*") if is_link(path) or not path.is_dir()]
     own = [file.relative_to(folder).as_posix() for file in files if ownership.is_own_file(file)]
     if len(own) == len(files):
-        folder.rename(to)
+        _rename(folder, to, wait=wait)
     else:
         _move_files(folder, own, to)
 
@@ -181,23 +203,26 @@ def set_aside(folder: Path, label: str) -> Path:
     return aside
 
 
-def remove_folder(path: Path) -> None:
-    """Delete kilnlm's files in a folder, and the folder unless it holds others. A link is the user's, and stays."""
-    if path.is_dir() and not path.is_symlink():
+def remove_folder(path: Path, *, wait: bool = True) -> None:
+    """Delete kilnlm's files in a folder, and the folder unless it holds others. A link is the user's, and stays.
+
+    Without `wait`, a folder that Windows finds in use raises PermissionError at once.
+    """
+    if path.is_dir() and not is_link(path):
         trash = _draft_path(path.parent, path.name)
-        _move_own_files(path, trash)
-        shutil.rmtree(trash, ignore_errors=True)
+        _move_own_files(path, trash, wait=wait)
+        _discard(trash)
 
 
 def remove_file(path: Path) -> None:
     if ownership.is_own_file(path):
-        path.unlink(missing_ok=True)
+        _delete(path)
 
 
 def move_file(source: Path, path: Path) -> None:
     """From a draft to its place."""
     with atomic_path(path) as draft:
-        source.rename(draft)
+        _rename(source, draft)
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -217,10 +242,7 @@ def remove_unfinished(folder: Path, *, of: str | None = None) -> None:
                 or _is_draft_of(path, of)
                 or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
             ):
-                if path.is_dir():
-                    shutil.rmtree(path, ignore_errors=True)
-                else:
-                    path.unlink()
+                _discard(path)
 
 
 def _is_draft_of(draft: Path, name: str) -> bool:

@@ -4,9 +4,6 @@ The system drops an `flock` when its holder dies. Without it, a lock is a file t
 left on another node cannot be told from one that is held. Whoever meets such a lock is told which file to delete.
 """
 
-import errno
-import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +12,9 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from kilnlm.runtime import console
+from kilnlm.runtime.files import remove_file
+from kilnlm.runtime.system.file_system import can_delete_open_files, supports_flock
 
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _QUIET_WAIT_SECONDS = 10
 
 
@@ -43,6 +41,11 @@ class Lock:
 
     def release(self) -> None:
         self._lock.release()
+
+    def remove_file(self) -> None:
+        """Before `release`, to leave nothing behind. Without flock, and on Windows, `release` does that itself."""
+        if can_delete_open_files() and not self.outlives_holder:
+            remove_file(self.path)
 
     def way_out(self) -> str:
         """A sentence to append where the lock could not be had. Empty where its holder is sure to be alive."""
@@ -72,16 +75,3 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def supports_flock(folder: Path) -> bool:
-    if os.name == "nt":  # Windows has its own kind, which also ends with its holder
-        return True
-    import fcntl
-
-    with tempfile.TemporaryFile(dir=folder) as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return error.errno not in _NO_FLOCK
-    return True

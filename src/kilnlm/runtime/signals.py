@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 
+from kilnlm.runtime.system.terminal import on_window_close
+
 # By name, as Windows and macOS lack some.
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
 # A closed terminal, Ctrl-\, Ctrl-Break, and the warnings of LSF, Grid Engine and `ulimit -t`. These are left alone
@@ -45,7 +47,10 @@ def stop_requests() -> Iterator[StopRequest]:
             with suppress(OSError):  # the same signal may have ended the terminal, or `tee`
                 os.write(_STDERR, b"\nSaving after this step, then stopping. Ctrl-C again stops at once.\n")
 
-    with _handled_by(handle):
+    def handle_window_close() -> None:
+        request.reason = request.reason or "a closed window"
+
+    with _handled_by(handle), on_window_close(handle_window_close):
         yield request
 
 

@@ -149,7 +149,7 @@ class TensorFiles:
                 continue
             with safe_open(shard.path, "pt") as file:  # opened anew, so that mapped pages do not pile up
                 if not shape:
-                    return file.get_tensor(shard.stored_name)
+                    return file.get_tensor(shard.stored_name).clone()  # a view would keep the file mapped
                 slices.append(file.get_slice(shard.stored_name)[start - shard.start : stop - shard.start])
         if sum(len(part) for part in slices) != len(rows):
             raise UserError(

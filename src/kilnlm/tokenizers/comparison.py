@@ -1,8 +1,7 @@
 """How two readings of one tokenizer differ, and how to tell the user about it."""
 
-import shlex
-
 from kilnlm.runtime import notices
+from kilnlm.runtime.system.terminal import quote
 from kilnlm.tokenizers.base import Tokenizer
 from kilnlm.tokenizers.json_tokenizer import JsonTokenizer
 from kilnlm.tokenizers.through_transformers import PROBE_TEXT, TOKENIZER_FILE
@@ -39,5 +38,5 @@ def report_departure_from_file(tokenizer: Tokenizer | None, name: str, *, is_pre
     cost = " A model that was trained by the file's rules does worse on such text." if is_pretrained else ""
     (notices.warn if is_pretrained else notices.note)(
         f"transformers splits some text in another way than {TOKENIZER_FILE} says, and kilnlm follows "
-        f"transformers.{cost} To follow the file, give --tokenizer {shlex.quote(as_written(name))}"
+        f"transformers.{cost} To follow the file, give --tokenizer {quote(as_written(name))}"
     )

@@ -18,6 +18,7 @@ from kilnlm.data.readers.records import Input
 from kilnlm.data.readers.selection import select_data_files, warn_of_validation_files
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.ownership import is_draft, is_output_by_itself, output_names
+from kilnlm.runtime.system.file_system import is_hidden, is_link
 
 _OUTPUT_SUFFIXES = (".html", ".htm", ".png", ".gguf")  # of reports and exports, which may have any name
 _OWN_HIDDEN_NAMES = (".kilnlm", ".lock")  # how the names of kilnlm's locks and markers begin
@@ -34,7 +35,7 @@ class _Entry(NamedTuple):
         return cls(str(path), os.path.realpath(path))
 
     def sort_key(self) -> list[str]:
-        return os.path.normcase(self.name).split(os.sep)  # noqa: PTH206 - as Paths sort
+        return self.name.split(os.sep)  # noqa: PTH206 - Paths would ignore case on Windows alone
 
 
 def find_inputs(source: Source, *, validation: bool = False) -> list[Input]:
@@ -107,7 +108,8 @@ class _Listing:
         return sorted(self._files, key=_Entry.sort_key)
 
     def _match_glob(self, pattern: Path) -> Iterator[Path]:
-        matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
+        matches = [Path(match) for match in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
+        matches.sort(key=lambda match: match.parts)
         if not matches:
             raise UserError(_explain_missing(self._path, pattern))
         named_parts = len(list(takewhile(lambda part: not glob.has_magic(part), pattern.parts)))
@@ -140,15 +142,13 @@ class _Listing:
             with os.scandir(folder.name) as children:
                 for child in children:
                     name = prefix + child.name
-                    if child.name.startswith("."):
+                    if is_hidden(child):
                         if not child.name.startswith(_OWN_HIDDEN_NAMES) and not is_draft(Path(name)):
                             self._hidden.append(name)
                         continue
-                    is_link = child.is_symlink()
-                    found = (
-                        Path(name) if is_link else child
-                    )  # a Path takes a circle of links for a broken one
-                    entry = _Entry(name, os.path.realpath(name) if is_link else real_prefix + child.name)
+                    linked = is_link(child)
+                    found = Path(name) if linked else child  # a Path takes a circle of links for a broken one
+                    entry = _Entry(name, os.path.realpath(name) if linked else real_prefix + child.name)
                     is_folder = found.is_dir()
                     if self._leaves_out(name, is_folder=is_folder):
                         continue

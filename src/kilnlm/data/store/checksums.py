@@ -19,7 +19,11 @@ def matches_checksum(path: Path) -> bool:
 
 def is_untouched(path: Path) -> bool:
     """Whether the file system has recorded no change to the file since its checksum was written."""
-    return has_checksum(path) and path.stat().st_ctime_ns <= _checksum_path(path).stat().st_mtime_ns
+    if not has_checksum(path):
+        return False
+    stat = path.stat()
+    changed_at = max(stat.st_ctime_ns, stat.st_mtime_ns)  # on Windows, ctime is the time of creation
+    return changed_at <= _checksum_path(path).stat().st_mtime_ns
 
 
 def _checksum_path(path: Path) -> Path:

@@ -4,15 +4,16 @@ They use `pread` where Megatron and nanoGPT use a memory map. Mapped pages count
 of the process, which would then grow with every token that it has read.
 """
 
-import os
 import threading
 from dataclasses import dataclass, replace
+from io import FileIO
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.system.file_system import read_at
 
 _MAX_OPEN_FILES = 64  # well below the lowest usual limit on descriptors, 256 on macOS
 _SEARCH_BLOCK_ENTRIES = 512  # 4 KiB of int64: one page per step of a search
@@ -22,15 +23,15 @@ class FilePool:
     """Reads from any number of files through a bounded number of descriptors. Thread-safe."""
 
     def __init__(self) -> None:
-        self._descriptors: dict[str, int] = {}
+        self._files: dict[str, FileIO] = {}
         self._lock = threading.Lock()
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         with self._lock:
             try:
-                if path not in self._descriptors:
+                if path not in self._files:
                     self._open(path)
-                data = os.pread(self._descriptors[path], size, offset)
+                data = read_at(self._files[path], offset, size)
             except OSError as error:
                 raise UserError(f"Cannot read {path}: {error.strerror}. Restore the file.") from None
         if len(data) < size:
@@ -39,15 +40,15 @@ class FilePool:
 
     def close(self) -> None:
         with self._lock:
-            while self._descriptors:
-                _, descriptor = self._descriptors.popitem()
-                os.close(descriptor)
+            while self._files:
+                _, file = self._files.popitem()
+                file.close()
 
     def _open(self, path: str) -> None:
-        if len(self._descriptors) >= _MAX_OPEN_FILES:
-            oldest = next(iter(self._descriptors))
-            os.close(self._descriptors.pop(oldest))
-        self._descriptors[path] = os.open(path, os.O_RDONLY)
+        if len(self._files) >= _MAX_OPEN_FILES:
+            oldest = next(iter(self._files))
+            self._files.pop(oldest).close()
+        self._files[path] = FileIO(path)
 
 
 @dataclass(frozen=True)

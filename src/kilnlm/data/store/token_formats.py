@@ -260,7 +260,7 @@ def read_recorded_itemsize(path: Path, file_pool: FilePool) -> int | None:
     itemsize = None
     if metadata_path := _find_sidecar(path, ".metadata"):
         # The first line is "tokenizer name|bytes per id", or the name alone for 2 bytes.
-        line = metadata_path.read_text(errors="replace").partition("\n")[0]
+        line = metadata_path.read_text("utf-8", "replace").partition("\n")[0]
         tokenizer_name, *fields = line.strip().split("|")
         notices.note(f"The token files in {path.parent} were made with the tokenizer {tokenizer_name}.")
         itemsize = 4 if fields and fields[-1] == "4" else 2

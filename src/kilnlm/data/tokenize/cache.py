@@ -26,6 +26,7 @@ from kilnlm.runtime import console, ownership
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.files import checksum, read_json, remove_file, remove_folder, write_json
 from kilnlm.runtime.locks import Lock, locked
+from kilnlm.runtime.system.file_system import is_link, raise_open_file_limit, refuse_long_path
 
 # Hashed into every name, so that a release never reads an entry in another release's format.
 FORMAT_VERSION = 1
@@ -46,7 +47,9 @@ class CacheEntry:
 
 
 def cache_folder(cache_dir: str | None) -> Path:
-    folder = cache_dir or os.environ.get("KILNLM_CACHE") or platformdirs.user_cache_dir("kilnlm")
+    folder = (
+        cache_dir or os.environ.get("KILNLM_CACHE") or platformdirs.user_cache_dir("kilnlm", appauthor=False)
+    )
     return Path(folder).expanduser()
 
 
@@ -79,6 +82,8 @@ def entry_folder(cache: Path, kind: EntryKind, key: object) -> Path:
 @contextmanager
 def use_entry(cache: Path, kind: EntryKind, key: object, description: str) -> Iterator[Path]:
     """The entry's folder, made if need be and safe from `clear` meanwhile."""
+    refuse_long_path(cache, "--data.cache_dir")
+    raise_open_file_limit()  # each source holds a lock, and a mixture may have hundreds
     entry = entry_folder(cache, kind, key)
     with _lock_cache(cache):
         entry.mkdir(exist_ok=True)
@@ -155,7 +160,7 @@ def _read_entries(cache: Path) -> list[CacheEntry]:
     """The folder may be shared with other things, so an entry needs both our name and a file of ours."""
     entries = []
     for path in cache.iterdir():
-        if not ownership.CACHE_ENTRY.fullmatch(path.name) or path.is_symlink():
+        if not ownership.CACHE_ENTRY.fullmatch(path.name) or is_link(path):
             continue
         own_files = [file for file in path.rglob("*") if not file.is_dir() and ownership.is_own_file(file)]
         if own_files:

@@ -34,6 +34,7 @@ from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import remove_file, remove_unfinished
 from kilnlm.runtime.locks import Lock
+from kilnlm.runtime.system.file_system import retry_while_open
 
 # These three decide which files an entry holds, so they are part of the cache's format.
 PARTITION_BYTES = 32_000_000  # of stored files
@@ -132,7 +133,7 @@ class Partition:
         with explain_write_errors(self._job.folder.parent):
             if self._writer is None:
                 if not self._try_lock():
-                    self._wanted_path().touch()
+                    retry_while_open(self._wanted_path().touch)
                     return False
                 remove_unfinished(self._folder)
                 self._writer = self._lock_and_writer.enter_context(closing(self._write_shards()))

@@ -14,6 +14,7 @@ from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError
 
 _IDLE_POLL_SECONDS = 4 * POLL_SECONDS  # how often an idle stream looks for another process's `.wanted` file
+_INTERRUPT_POLL_SECONDS = 0.5  # on Windows, Ctrl-C does not end a wait
 _CLOSE_TIMEOUT_SECONDS = 5.0  # the thread may be stuck in a download
 _JUST_BELOW_ONE = 1 - 1e-9
 _TINY_FRACTION = 1e-12
@@ -87,7 +88,7 @@ class TokenStream:
                     raise self._error
                 self._consumer_is_waiting = True
                 self._changed.notify_all()
-                self._changed.wait()
+                self._changed.wait(_INTERRUPT_POLL_SECONDS)
             return self._split.train
 
     def wait_with_progress_bar(self, train_tokens: int | None) -> None:

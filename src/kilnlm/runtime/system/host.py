@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,20 +14,43 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _LARGEST_KEPT_BUFFER_BYTES = 32 * 2**20  # the highest mmap threshold that mallopt(3) documents
 _KEPT_BUFFERS = 32
+_MAX_SYSCTL_BYTES = 256
 
 
 def _read_system_file(path: str) -> str:
     """A file of Linux's /proc or /sys; empty where there is none."""
     try:
-        return Path(path).read_text()
+        return Path(path).read_text("utf-8")
     except OSError:
         return ""
+
+
+def _sysctl(name: str) -> bytes:
+    """One of macOS's; empty where there is none."""
+    value = ctypes.create_string_buffer(_MAX_SYSCTL_BYTES)
+    size = ctypes.c_size_t(len(value))
+    failed = ctypes.CDLL(None).sysctlbyname(
+        name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return b"" if failed else value.raw[: size.value]
+
+
+def _apple_efficiency_cores() -> int:
+    """By name, as not every chip's second kind of core is an efficiency core."""
+    levels = range(int.from_bytes(_sysctl("hw.nperflevels"), sys.byteorder))
+    return sum(
+        int.from_bytes(_sysctl(f"hw.perflevel{level}.physicalcpu"), sys.byteorder)
+        for level in levels
+        if _sysctl(f"hw.perflevel{level}.name").startswith(b"Efficiency")
+    )
 
 
 def cores() -> int:
     """The physical cores that this process may use, within its affinity and its container's quota."""
     count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
+    if sys.platform == "darwin":  # work is split evenly, so every thread would wait for those on slow cores
+        return max(1, count - _apple_efficiency_cores())
+    if sys.platform == "linux":
         count = min(count, len(os.sched_getaffinity(0)))
     # cgroup v2 gives "QUOTA PERIOD", with a quota of "max" for no limit.
     quota, _, period = _read_system_file("/sys/fs/cgroup/cpu.max").partition(" ")
@@ -36,10 +60,25 @@ def cores() -> int:
 
 
 def processor_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode() or platform.machine()
+    if sys.platform == "win32":
+        import winreg
+
+        first_core = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, first_core) as key:
+            return winreg.QueryValueEx(key, "ProcessorNameString")[0].strip()
     for line in _read_system_file("/proc/cpuinfo").splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def describe_processor() -> str:
+    """Its vendor and its instruction sets, as Linux lists them. Elsewhere, its name."""
+    first_core = _read_system_file("/proc/cpuinfo").partition("\n\n")[0]
+    lines = [line for line in first_core.splitlines() if line.startswith(("vendor_id", "flags", "Features"))]
+    return " ".join(lines) or processor_name()
 
 
 def has_fast_bf16() -> bool:
@@ -56,8 +95,21 @@ def free_memory() -> int:
     return free
 
 
+def swap_memory() -> int:
+    try:
+        return psutil.swap_memory().total
+    except RuntimeError:  # Windows, with its performance counters turned off
+        return 0
+
+
 def peak_memory() -> int:
-    """The most bytes that this process has held. On a host without /proc, what it holds now."""
+    """The most bytes that this process has held."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes here
     for line in _read_system_file("/proc/self/status").splitlines():
         if line.startswith("VmHWM"):  # the peak resident set size
             kibibytes = int(line.split()[1])
@@ -70,9 +122,12 @@ def keep_freed_buffers(up_to: int = _LARGEST_KEPT_BUFFER_BYTES) -> None:
 
     Each step frees and allocates the same buffers. Keeping them saves a page fault per 4 kB.
     """
-    libc_name, _ = platform.libc_ver()
-    if libc_name == "glibc":
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         with suppress(OSError, AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, up_to)
             mallopt(_M_TRIM_THRESHOLD, _KEPT_BUFFERS * up_to)
+
+
+def is_windows() -> bool:
+    return sys.platform == "win32"
