@@ -3,25 +3,25 @@ import platform
 import shlex
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from kilnlm.kernels.cpu import library, matmul
+from kilnlm.runtime.system.host import describe_processor
 
 
 @pytest.fixture(scope="session")
 def c_kernels():
     """Skips only where the kernels are not meant to exist. Where they are, a failed build fails the test."""
     compilers = ["cc", *shlex.split(os.environ.get("CC", ""))[:1]]
-    if platform.system() != "Linux" or not any(map(shutil.which, compilers)):
-        pytest.skip("the CPU kernels need Linux and a C compiler")
+    if platform.system() == "Windows" or not any(map(shutil.which, compilers)):
+        pytest.skip("the CPU kernels need Linux or macOS, and a C compiler")
     assert library.has_cpu_kernels(), "there is a C compiler, but the kernels were not built"
 
 
 @pytest.fixture(scope="session")
 def gemm_kernel(c_kernels):
-    if not {"avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
+    if not {"avx2", "fma"} <= set(describe_processor().split()):
         pytest.skip("the GEMM kernel needs AVX2 and FMA")
     assert matmul.has_gemm_kernel()
 

@@ -4,7 +4,7 @@ import torch
 from kilnlm.kernels.cpu import library
 
 pytestmark = pytest.mark.usefixtures("c_kernels")
-load_afresh = library.load_library.__wrapped__
+load_afresh = library._load.__wrapped__
 
 
 def test_the_kernels_build_from_source_and_are_cached(tmp_path, monkeypatch, capsys):
@@ -19,14 +19,14 @@ def test_the_kernels_build_from_source_and_are_cached(tmp_path, monkeypatch, cap
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "cc -include no-such-header.h"])
 def test_a_build_that_fails_names_its_cause_and_leaves_the_plain_path(compiler, monkeypatch, capsys):
     monkeypatch.setenv("CC", compiler)
-    assert load_afresh() is None
+    assert load_afresh().is_failure
     said = capsys.readouterr().err
     assert compiler.split()[-1] in said and "Command" not in said and "KILNLM_KERNELS=0" in said
 
 
 def test_the_kernels_can_be_turned_off(monkeypatch, capsys):
     monkeypatch.setenv("KILNLM_KERNELS", "0")
-    assert load_afresh() is None
+    assert not load_afresh().is_failure
     assert not capsys.readouterr().err
 
 

@@ -4,11 +4,10 @@ import ctypes
 import functools
 import hashlib
 import os
-import platform
-import shlex
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 import torch
@@ -17,25 +16,24 @@ from torch import Tensor, nn
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import first_line
 from kilnlm.runtime.files import atomic_file
+from kilnlm.runtime.system import c_compiler, host
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
-_FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fwrapv", "-shared", "-fPIC")
 _BUILD_TIMEOUT_SECONDS = 120
 
 KernelArgument = Tensor | int | float | ctypes.Structure | ctypes.Array[ctypes.c_char] | None
 
 
-def describe_processor() -> str:
-    """Its vendor and its instruction sets."""
-    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    lines = [line for line in first_core.splitlines() if line.startswith(("vendor_id", "flags", "Features"))]
-    return " ".join(lines) or platform.node()
+class MissingKernels(NamedTuple):
+    reason: str
+    """With what to do about it, if anything."""
+    is_failure: bool = False
 
 
-def _build_and_load() -> ctypes.CDLL:
-    compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS]
+def _build_and_load() -> ctypes.CDLL | MissingKernels:
+    compiler = c_compiler.compile_command(Path(torch.__file__).parent / "lib")
     # Machines that share a home folder must not share code built for another CPU.
-    inputs = [file.read_bytes() for file in _SOURCES], compiler, describe_processor()
+    inputs = [file.read_bytes() for file in _SOURCES], compiler, host.describe_processor()
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     # Code is kept in the user's own cache, never in a data cache that others may write to.
     cached = platformdirs.user_cache_path("kilnlm-kernels") / f"{key}.so"
@@ -43,6 +41,8 @@ def _build_and_load() -> ctypes.CDLL:
         return ctypes.CDLL(str(cached))
     except OSError:  # not built yet, or damaged
         pass
+    if c_compiler.lacks_developer_tools(compiler[0]):
+        return MissingKernels("The CPU kernels need Apple's command line tools: xcode-select --install")
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch) / cached.name
         c_files = [str(file) for file in _SOURCES if file.suffix == ".c"]
@@ -64,21 +64,33 @@ def _build_and_load() -> ctypes.CDLL:
 
 
 @functools.cache
-def load_library() -> ctypes.CDLL | None:
-    """None where the kernels are turned off or cannot be built."""
-    if os.environ.get("KILNLM_KERNELS") == "0" or platform.system() != "Linux":
-        return None
+def _load() -> ctypes.CDLL | MissingKernels:
+    if os.environ.get("KILNLM_KERNELS") == "0":
+        return MissingKernels("KILNLM_KERNELS=0 turns the CPU kernels off")
+    if host.is_windows():
+        return MissingKernels("The CPU kernels are not built on Windows")
     try:
         return _build_and_load()
     except (OSError, subprocess.SubprocessError) as error:
         compiler_output = getattr(error, "stderr", None) or ""
         compiler_errors = [line for line in compiler_output.splitlines() if "error" in line]
         reason = compiler_errors[0] if compiler_errors else first_line(error)
-        console.warn(
+        message = (
             f"The CPU kernels could not be built ({reason}), so steps take the slower plain path. "
-            "Install a C compiler with OpenMP, such as gcc, or set KILNLM_KERNELS=0 to silence this."
+            f"{c_compiler.install_advice()}, or set KILNLM_KERNELS=0 to silence this."
         )
-        return None
+        console.warn(message)
+        return MissingKernels(message, is_failure=True)
+
+
+def load_library() -> ctypes.CDLL | None:
+    library = _load()
+    return None if isinstance(library, MissingKernels) else library
+
+
+def missing_cpu_kernels() -> MissingKernels | None:
+    library = _load()
+    return library if isinstance(library, MissingKernels) else None
 
 
 def has_cpu_kernels() -> bool:

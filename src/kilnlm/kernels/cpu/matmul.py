@@ -7,7 +7,8 @@ import struct
 import torch
 from torch import Tensor
 
-from kilnlm.kernels.cpu.library import call_kernel, describe_processor, is_supported, load_library
+from kilnlm.kernels.cpu.library import call_kernel, is_supported, load_library
+from kilnlm.runtime.system.host import describe_processor
 
 _GEMM_STRUCT = struct.Struct("Pqqq" * 4 + "qqqqdd")  # `Gemm` in gemm.c
 _MIN_ROWS = 32  # with fewer, packing the other operand costs more than using it

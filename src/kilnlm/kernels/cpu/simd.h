@@ -6,9 +6,10 @@
 #pragma once
 
 #include <math.h>
-#include <omp.h>
 #include <stdint.h>
 #include <string.h>
+
+int omp_get_thread_num(void); /* Apple's Clang has no <omp.h> */
 
 #if defined(__AVX512F__)
 #define LANES 16 /* floats per vector */
