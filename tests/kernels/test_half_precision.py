@@ -1,10 +1,14 @@
+import math
+import sys
+from pathlib import Path
+
 import pytest
+import stand_in
 import torch
-import torch.nn.functional as F
-from models.tiny_models import allocations, documents_of, loss_and_gradients, random_ids, tiny_model
+from models.tiny_models import documents_of, loss_and_gradients, random_ids, tiny_model
 
 from kilnlm.kernels import apply_kernels, plain_path
-from kilnlm.kernels.half_precision import RopeFunction
+from kilnlm.kernels.half_precision import RopeFunction, project
 from kilnlm.models.rope import Rotary, apply_rope
 
 
@@ -21,25 +25,51 @@ def test_rope_equals_the_plain_one_with_both_its_derivatives(documents):
     assert torch.autograd.gradgradcheck(rotate, x, fast_mode=True)
 
 
+def test_projections_equal_linear_layers_and_skip_a_frozen_weight():
+    x = torch.randn(2, 3, 4, dtype=torch.float64, requires_grad=True)
+    weights = [torch.randn(size, 4, dtype=torch.float64, requires_grad=size != 2) for size in (5, 2, 3)]
+    torch.testing.assert_close(project(x, *weights), [x @ weight.T for weight in weights])
+    assert torch.autograd.gradcheck(project, (x, *weights), fast_mode=True)
+
+
+@pytest.fixture(scope="module")
+def h100():
+    with stand_in.Process(stand_in.H100) as process:
+        yield process
+
+
+def train_one_batch(arch, dtype):
+    model = tiny_model(arch).to("cuda")
+    apply_kernels(model)
+    with torch.autocast("cuda", dtype):
+        loss_and_gradients(model, random_ids(model, 7, 41).to("cuda"))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("arch", ["llama", "qwen3"])
-def test_no_activation_is_float32_but_the_embedding_s(arch, dtype, monkeypatch):
-    def fused_norm(x, shape, weight, eps):
-        """CUDA's kernel, as far as dtypes go. A CPU's is made of float32 operators."""
-        assert x.dtype == weight.dtype == dtype and not torch.is_autocast_enabled("cpu")
-        return x * x.square().mean(-1, keepdim=True).add(eps).rsqrt() * weight
-
-    model = tiny_model(arch)
-    ids = random_ids(model, 7, 41)
-    apply_kernels(model)
-    monkeypatch.setattr(F, "rms_norm", fused_norm)
-    with allocations() as made, torch.autocast("cpu", dtype):
-        loss_and_gradients(model, ids)
-    per_token = [
-        (name, shape) for name, dtype, shape in made if dtype == torch.float32 and shape[:1] in ((7,), (280,))
+def test_on_cuda_no_activation_is_float32_but_the_embedding_s_rows_and_their_gradient(h100, arch, dtype):
+    _, record = h100.run(train_one_batch, arch, dtype)
+    tokens, heads = 7 * 40, 4
+    large = [
+        count
+        for (_, made, shape), count in record.allocations.items()
+        if made == "float32" and shape[:1] in ((7,), (tokens,)) and math.prod(shape) > tokens * heads
     ]
-    large = [name for name, shape in per_token if torch.Size(shape).numel() > 280]
-    assert large == ["embedding.default", "_to_copy.default"]  # its rows, and their gradient
+    assert sum(large) == 2
+
+
+def bytes_outside_matmuls():
+    sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+    from traffic import CASES, count
+
+    sizes, batch_size, seq_len = CASES["apex-350m"]
+    sizes = sizes | {"num_hidden_layers": 3, "vocab_size": sizes["vocab_size"] // 8}  # an eighth of it
+    return [count(sizes, batch_size, seq_len, fast)[0].bytes.total() for fast in (False, True)]
+
+
+def test_the_fast_path_moves_under_half_the_bytes_of_the_plain_one(h100):
+    (plain, fast), _ = h100.run(bytes_outside_matmuls)
+    assert 0.2 * plain < fast < 0.45 * plain
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -3,8 +3,8 @@
 q, k and v are one matmul, and so are gate and up. In float32 on a CPU, C kernels also fuse each norm with its
 projection, RoPE with attention, and SwiGLU with the down projection and the residual add.
 
-In half precision this pays only under compilation. Eagerly, joining the gradients is one more copy of each, and the
-strided slices of a joint result miss CUDA's vectorised kernels.
+In half precision the matmuls are joined only under compilation. Eagerly, joining the gradients is one more copy of
+each, and the strided slices of a joint result miss CUDA's vectorised kernels.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kilnlm.kernels.bypass import can_bypass
+from kilnlm.kernels.bypass import can_bypass, is_traced
 from kilnlm.kernels.cpu.autograd_functions import (
     NormLinearFunction,
     RopeAttentionFunction,
@@ -21,6 +21,7 @@ from kilnlm.kernels.cpu.autograd_functions import (
 )
 from kilnlm.kernels.cpu.library import call_kernel, is_supported
 from kilnlm.kernels.fast_layers import FastAttention, FastLinear, FastRMSNorm
+from kilnlm.kernels.half_precision import project
 from kilnlm.kernels.varlen_attention import VarlenAttention
 from kilnlm.models.cross_entropy import is_half
 from kilnlm.models.kv_cache import KVCache
@@ -53,10 +54,13 @@ class FusedDecoderLayer(DecoderLayer):
     def forward(
         self, hidden: Tensor, angles: RopeAngles, documents: Documents | None, cache: KVCache | None
     ) -> Tensor:
-        is_eager_half = is_half(hidden) and not torch.compiler.is_compiling()
-        weights = None if is_eager_half else _bypassable_weights(self)
+        weights = _bypassable_weights(self)
         if weights is None:
             return super().forward(hidden, angles, documents, cache)
+        if is_half(hidden) and not is_traced():
+            if not torch.is_grad_enabled():  # autocast then keeps its casts of the weights
+                return super().forward(hidden, angles, documents, cache)
+            return self._forward_in_half(hidden, angles, documents, cache, weights)
         is_one_token = hidden.shape[:2] == (1, 1)
         is_decoding = cache is not None and is_one_token and not torch.is_grad_enabled()
         if is_decoding and is_supported(hidden, *weights.values()):
@@ -71,6 +75,20 @@ class FusedDecoderLayer(DecoderLayer):
             hidden, self.post_attention_layernorm, [weights["gate_proj"], weights["up_proj"]]
         )
         return _add_swiglu_down(hidden, gate_up, weights["down_proj"])
+
+    def _forward_in_half(
+        self,
+        hidden: Tensor,
+        angles: RopeAngles,
+        documents: Documents | None,
+        cache: KVCache | None,
+        weights: dict[str, Tensor],
+    ) -> Tensor:
+        qkv = project(self.input_layernorm(hidden), weights["q_proj"], weights["k_proj"], weights["v_proj"])
+        q, k, v = (x.unflatten(-1, (-1, self.self_attn.head_dim)) for x in qkv)
+        hidden = hidden + self.self_attn.attend(q, k, v, angles, documents, cache)
+        gate, up = project(self.post_attention_layernorm(hidden), weights["gate_proj"], weights["up_proj"])
+        return hidden + self.mlp.down_proj(F.silu(gate) * up)
 
     def _decode_token(
         self, hidden: Tensor, angles: RopeAngles, cache: KVCache, weights: dict[str, Tensor]

@@ -1,4 +1,4 @@
-"""RMSNorm and RoPE under mixed precision, with no float32 copy of their activations.
+"""RMSNorm, RoPE and projections under mixed precision, with few copies of their activations and none in float32.
 
 Outside matmuls, a GPU's time goes on moving activations to and from memory. Its kernels compute in float32 in
 registers whatever they load, so a float32 tensor between two of them doubles the traffic for one rounding less.
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import Function
+from torch.autograd.function import Function, once_differentiable
 
 
 def to_compute_dtype(x: Tensor) -> Tensor:
@@ -21,6 +21,34 @@ def half_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """CUDA has one fused kernel for this, if the weight has the input's dtype and autocast does not raise both."""
     with torch.autocast(x.device.type, enabled=False):
         return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+
+
+def project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """Several linear layers on one input, each with a contiguous result."""
+    return _ProjectionsFunction.apply(x, *(weight.to(x.dtype) for weight in weights))
+
+
+class _ProjectionsFunction(Function):
+    """The matmuls themselves sum the input's gradient, where autograd would add it up in passes of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *weights)
+        return tuple(F.linear(x, weight) for weight in weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        grads = [grad.flatten(0, -2) for grad in grad_outputs]
+        grad_x = grads[0] @ weights[0]
+        for grad, weight in zip(grads[1:], weights[1:], strict=True):
+            torch.addmm(grad_x, grad, weight, out=grad_x)
+        grad_weights = [
+            grad.T @ x.flatten(0, -2) if is_needed else None
+            for grad, is_needed in zip(grads, ctx.needs_input_grad[1:], strict=True)
+        ]
+        return grad_x.view(x.shape), *grad_weights
 
 
 class RopeFunction(Function):
