@@ -242,7 +242,7 @@ def generating(folder: str) -> dict[str, float]:
     from transformers import AutoModelForCausalLM
 
     from kilnlm import load
-    from kilnlm.inference.generation import SamplingParams, generate_ids
+    from kilnlm.inference.generation import Decoder, SamplingParams
     from kilnlm.kernels import apply_kernels
 
     ours = load(folder)
@@ -256,7 +256,7 @@ def generating(folder: str) -> dict[str, float]:
 
     def by_kilnlm() -> list[int]:
         return list(
-            generate_ids(ours, prompt, GENERATED_TOKENS, SamplingParams(0), vocab_size=4096, context=256)
+            Decoder(ours, vocab_size=4096, context=256).generate(prompt, GENERATED_TOKENS, SamplingParams(0))
         )
 
     ways = {"transformers": by_transformers, "kilnlm": by_kilnlm}

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from models.tiny_models import SHAPES, random_ids, tiny_model
+from running import random_model
 
 from kilnlm import UserError
-from kilnlm.inference.generation import SamplingParams, generate_ids
+from kilnlm.inference.generation import Decoder, SamplingParams
 
 GREEDY = SamplingParams(temperature=0)
 
@@ -10,7 +14,7 @@ GREEDY = SamplingParams(temperature=0)
 def draw(sampling, probabilities, count):
     logits = torch.tensor(probabilities).log()
     rng = torch.Generator().manual_seed(0)
-    return [sampling.sample_token(logits, rng) for _ in range(count)]
+    return sampling.sample(logits.expand(count, -1), [rng] * count).tolist()
 
 
 @pytest.mark.parametrize(
@@ -46,9 +50,7 @@ def test_the_model_sees_the_latest_whole_symbols_and_never_more_than_its_context
     counter, has_cache, ids_per_symbol
 ):
     model = counter(100, has_cache=has_cache)
-    ids = generate_ids(
-        model, range(15), 30, GREEDY, vocab_size=100, context=10, ids_per_symbol=ids_per_symbol
-    )
+    ids = Decoder(model, 100, context=10, ids_per_symbol=ids_per_symbol).generate(range(15), 30, GREEDY)
     assert list(ids) == list(range(15, 45))
     for length_so_far, seen in enumerate(model.seen, 15):
         assert seen == list(range(length_so_far - len(seen), length_so_far))
@@ -57,4 +59,27 @@ def test_the_model_sees_the_latest_whole_symbols_and_never_more_than_its_context
 
 
 def test_the_padding_of_the_embedding_is_never_sampled(counter):
-    assert max(generate_ids(counter(100), [9], 50, SamplingParams(1.0), vocab_size=10, context=8)) == 9
+    assert max(Decoder(counter(100), vocab_size=10, context=8).generate([9], 50, SamplingParams(1.0))) == 9
+
+
+def test_a_seed_draws_what_torchs_multinomial_draws():
+    probabilities = [0.2, 0.4, 0.1, 0.3]
+    rng = torch.Generator().manual_seed(0)
+    expected = [int(torch.multinomial(torch.tensor(probabilities), 1, generator=rng)) for _ in range(50)]
+    assert draw(SamplingParams(1.0), probabilities, 50) == expected
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SamplingParams(1.0, top_p=0.9)])
+@pytest.mark.parametrize("arch", [*SHAPES, "hf"])
+def test_prompts_of_any_lengths_get_in_a_batch_what_they_get_alone(arch, sampling):
+    if arch == "hf":
+        model = random_model("hf", definition='{"model_type": "mistral"}', **SHAPES["llama"]).eval()
+    else:
+        model = tiny_model(arch).eval()
+    decoder = Decoder(model, model.vocab_size, context=12, ids_per_symbol=3 if arch == "bit" else 1)
+    prompts = [ids.tolist() for ids in random_ids(model, 32).split([5, 1, 9, 17])]
+    together = [[] for _ in prompts]
+    for index, token in decoder.generate_batch(prompts, 10, sampling, seeds=range(4)):
+        together[index].append(token)
+    for seed, prompt in enumerate(prompts):
+        assert together[seed][:10] == list(decoder.generate(prompt, 10, replace(sampling, seed=seed)))

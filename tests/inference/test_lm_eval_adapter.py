@@ -1,4 +1,5 @@
 import math
+from itertools import cycle
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from data.kit import loaded, prose, word_level
 from lm_eval.models.huggingface import HFLM
 from model_folders import VARIATIONS, write_model_folder
+from models.tiny_models import tiny_model
 
 from kilnlm import UserError
 from kilnlm.inference.inference_model import InferenceModel
@@ -34,6 +36,13 @@ def requests(*arguments):
     return [SimpleNamespace(args=args, task_name="mine") for args in arguments]
 
 
+def input_shapes(model):
+    """A list that grows with each call of the model."""
+    shapes = []
+    model.register_forward_pre_hook(lambda module, args: shapes.append(tuple(args[0].shape)))
+    return shapes
+
+
 def test_only_the_continuation_is_scored_with_the_space_at_the_seam(harness_model):
     assert harness_model.loglikelihood(requests(("xa", "bc"), ("a", "bx"), ("a ", "!"), ("", "ab"))) == [
         (pytest.approx(2 * HIT), True),
@@ -53,8 +62,66 @@ def test_a_continuation_that_merges_into_the_contexts_last_token_is_not_free(mod
 
 
 def test_a_long_text_is_scored_once_in_full_windows(harness_model, model):
+    shapes = input_shapes(model)
     assert harness_model.loglikelihood_rolling(requests(("abcdefghij",))) == [pytest.approx(MISS + 9 * HIT)]
-    assert [len(seen) for seen in model.seen] == [4, 4, 4]
+    assert shapes == [(3, 4)]
+
+
+def test_choices_of_one_token_share_a_sequence(harness_model, model):
+    shapes = input_shapes(model)
+    assert harness_model.loglikelihood(requests(("xa", "b"), ("xa", "c"), ("xa", ""))) == [
+        (pytest.approx(HIT), True),
+        (pytest.approx(MISS), False),
+        (0, True),
+    ]
+    assert shapes == [(1, 2)]
+
+
+@pytest.mark.parametrize("arch", ["llama", "pmnet"])
+def test_batches_keep_to_their_size_and_answer_as_one_request_at_a_time(arch, monkeypatch):
+    monkeypatch.setattr("kilnlm.inference.likelihood._LOGITS_PER_CHUNK", 7 * VOCAB_SIZE)
+    model = tiny_model(arch, vocab_size=VOCAB_SIZE).eval()
+    generator = TextGenerator(model, load_tokenizer("bytes"), 24, "eos")
+    texts = [prose(20)[start : 2 * start + 1] for start in range(0, 36, 3)]
+    settings = [{"max_gen_toks": 3}, {"max_gen_toks": 6, "until": "e"}, {"max_gen_toks": 4, "temperature": 1}]
+    arguments = {
+        "loglikelihood": [(text, text[:5]) for text in texts],
+        "loglikelihood_rolling": [(text,) for text in texts],
+        "generate_until": list(zip(texts, cycle(settings))),
+    }
+    shapes = input_shapes(model)
+    for kind, args in arguments.items():
+        torch.manual_seed(0)
+        alone = [getattr(HarnessModel(generator), kind)([request])[0] for request in requests(*args)]
+        passes_alone = len(shapes)
+        shapes.clear()
+        torch.manual_seed(0)
+        batched = getattr(HarnessModel(generator, batch_tokens=100), kind)(requests(*args))
+        if kind == "generate_until":
+            assert batched == alone
+        else:
+            np.testing.assert_allclose(batched, alone, rtol=1e-5)
+            assert len(shapes) < passes_alone / 2
+        assert max(rows for rows, _ in shapes) >= 4
+        assert max(rows * length for rows, length in shapes) <= 100
+        shapes.clear()
+
+
+def test_a_batch_shrinks_with_the_free_memory(model, monkeypatch):
+    monkeypatch.setattr("kilnlm.runtime.devices.free_memory", lambda device: 10**6)
+    shapes = input_shapes(model)
+    harness_model = HarnessModel(TextGenerator(model, load_tokenizer("bytes"), 4, "eos"))
+    harness_model.loglikelihood_rolling(requests((prose(400),)))
+    assert 1 < max(rows for rows, _ in shapes) < 10**6 / (4 * VOCAB_SIZE * 4) / 4
+
+
+def test_a_users_own_cache_gets_one_sequence_at_a_time(counter):
+    model = counter(VOCAB_SIZE, has_cache=True)
+    shapes = input_shapes(model)
+    harness_model = HarnessModel(TextGenerator(model, load_tokenizer("bytes"), 4, "eos"))
+    options = {"max_gen_toks": 2}
+    assert harness_model.generate_until(requests(("a", options), ("x", options))) == ["bc", "yz"]
+    assert {rows for rows, _ in shapes} == {1}
 
 
 def test_generation_ends_at_a_stop_string_or_at_the_length(harness_model):

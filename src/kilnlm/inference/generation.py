@@ -1,18 +1,26 @@
 """Autoregressive decoding on token ids: sampling, the KV cache, and a window that slides past the context."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kilnlm.models.protocol import LanguageModel
+from kilnlm.runtime.accelerators import sdpa
+from kilnlm.runtime.accelerators.tf32 import without_tf32
+from kilnlm.runtime.accelerators.transfers import to_device
 from kilnlm.runtime.arithmetic import round_up
 from kilnlm.runtime.errors import UserError
 
 _MAX_TEMPERATURE = 1e6
 _MIN_DIVISOR = 1e-20  # a smaller temperature could round to 0 in float32
 _SEED_RANGE = 2**63  # torch takes a seed of 64 bits, and the user may give any integer
+_STEPS_PER_SYNC = 8  # on an accelerator; a reader that stops early wastes fewer than these
+_PAST_PROMPT = -1
 
 NEUTRAL_GENERATION_OPTIONS = {
     "num_beams": 1,
@@ -48,65 +56,146 @@ class SamplingParams:
         if not 0 < self.top_p <= 1:
             raise UserError(f"--top-p is {self.top_p}. Give a probability above 0 and up to 1.")
 
-    def sample_token(self, logits: Tensor, rng: torch.Generator) -> int:
+    def sample(self, logits: Tensor, rngs: Sequence[torch.Generator]) -> Tensor:
+        """An id for each of [batch, vocab_size], without a host sync. Each sequence has a CPU generator."""
         if self.temperature == 0:
-            return int(logits.argmax())
-        logits = logits.float().cpu()
+            return logits.argmax(1)
+        logits = logits.float()
         if not self.top_k and self.top_p == 1:
-            return int(torch.multinomial(self._softmax(logits), 1, generator=rng))
-        candidates = min(self.top_k or len(logits), len(logits))
-        sorted_logits, sorted_ids = logits.topk(candidates)
+            return _draw(self._softmax(logits), rngs)
+        vocab_size = logits.shape[1]
+        sorted_logits, sorted_ids = logits.topk(min(self.top_k or vocab_size, vocab_size))
         probabilities = self._softmax(sorted_logits)
         if self.top_p < 1:
-            mass_before = probabilities.cumsum(0) - probabilities
-            probabilities[mass_before >= self.top_p] = 0
-        return int(sorted_ids[torch.multinomial(probabilities, 1, generator=rng)])
+            mass_before = probabilities.cumsum(1) - probabilities
+            probabilities.masked_fill_(mass_before >= self.top_p, 0)
+        return sorted_ids.gather(1, _draw(probabilities, rngs)[:, None])[:, 0]
 
     def _softmax(self, logits: Tensor) -> Tensor:
         # The maximum is subtracted first, so that a tiny temperature cannot overflow to +inf.
-        return ((logits - logits.max()) / max(self.temperature, _MIN_DIVISOR)).softmax(0)
+        return ((logits - logits.amax(1, keepdim=True)) / max(self.temperature, _MIN_DIVISOR)).softmax(1)
 
 
-def generate_ids(
-    model: LanguageModel,
-    prompt_ids: Sequence[int],
-    count: int,
-    sampling: SamplingParams,
-    *,
-    vocab_size: int,
-    context: int,
-    ids_per_symbol: int = 1,
-) -> Iterator[int]:
-    """Exactly `count` new ids, all below `vocab_size`, as the embedding may be padded past the tokenizer.
+def _draw(probabilities: Tensor, rngs: Sequence[torch.Generator]) -> Tensor:
+    """The Gumbel-max trick, as in `torch.multinomial`. The host's noise gives a seed one meaning on all devices."""
+    noise = torch.empty(probabilities.shape)
+    for row, rng in enumerate(rngs):
+        noise[row].exponential_(generator=rng)
+    return (probabilities / to_device(noise, probabilities.device)).argmax(1)
 
-    The model sees at most `context` ids at a time.
-    """
-    device = next(model.parameters()).device
-    rng = torch.Generator().manual_seed(sampling.seed % _SEED_RANGE)
-    window = truncate_left(prompt_ids, context, ids_per_symbol)
-    kv_cache = model.new_cache()
-    cached_length = 0
-    # Positions past the trained length give nonsense, so a full window starts again from its latest ids.
-    # That refills the KV cache; keeping only half makes it happen once in every `context / 2` tokens.
-    length_after_restart = context if kv_cache is None else max(1, context // 2)
-    for _ in range(count):
-        if len(window) > context:
-            window = truncate_left(window, length_after_restart, ids_per_symbol)
-            kv_cache = model.new_cache()
-            cached_length = 0
-        with torch.no_grad():
-            logits = model(torch.tensor([window[cached_length:]], device=device), cache=kv_cache).logits
-        if kv_cache is not None:
-            cached_length = len(window)
-        token = sampling.sample_token(logits[0, -1, :vocab_size], rng)
-        window.append(token)
-        yield token
+
+@contextmanager
+def inference_scope(device: torch.device) -> Iterator[None]:
+    """For a forward pass of any shape, in which float32 is float32."""
+    with (
+        torch.no_grad(),
+        sdpa.for_any_shape(device),
+        without_tf32() if device.type == "cuda" else nullcontext(),
+    ):
+        yield
+
+
+@dataclass(frozen=True)
+class Decoder:
+    model: LanguageModel
+    vocab_size: int
+    """Only ids below it are sampled, as the embedding may be padded past the tokenizer."""
+    context: int
+    """The model sees at most this many ids at a time."""
+    ids_per_symbol: int = 1
+
+    def generate(
+        self, prompt_ids: Sequence[int], count: int, sampling: SamplingParams, *, stream: bool = True
+    ) -> Iterator[int]:
+        """Exactly `count` new ids. Without `stream`, the host waits for the device only once, for all of them."""
+        for _, token in self.generate_batch([prompt_ids], count, sampling, [sampling.seed], stream=stream):
+            yield token
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        sampling: SamplingParams,
+        seeds: Sequence[int],
+        *,
+        stream: bool = True,
+    ) -> Iterator[tuple[int, int]]:
+        """At least `count` new ids for each prompt, as it would get them alone. Each comes with its prompt's index."""
+        device = next(self.model.parameters()).device
+        prompts = [truncate_left(prompt, self.context, self.ids_per_symbol) for prompt in prompts]
+        lengths = [len(prompt) for prompt in prompts]
+        positions = range(min(lengths), max(lengths) + count)
+        steps = self._steps(prompts, positions, sampling, seeds, device)
+        steps_per_sync = None
+        if stream:
+            steps_per_sync = 1 if device.type == "cpu" else _STEPS_PER_SYNC
+        for position, ids in zip(positions, _read_back(steps, steps_per_sync), strict=True):
+            for index, token in enumerate(ids):
+                if position >= lengths[index]:
+                    yield index, token
+
+    def _steps(
+        self,
+        prompts: list[list[int]],
+        positions: range,
+        sampling: SamplingParams,
+        seeds: Sequence[int],
+        device: torch.device,
+    ) -> Iterator[Tensor]:
+        """The ids at each position, [batch], which stay on the device.
+
+        All sequences stand at one position, so no model needs a padding mask. The shortest prompt's length is
+        read in one pass, and the rest of a longer prompt takes the place of what would be sampled.
+        """
+        longest = max(map(len, prompts))
+        padded = [prompt + [_PAST_PROMPT] * (longest - len(prompt)) for prompt in prompts]
+        given = to_device(torch.tensor(padded), device)
+        rngs = [torch.Generator().manual_seed(seed % _SEED_RANGE) for seed in seeds]
+        spare_rng = torch.Generator()  # so that a sequence's own starts with its first new id
+
+        window = given[:, : positions.start]
+        kv_cache = self.model.new_cache()
+        cached_length = 0
+        # Positions past the trained length give nonsense, so a full window starts again from its latest ids.
+        # That refills the KV cache; keeping only half makes it happen once in every `context / 2` tokens.
+        length_after_restart = self.context if kv_cache is None else max(1, self.context // 2)
+        for position in positions:
+            if window.shape[1] > self.context:
+                window = window[:, _first_kept(window.shape[1], length_after_restart, self.ids_per_symbol) :]
+                kv_cache = self.model.new_cache()
+                cached_length = 0
+            logits = self._next_logits(window[:, cached_length:].contiguous(), kv_cache)
+            if kv_cache is not None:
+                cached_length = window.shape[1]
+            if position >= longest:
+                ids = sampling.sample(logits, rngs)
+            else:
+                is_past = [position >= len(prompt) for prompt in prompts]
+                ids = sampling.sample(
+                    logits, [rng if past else spare_rng for rng, past in zip(rngs, is_past, strict=True)]
+                )
+                ids = ids.where(given[:, position] == _PAST_PROMPT, given[:, position])
+            window = torch.cat([window, ids[:, None]], 1)
+            yield ids
+
+    def _next_logits(self, input_ids: Tensor, kv_cache: Any) -> Tensor:
+        with inference_scope(input_ids.device):
+            logits = self.model(input_ids, cache=kv_cache).logits
+        last = logits[:, -1, : self.vocab_size]
+        return last if input_ids.shape[1] == 1 else last.clone()  # a view would keep all the prompt's logits
+
+
+def _read_back(steps: Iterator[Tensor], steps_per_sync: int | None) -> Iterator[list[int]]:
+    while queued := list(islice(steps, steps_per_sync)):
+        yield from torch.stack(queued).tolist()
 
 
 def truncate_left(ids: Sequence[int], max_length: int, ids_per_symbol: int) -> list[int]:
     """At most the last `max_length` ids, starting on a symbol's boundary if there is one among them."""
-    excess = max(0, len(ids) - max_length)
+    return list(ids[_first_kept(len(ids), max_length, ids_per_symbol) :])
+
+
+def _first_kept(length: int, max_length: int, ids_per_symbol: int) -> int:
+    excess = max(0, length - max_length)
     start = round_up(excess, ids_per_symbol)
-    if start >= len(ids):
-        start = excess
-    return list(ids[start:])
+    return start if start < length else excess

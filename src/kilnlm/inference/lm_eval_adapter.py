@@ -1,7 +1,8 @@
 """Any of our models as lm-evaluation-harness sees one. Importing this needs that package."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,7 +10,12 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from kilnlm.inference.generation import NEUTRAL_GENERATION_OPTIONS, SamplingParams, truncate_left
+from kilnlm.inference.likelihood import Suffix, score_suffixes
 from kilnlm.inference.text_generator import TextGenerator
+from kilnlm.models.built_in import BuiltInModel
+from kilnlm.models.hf import TransformersModel
+from kilnlm.models.protocol import LanguageModel
+from kilnlm.runtime import devices
 from kilnlm.runtime.errors import UserError
 
 _DEFAULT_NEW_TOKENS = 256  # as for the harness's own Hugging Face models
@@ -20,6 +26,13 @@ _LENGTH_KEYS = (
     "max_completion_tokens",
 )  # the first one counts
 _HONOURED_KEYS = ("until", "do_sample", "temperature", "top_k", "top_p", "max_length", *_LENGTH_KEYS)
+
+# Tokens in a batch: enough to fill the device's matmuls, unless memory has room for fewer.
+_CPU_BATCH_TOKENS = 2**12
+_GPU_BATCH_TOKENS = 2**15
+_BATCH_MEMORY_FRACTION = 0.25  # of what is free, as the estimate is rough
+_CACHED_VALUES_PER_WIDTH = 4  # in each block: keys and values, in a buffer that may be half empty
+_MAX_PROMPT_SPREAD = 32  # between the prompts of a batch, as each id of it takes a decoding step
 
 
 @dataclass(frozen=True)
@@ -54,22 +67,79 @@ def read_generation_options(arguments: Mapping[str, Any], task: str) -> Generati
     )
 
 
-class HarnessModel(LM):  # type: ignore[misc]
-    """Answers the harness's three kinds of request, one request at a time."""
+@dataclass
+class _Completion:
+    """One request to generate, and its answer so far."""
 
-    def __init__(self, generator: TextGenerator) -> None:
+    prompt_ids: list[int]
+    max_ids: int
+    options: GenerationOptions
+    seed: int
+    ids: list[int] = field(default_factory=list)
+    text: str = ""
+    has_stopped: bool = False
+
+    @property
+    def is_done(self) -> bool:
+        return self.has_stopped or len(self.ids) >= self.max_ids
+
+    def add(self, token: int, generator: TextGenerator) -> None:
+        if token == generator.tokenizer.eos_id or token in generator.stop_ids:
+            self.has_stopped = True
+            return
+        self.ids.append(token)
+        # The harness decodes an answer without its prompt, so SentencePiece drops the answer's first space.
+        self.text = generator.tokenizer.decode(self.ids)
+        stop_positions = [self.text.index(stop) for stop in self.options.stop_strings if stop in self.text]
+        if stop_positions:
+            self.text = self.text[: min(stop_positions)]
+            self.has_stopped = True
+
+
+def _fitting_batch_tokens(model: LanguageModel, context: int) -> int:
+    """A token takes its logits, one block's activations and its part of the KV cache."""
+    device = next(model.parameters()).device
+    in_block, _ = model.activations_per_token(context, lean=False)
+    values = model.vocab_size + in_block + _CACHED_VALUES_PER_WIDTH * model.width * len(model.blocks())
+    fitting = int(_BATCH_MEMORY_FRACTION * devices.free_memory(device) / (values * torch.float32.itemsize))
+    return min(fitting, _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS)
+
+
+def _can_decode_batches(model: LanguageModel) -> bool:
+    """The cache of a user's own model may hold just one sequence, which is all that `generate` asks of it."""
+    is_known = any(isinstance(module, BuiltInModel | TransformersModel) for module in model.modules())
+    return is_known or model.new_cache() is None
+
+
+class HarnessModel(LM):  # type: ignore[misc]
+    """Answers the harness's three kinds of request, in batches of at most `batch_tokens` or of one sequence."""
+
+    def __init__(self, generator: TextGenerator, batch_tokens: int | None = None) -> None:
         super().__init__()
         self._generator = generator
+        self._batch_tokens = batch_tokens or _fitting_batch_tokens(generator.model, generator.context_length)
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
-        return [self._score_continuation(*request.args) for request in requests]
+        return self._score([self._encode_continuation(*request.args) for request in requests])
 
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
-        return [self._score_document(request.args[0]) for request in requests]
+        scores = self._score([self._encode_document(request.args[0]) for request in requests])
+        return [log_likelihood for log_likelihood, _ in scores]
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
-        options = [read_generation_options(request.args[1], request.task_name) for request in requests]
-        return [self._generate(request.args[0], one) for request, one in zip(requests, options, strict=True)]
+        completions = [
+            self._start_completion(
+                request.args[0], read_generation_options(request.args[1], request.task_name)
+            )
+            for request in requests
+        ]
+        for batch in self._batch_completions([one for one in completions if not one.is_done]):
+            self._complete(batch)
+        return [one.text for one in completions]
+
+    def _score(self, suffixes: list[Suffix]) -> list[tuple[float, bool]]:
+        generator = self._generator
+        return score_suffixes(generator.model, suffixes, generator.context_length, self._batch_tokens)
 
     def _encode_context(self, text: str) -> list[int]:
         """Unlike transformers, the harness puts no second BOS before a text that starts with one."""
@@ -78,7 +148,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         has_added_bos = self._generator.marks == "bos_eos"
         return ids[1:] if has_added_bos and ids[:2] == [bos_id, bos_id] else ids
 
-    def _score_continuation(self, context: str, continuation: str) -> tuple[float, bool]:
+    def _encode_continuation(self, context: str, continuation: str) -> Suffix:
         # As the harness does for other models, a space at the seam belongs to the continuation.
         text = context + continuation
         context = context.rstrip()
@@ -91,37 +161,17 @@ class HarnessModel(LM):  # type: ignore[misc]
             continuation_ids = self._generator.encode(text)
             if continuation_ids[:1] == context_ids:
                 del continuation_ids[0]
-        return self._score_suffix(context_ids + continuation_ids, len(continuation_ids))
+        return Suffix(context_ids + continuation_ids, len(continuation_ids))
 
-    def _score_document(self, text: str) -> float:
+    def _encode_document(self, text: str) -> Suffix:
         ids = self._generator.encode(text)
         # One BOS or EOS goes first, so that the first token is scored too. The harness's own model adds the
         # tokenizer's BOS after that and scores it as text, unless it is told `add_bos_token=False`.
         if self._generator.tokenizer.eos_id is not None:
             ids = self._generator.encode_prompt("") + ids
-        log_likelihood, _ = self._score_suffix(ids, max(0, len(ids) - 1))
-        return log_likelihood
+        return Suffix(ids, max(0, len(ids) - 1))
 
-    @torch.no_grad()
-    def _score_suffix(self, ids: Sequence[int], count: int) -> tuple[float, bool]:
-        """The log-likelihood of the last `count` ids, and whether greedy decoding would give them."""
-        model = self._generator.model
-        context_length = self._generator.context_length
-        device = next(model.parameters()).device
-        log_likelihood = 0.0
-        is_greedy = True
-        for start in range(len(ids) - count, len(ids), context_length):
-            stop = min(start + context_length, len(ids))
-            scored = stop - start
-            # Each window holds as many earlier ids as fit.
-            window = torch.tensor(ids[max(0, stop - context_length - 1) : stop], device=device)
-            logits = model(window[None, :-1]).logits[0, -scored:].float()
-            targets = window[-scored:]
-            log_likelihood += logits.log_softmax(-1).gather(1, targets[:, None]).sum().item()
-            is_greedy = is_greedy and bool((logits.argmax(-1) == targets).all())
-        return log_likelihood, is_greedy
-
-    def _generate(self, prompt: str, options: GenerationOptions) -> str:
+    def _start_completion(self, prompt: str, options: GenerationOptions) -> _Completion:
         generator = self._generator
         prompt_ids = self._encode_context(prompt)
         symbols = options.max_new_tokens
@@ -133,15 +183,33 @@ class HarnessModel(LM):  # type: ignore[misc]
         if options.max_length is not None:
             symbols = (options.max_length - len(prompt_ids)) // generator.tokenizer.ids_per_symbol
         seed = int(torch.randint(2**62, ()))  # from torch's global generator, which the harness seeds
-        new_ids = []
-        text = ""
-        for token in generator.generate_ids(prompt_ids, symbols, replace(options.sampling, seed=seed)):
-            if token == generator.tokenizer.eos_id or token in generator.stop_ids:
-                break
-            new_ids.append(token)
-            # The harness decodes an answer without its prompt, so SentencePiece drops the answer's first space.
-            text = generator.tokenizer.decode(new_ids)
-            stop_positions = [text.index(stop) for stop in options.stop_strings if stop in text]
-            if stop_positions:
-                return text[: min(stop_positions)]
-        return text
+        prompt_ids = truncate_left(prompt_ids, generator.context_length, generator.tokenizer.ids_per_symbol)
+        return _Completion(prompt_ids, symbols * generator.tokenizer.ids_per_symbol, options, seed)
+
+    def _batch_completions(self, completions: list[_Completion]) -> Iterator[list[_Completion]]:
+        """Prompts of about one length, which are sampled alike."""
+        batch_tokens = self._batch_tokens if _can_decode_batches(self._generator.model) else 0
+        by_settings = defaultdict(list)
+        for one in sorted(completions, key=lambda one: len(one.prompt_ids), reverse=True):
+            by_settings[one.options.sampling].append(one)
+        for waiting in by_settings.values():
+            max_ids = max(one.max_ids for one in waiting)
+            while waiting:
+                longest = len(waiting[0].prompt_ids)
+                size = max(1, batch_tokens // min(longest + max_ids, self._generator.context_length))
+                batch = [one for one in waiting[:size] if longest - len(one.prompt_ids) <= _MAX_PROMPT_SPREAD]
+                yield batch
+                del waiting[: len(batch)]
+
+    def _complete(self, batch: list[_Completion]) -> None:
+        new_ids = self._generator.decoder.generate_batch(
+            [one.prompt_ids for one in batch],
+            max(one.max_ids for one in batch),
+            batch[0].options.sampling,
+            [one.seed for one in batch],
+        )
+        for index, token in new_ids:
+            if not batch[index].is_done:
+                batch[index].add(token, self._generator)
+                if all(one.is_done for one in batch):
+                    return

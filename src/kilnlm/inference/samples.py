@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kilnlm.inference.generation import SamplingParams
+from kilnlm.inference.generation import SamplingParams, inference_scope
 from kilnlm.inference.text_generator import TextGenerator, decode_stream
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runs.logs import Row
+from kilnlm.runtime.accelerators.transfers import to_device
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.bits import BitTokenizer, decode_lenient
 
@@ -28,7 +29,7 @@ def greedy_samples(
     for prompt in prompts:
         prompt_ids = generator.encode_prompt(prompt)
         # Each forward pass of a sharded model is a collective, so no rank may stop early at EOS.
-        new_ids = list(generator.generate_ids(prompt_ids, length, _GREEDY))
+        new_ids = list(generator.generate_ids(prompt_ids, length, _GREEDY, stream=False))
         row: Row = {"prompt": prompt, "text": "".join(decode_stream(tokenizer, prompt_ids, new_ids))}
         telemetry = _scalar_metrics(model, (prompt_ids + new_ids)[:context])
         if telemetry:
@@ -41,5 +42,11 @@ def greedy_samples(
 def _scalar_metrics(model: LanguageModel, ids: list[int]) -> dict[str, float]:
     """What the architecture itself reports about a sequence."""
     device = next(model.parameters()).device
-    metrics = model(torch.tensor([ids], device=device)).metrics
-    return {name: value.item() for name, value in metrics.items() if value.ndim == 0}
+    with inference_scope(device):
+        metrics = model(to_device(torch.tensor([ids]), device)).metrics
+    scalars = {name: value for name, value in metrics.items() if value.ndim == 0}
+    if not scalars:
+        return {}
+    return dict(
+        zip(scalars, torch.stack([value.to(device) for value in scalars.values()]).tolist(), strict=True)
+    )

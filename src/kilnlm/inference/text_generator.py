@@ -6,7 +6,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kilnlm.inference.generation import SamplingParams, generate_ids
+from kilnlm.inference.generation import Decoder, SamplingParams
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime import notices
 from kilnlm.runtime.arithmetic import ceil_div
@@ -31,6 +31,12 @@ class TextGenerator:
     start_id: int | None = None
     """What an empty prompt starts from, where prompts get no BOS. By default the tokenizer's EOS."""
 
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(
+            self.model, self.tokenizer.vocab_size, self.context_length, self.tokenizer.ids_per_symbol
+        )
+
     def encode(self, text: str) -> list[int]:
         """The text alone. As in transformers and llama.cpp, a special token's string stands for that token."""
         return self.tokenizer.encode(
@@ -51,18 +57,11 @@ class TextGenerator:
         return [self.tokenizer.eos_id]  # without BOS, each document follows the EOS of the one before
 
     def generate_ids(
-        self, prompt_ids: Sequence[int], symbols: int, sampling: SamplingParams
+        self, prompt_ids: Sequence[int], symbols: int, sampling: SamplingParams, *, stream: bool = True
     ) -> Iterator[int]:
         """The ids of exactly this many symbols. EOS does not end them."""
-        return generate_ids(
-            self.model,
-            prompt_ids,
-            symbols * self.tokenizer.ids_per_symbol,
-            sampling,
-            vocab_size=self.tokenizer.vocab_size,
-            context=self.context_length,
-            ids_per_symbol=self.tokenizer.ids_per_symbol,
-        )
+        count = symbols * self.tokenizer.ids_per_symbol
+        return self.decoder.generate(prompt_ids, count, sampling, stream=stream)
 
     def generate_text(
         self, prompt_ids: Sequence[int], symbols: int, sampling: SamplingParams
