@@ -7,8 +7,8 @@ import textwrap
 import pytest
 
 from kilnlm import KilnError, Stopped, UserError
-from kilnlm.runtime import clock
-from kilnlm.runtime.launch import Placement, find_placement, launch
+from kilnlm.runtime import clock, notices
+from kilnlm.runtime.launch import Placement, find_placement, launch, may_launch, warn_about_idle_gpus
 
 SLURM_STEP = {
     "SLURM_JOB_ID": "12345",
@@ -46,6 +46,43 @@ def test_placement_is_read_from_the_environment(environment, expected, monkeypat
         assert find_placement() == expected
 
 
+ONE_TASK_A_NODE = SLURM_STEP | {"SLURM_PROCID": "1", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+TWO_TASKS_A_NODE = ONE_TASK_A_NODE | {"SLURM_STEP_NUM_TASKS": "4"}
+UNDER_TORCHRUN = TORCHRUN | {"TORCHELASTIC_ERROR_FILE": "launch/attempt_0/1/error.json"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [({}, True), (ONE_TASK_A_NODE, True), (SLURM_STEP, False), (ONE_TASK_A_NODE | TORCHRUN, False)],
+)
+def test_a_process_starts_its_nodes_ranks_unless_another_has(environment, expected, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", environment)
+        assert may_launch() == expected
+
+
+@pytest.mark.parametrize(
+    ("environment", "visible_gpus", "devices", "advice"),
+    [
+        (SLURM_STEP, 8, None, None),
+        (SLURM_STEP | {"SLURM_GPUS_PER_TASK": "1"}, 1, None, None),
+        (TWO_TASKS_A_NODE, 8, None, "Only 2 of this node's 8 GPUs will train. Give srun --ntasks-per-node=1"),
+        (TWO_TASKS_A_NODE, 8, 2, None),
+        (TWO_TASKS_A_NODE | {"SLURM_GPUS_PER_TASK": "h100:2"}, 2, None, "--gpus-per-task=4"),
+        (ONE_TASK_A_NODE | UNDER_TORCHRUN, 8, 8, "--nproc-per-node=8"),
+        (ONE_TASK_A_NODE | UNDER_TORCHRUN, 4, None, None),
+        ({"SLURM_JOB_NUM_NODES": "4"}, 1, None, "has 4 nodes, and only this one trains"),
+        ({}, 8, 1, None),
+    ],
+)
+def test_idle_gpus_get_a_warning_with_the_fix(environment, visible_gpus, devices, advice, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: visible_gpus)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", environment)
+        warn_about_idle_gpus(find_placement() or Placement(), devices)
+    assert [advice in notice.text for notice in notices.collected()] == ([True] if advice else [])
+
+
 @pytest.fixture
 def launch_two(tmp_path, monkeypatch):
     """Launches two ranks that run this code in place of kilnlm."""
@@ -69,6 +106,19 @@ def test_ranks_get_their_place_the_config_and_the_command_s_start(launch_two):
         clock.start()
         assert clock.started() == {clock.started()}
     """)
+
+
+def test_a_nodes_only_slurm_task_starts_its_part_of_the_job(launch_two, monkeypatch):
+    for name, value in ONE_TASK_A_NODE.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    with pytest.raises(UserError, match="From rank 3"):
+        launch_two("""
+            assert launch.find_placement() == launch.Placement(rank, 4, rank - 2, 2, "tcp://gpu07:22345")
+            assert "GLOO_SOCKET_IFNAME" not in os.environ and not launch.may_launch()
+            if rank == 3:
+                fail(errors.UserError("From rank 3."))
+        """)
 
 
 def test_the_cause_is_shown_and_not_the_lost_contact_that_follows_it(launch_two, monkeypatch):

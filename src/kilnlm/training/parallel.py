@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -72,8 +72,9 @@ class ParallelLayout:
         policy = MixedPrecisionPolicy(
             DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
         )
-        return partial(fully_shard, mesh=self._device_mesh(), mp_policy=policy)
+        return partial(fully_shard, mesh=self._device_mesh, mp_policy=policy)
 
+    @cached_property
     def _device_mesh(self) -> Any:
         """From groups of our own, as those of `init_device_mesh` would have torch's default timeout."""
         from torch.distributed.device_mesh import DeviceMesh
