@@ -54,7 +54,9 @@ INLINE void tile_matmul(float *c, const float *a, size a_row_stride, size a_dept
                 left[r] = accumulate ? VEC(c + (i + r) * columns + j) : (vec){0};
                 right[r] = accumulate ? VEC(c + (i + r) * columns + j + LANES) : (vec){0};
             }
+#ifndef __aarch64__ /* there, Clang would load four steps' factors at once, and spill the accumulators */
 #pragma GCC unroll 4
+#endif
             for (size k = 0; k < depth; k++) {
                 vec b_left = VEC(b + k * columns + j);
                 vec b_right = VEC(b + k * columns + j + LANES);
