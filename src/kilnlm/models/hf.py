@@ -19,6 +19,7 @@ from kilnlm.models.cross_entropy import is_half, summed_cross_entropy
 from kilnlm.models.protocol import (
     CROSS_ENTROPY_SUM,
     SPECIAL_IDS,
+    AttentionPattern,
     Documents,
     LanguageModel,
     Output,
@@ -148,6 +149,14 @@ class TransformersModel(LanguageModel):
 
     def may_idle(self, parameter: str) -> bool:
         return "expert" in parameter
+
+    def attention_pattern(self, length: int) -> AttentionPattern:
+        settings = self.config.get_text_config()
+        heads = getattr(settings, "num_attention_heads", None)
+        if not isinstance(heads, int):  # a model without attention, such as Mamba
+            return AttentionPattern(heads=0, keys=0)
+        has_dropout = any(getattr(settings, key, 0) for key in ("attention_dropout", "attn_pdrop"))
+        return AttentionPattern(heads, length, has_dropout)
 
     def saved_config(self) -> dict[str, Any]:
         saved = json.loads(self.inner.config.to_json_string())

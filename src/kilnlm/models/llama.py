@@ -14,7 +14,7 @@ from kilnlm.models.attention import CausalAttention
 from kilnlm.models.built_in import DecoderWithHead, reject_unsupported_arguments
 from kilnlm.models.kv_cache import KVCache
 from kilnlm.models.layers import MLP, Attention, DecoderSizes, RMSNorm, empty_embedding
-from kilnlm.models.protocol import ATTENTION_FLOPS, FLOPS_PER_PARAMETER, Documents, Output
+from kilnlm.models.protocol import ATTENTION_FLOPS, FLOPS_PER_PARAMETER, AttentionPattern, Documents, Output
 from kilnlm.models.rope import RopeAngles, Rotary
 
 # The default initialisation. These scales were tuned on short runs; `initializer_range` replaces them all.
@@ -69,6 +69,8 @@ class LlamaDecoder(nn.Module):
 
 
 class Llama(DecoderWithHead):
+    mixed_precision_bytes = 2.0
+
     def __init__(self, sizes: LlamaSizes, model_type: str = "llama") -> None:
         qk_norm = model_type == "qwen3"
         super().__init__(model_type, sizes, LlamaDecoder(sizes, qk_norm))
@@ -141,9 +143,12 @@ class Llama(DecoderWithHead):
         per_layer = 2 * shape.hidden_size + qkv_size + query_size + 2 * shape.intermediate_size
         if self.qk_norm:
             per_layer += qkv_size
-        if not lean:  # the intermediate results of the norms, RoPE and SwiGLU
-            per_layer += 4 * shape.hidden_size + qkv_size + 2 * shape.intermediate_size
+        if not lean:  # the intermediate results of the norms and SwiGLU
+            per_layer += 4 * shape.hidden_size + 2 * shape.intermediate_size
         return per_layer, 3.0 * shape.hidden_size
+
+    def attention_pattern(self, length: int) -> AttentionPattern:
+        return AttentionPattern(self.shape.num_attention_heads, length)
 
     def saved_config(self) -> dict[str, Any]:
         keys = self.shape.model_dump(exclude=_UNSAVED_KEYS)

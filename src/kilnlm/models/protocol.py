@@ -27,6 +27,7 @@ ATTENTION_FLOPS = 12.0
 """For each component of a query, and each key that it is scored against."""
 
 _DEFAULT_WIDTH = 128  # of a model with no `nn.Embedding`
+_USUAL_HEAD_DIM = 64
 _ACTIVATIONS_PER_WIDTH = 34.0  # a rough figure for a transformer layer (Korthikanti et al., arXiv 2205.05198)
 
 
@@ -42,6 +43,15 @@ class Documents(NamedTuple):
     def positions(self) -> Tensor:
         """[batch, seq_len]: position ids that start again at 0 in each document."""
         return torch.arange(self.first.shape[1], device=self.first.device) - self.first
+
+
+class AttentionPattern(NamedTuple):
+    """What decides the memory of a block's attention, on average over the blocks."""
+
+    heads: int
+    keys: float
+    """That each query is scored against, masked or not."""
+    has_dropout: bool = False
 
 
 class Output(NamedTuple):
@@ -67,6 +77,8 @@ class LanguageModel(nn.Module):
     """The receptive field: how far back attention alone can carry anything, if that is limited."""
     recomputes: bool = False
     """It recomputes its own activations, so activation checkpointing (`train.recompute`) has nothing to add."""
+    mixed_precision_bytes: float = 2.5
+    """The mean size of a stored activation under autocast, where norms and the residual stream may stay float32."""
 
     _built_from: dict[str, Any]
     _code_files: list[Path] = []  # noqa: RUF012  # replaced, never changed
@@ -155,6 +167,10 @@ class LanguageModel(nn.Module):
         `lean` is true under the CPU kernels or compilation, which store fewer.
         """
         return _ACTIVATIONS_PER_WIDTH * self.width, 3.0 * self.vocab_size
+
+    def attention_pattern(self, length: int) -> AttentionPattern:
+        """For the memory of the attention matrix, which `activations_per_token` leaves out."""
+        return AttentionPattern(max(1, self.width // _USUAL_HEAD_DIM), length)
 
 
 def count_parameters(model: nn.Module) -> int:

@@ -7,7 +7,6 @@ import torch
 
 from kilnlm.runtime import notices
 from kilnlm.runtime.accelerators import cuda_support
-from kilnlm.runtime.accelerators.gpu_specs import GPUS, find_gpu
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.system import host
 
@@ -46,12 +45,6 @@ def device_name(device: torch.device) -> str:
     if device.type == "mps":
         return f"{torch.backends.mps.get_name()} GPU"  # Metal gives the chip's name, which its CPU has too
     return host.processor_name()
-
-
-def peak_flops(name: str) -> float | None:
-    """The dense 16-bit FLOP/s of the GPU with this name, if it is a known one."""
-    spec = GPUS.get(name) or find_gpu(name)
-    return spec.peak_flops if spec else None
 
 
 def total_memory(device: torch.device, local_ranks: int = 1) -> int:

@@ -30,7 +30,7 @@ from kilnlm.training.startup.branch_state import branch_state
 from kilnlm.training.startup.embedding_init import init_embedding_from_bigrams
 from kilnlm.training.startup.fallback import FellBack, plainer_keys, record_fallback, recorded_fallback
 from kilnlm.training.startup.fast_path_check import Verdict, check_fast_path, check_preparation
-from kilnlm.training.startup.micro_batch import fitting_micro_batch_size
+from kilnlm.training.startup.micro_batch import RebuildWithMicroBatch, fitting_micro_batch_size
 from kilnlm.training.startup.preflight import preflight
 from kilnlm.training.startup.trial_passes import plain_arithmetic
 from kilnlm.training.state import State
@@ -69,7 +69,7 @@ class Job:
                 with nullcontext() if self.config.train.kernels else plain_arithmetic():
                     self._build_and_train(checkpoint, state)
                 return state
-            except (RolledBack, FellBack):
+            except (RolledBack, FellBack, RebuildWithMicroBatch):
                 self.is_resuming = self.world.on_rank_zero(self.run.exists)
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
@@ -170,10 +170,14 @@ class Job:
 
     def _try_micro_batch(self, engine: Engine) -> None:
         """The memory estimate behind the micro batch can be wrong, and other programs may hold memory too."""
-        estimated, size = self.config.train.micro_batch_size, fitting_micro_batch_size(engine)
-        if size < estimated:
-            self._override("train.micro_batch_size", size, f"{estimated} did not fit in a trial step")
-            engine.config = self.config
+        key, estimated = "train.micro_batch_size", self.config.train.micro_batch_size
+        reason = f"{estimated} did not fit in a trial step"
+        try:
+            self._override(key, fitting_micro_batch_size(engine), reason)
+        except RebuildWithMicroBatch as smaller:
+            self._override(key, smaller.size, reason)
+            raise
+        engine.config = self.config
 
     def _record_out_of_memory(self, state: State) -> KilnError:
         """The job ends, as the other ranks cannot recover in step. The resume takes half the micro batch."""

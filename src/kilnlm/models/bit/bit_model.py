@@ -16,7 +16,7 @@ from kilnlm.models.bit.telemetry import compute_telemetry
 from kilnlm.models.built_in import BuiltInModel, reject_unsupported_arguments
 from kilnlm.models.kv_cache import KVCache
 from kilnlm.models.layers import empty_embedding
-from kilnlm.models.protocol import ATTENTION_FLOPS, Documents, Output
+from kilnlm.models.protocol import ATTENTION_FLOPS, AttentionPattern, Documents, Output
 from kilnlm.runtime.errors import UserError
 
 _MODEL_TYPE = "kilnlm_bit"  # plain `bit` is an image model of transformers
@@ -148,6 +148,7 @@ class BitLayer(nn.Module):
 
 class BitTransformer(BuiltInModel):
     vocab_size = 2
+    mixed_precision_bytes = 2.0  # the streams stay float32, but dropout's masks are single bytes
 
     def __init__(self, shape: BitShape) -> None:
         super().__init__(_MODEL_TYPE)
@@ -234,9 +235,10 @@ class BitTransformer(BuiltInModel):
     def activations_per_token(self, length: int, lean: bool) -> tuple[float, float]:
         shape = self.shape
         per_layer = 12.0 * shape.d_model + 3 * shape.dim_feedforward  # counts of the tensors autograd saves
-        if shape.dropout:  # attention then leaves the flash kernel, and stores its matrix
-            per_layer += 3 * shape.nhead * self._keys_per_query(length)
         return per_layer, 4.0 * shape.d_model
+
+    def attention_pattern(self, length: int) -> AttentionPattern:
+        return AttentionPattern(self.shape.nhead, self._keys_per_query(length), self.shape.dropout > 0)
 
     def saved_config(self) -> dict[str, Any]:
         return {"model_type": _MODEL_TYPE} | self.shape.model_dump()

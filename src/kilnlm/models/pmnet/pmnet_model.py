@@ -13,7 +13,14 @@ from kilnlm.models.built_in import DecoderWithHead, reject_unsupported_arguments
 from kilnlm.models.kv_cache import KVCache
 from kilnlm.models.layers import MLP, Attention, RMSNorm, empty_embedding
 from kilnlm.models.pmnet.phasor_memory import PADDING_SEGMENT, MemoryRead, MemoryWrite, NodeCache, PMNetSizes
-from kilnlm.models.protocol import ATTENTION_FLOPS, FLOPS_PER_PARAMETER, Documents, Output, Role
+from kilnlm.models.protocol import (
+    ATTENTION_FLOPS,
+    FLOPS_PER_PARAMETER,
+    AttentionPattern,
+    Documents,
+    Output,
+    Role,
+)
 from kilnlm.models.rope import RopeAngles, Rotary
 from kilnlm.runtime.arithmetic import ceil_div
 
@@ -150,6 +157,8 @@ class PMNetDecoder(nn.Module):
 
 
 class PMNet(DecoderWithHead):
+    mixed_precision_bytes = 3.1  # the angles stay float32
+
     def __init__(self, sizes: PMNetSizes) -> None:
         super().__init__("PMNet", sizes, PMNetDecoder(sizes))
         self.shape = sizes
@@ -209,8 +218,7 @@ class PMNet(DecoderWithHead):
                 multiplications += shape.num_memory * parameter.numel()  # once for each slot
             elif "memory_embeddings" not in name:
                 multiplications += parameter.numel()
-        # Local attention scores a block of queries against two windows of keys.
-        keys_scored = sum(length if window is None else min(length, 2 * window) for window in shape.windows())
+        keys_scored = shape.num_hidden_layers * self.attention_pattern(length).keys
         query_size = shape.num_attention_heads * shape.head_dim
         return FLOPS_PER_PARAMETER * multiplications + ATTENTION_FLOPS * query_size * keys_scored
 
@@ -221,11 +229,15 @@ class PMNet(DecoderWithHead):
         memory = node_size * (3 + 4 * shape.num_memory_read_heads + 9 / shape.memory_write_period)
         query_size = shape.num_attention_heads * shape.head_dim
         dense = 7 * shape.hidden_size + 9 * query_size + 4 * shape.intermediate_size
-        scores = 0
-        if shape.attention_dropout:  # attention then leaves the flash kernel, and stores its matrix
-            window = length if shape.sliding_window is None else min(shape.sliding_window, length)
-            scores = 3 * shape.num_attention_heads * 2 * window
-        return memory + scores + dense, 3.0 * shape.hidden_size
+        return memory + dense, 3.0 * shape.hidden_size
+
+    def attention_pattern(self, length: int) -> AttentionPattern:
+        shape = self.shape
+        # Local attention scores a block of queries against two windows of keys.
+        keys = sum(length if window is None else min(length, 2 * window) for window in shape.windows())
+        return AttentionPattern(
+            shape.num_attention_heads, keys / shape.num_hidden_layers, shape.attention_dropout > 0
+        )
 
     def saved_config(self) -> dict[str, Any]:
         layer_types = ["sliding_attention" if window else "full_attention" for window in self.shape.windows()]

@@ -82,7 +82,7 @@ def _peak_bytes(model: LanguageModel, config: ResolvedConfig, machine: Machine) 
 
 
 def _usable_bytes(machine: Machine) -> float:
-    return machine.memory_bytes * (1 if machine.device_type == "cuda" else _HOST_MEMORY_FRACTION)
+    return machine.memory_bytes * (_HOST_MEMORY_FRACTION if machine.device_type == "cpu" else 1)
 
 
 def _run_folder_bytes(

@@ -1,6 +1,7 @@
 """The peak memory of a rank, from the shapes of a model on the meta device.
 
-`benchmarks/recipes.py` and `benchmarks/budget.py` check the estimate on a CPU. The CUDA factors are untested.
+`benchmarks/recipes.py` and `benchmarks/budget.py` check the estimate on a CPU. For GPUs the tests compare
+`tensor_bytes` with full-size steps on fake tensors; the allowances for their allocators and drivers are guesses.
 """
 
 import psutil
@@ -12,10 +13,13 @@ from kilnlm.kernels import has_cpu_kernels, has_fused_loss, loss_chunk_size
 from kilnlm.models.protocol import LanguageModel, count_parameters
 from kilnlm.planning.machine import Machine
 from kilnlm.runtime import console
+from kilnlm.runtime.devices import DTYPES
 from kilnlm.runtime.errors import UserError
+from kilnlm.training.startup.attention_memory import attention_memory
 
-_MIXED_PRECISION_BYTES = 2.5  # per activation: norms and the residual stream stay float32
-_UNFUSED_BYTES_PER_LOGIT = 10  # 16-bit logits, and their log-softmax and gradient in float32
+_PLAIN_MIXED_PRECISION_BYTES = 3.0  # per activation: plain norms, RoPE and attention work in float32
+_PLAIN_BYTES_PER_LOGIT = 12  # the logits, their log-softmax and their gradient, at worst in float32
+_GPU_BACKWARD_BLOCKS = 0.3  # the gradients in flight, as a fraction of a block's activations
 _REVERSIBLE_STREAMS = 6  # two streams, their gradients, and those being rebuilt
 _GRADIENT_OVERLAP = 0.8  # how far gradients can reuse the memory that activations free
 _MIN_STATE_BYTES_PER_PARAMETER = 12  # its value, its gradient and one moment
@@ -23,8 +27,8 @@ _MIN_STATE_BYTES_PER_PARAMETER = 12  # its value, its gradient and one moment
 _PROCESS_BYTES = 350e6  # Python, torch, the tokenizer and the report
 _TRANSFORMERS_BYTES = 170e6
 _HEAP_SLACK = 1.25  # freed buffers that malloc keeps
-_CUDA_CONTEXT_BYTES = 1e9
-_CUDA_ALLOCATOR_SLACK = 1.1
+_GPU_CONTEXT_BYTES = 1e9
+_GPU_ALLOCATOR_SLACK = 1.1
 
 
 def training_state_bytes(model: LanguageModel, optim: OptimConfig) -> int:
@@ -56,17 +60,22 @@ def checkpoint_bytes(model: LanguageModel, optim: OptimConfig) -> int:
     return training_state_bytes(model, optim) - gradients
 
 
-def peak_bytes(model: LanguageModel, config: ResolvedConfig, machine: Machine, micro_batch_size: int) -> int:
+def tensor_bytes(
+    model: LanguageModel, config: ResolvedConfig, machine: Machine, micro_batch_size: int
+) -> float:
+    """The most that a step's tensors hold at once."""
     train = config.train
     shards = train.shard_count(machine.ranks)
     parameters = count_parameters(model)
     activations = _activation_bytes(model, config, machine, micro_batch_size)
     peak = training_state_bytes(model, config.optim) / shards + activations
 
-    if micro_batch_size * machine.ranks >= train.batch_size:
-        # Without gradient accumulation, the gradients arrive as the activations leave.
-        gradients = torch.float32.itemsize * parameters / shards
-        peak -= _GRADIENT_OVERLAP * min(gradients, activations)
+    gradients = torch.float32.itemsize * parameters / shards
+    accumulates = micro_batch_size * machine.ranks < train.batch_size
+    if shards == 1 and machine.ranks > 1:
+        peak += gradients if accumulates else 0  # until the last micro batch they lie beside DDP's buckets
+    elif not accumulates:
+        peak -= _GRADIENT_OVERLAP * min(gradients, activations)  # they arrive as the activations leave
     largest = max(parameter.numel() for parameter in model.parameters())
     peak += 2 * torch.float32.itemsize * largest  # working copies
 
@@ -76,11 +85,17 @@ def peak_bytes(model: LanguageModel, config: ResolvedConfig, machine: Machine, m
         in_blocks = sum(count_parameters(block) for block in blocks)
         unsharded = parameters - in_blocks + 2 * in_blocks / max(len(blocks), 1)
         peak += 2 * torch.float32.itemsize * unsharded
-    elif train.precision != "fp32":
+    elif train.precision != "fp32" and not model.recomputes:
         peak += torch.bfloat16.itemsize * parameters  # autocast's copies of the weights
 
+    return peak
+
+
+def peak_bytes(model: LanguageModel, config: ResolvedConfig, machine: Machine, micro_batch_size: int) -> int:
+    """With what the allocator wastes, and what the process holds beside its tensors."""
+    peak = tensor_bytes(model, config, machine, micro_batch_size)
     if machine.device_type != "cpu":
-        return int(_CUDA_ALLOCATOR_SLACK * peak + _CUDA_CONTEXT_BYTES)
+        return int(_GPU_ALLOCATOR_SLACK * peak + _GPU_CONTEXT_BYTES)
     return int(peak + _PROCESS_BYTES + (_TRANSFORMERS_BYTES if config.model.arch == "hf" else 0))
 
 
@@ -89,23 +104,45 @@ def _activation_bytes(
 ) -> float:
     train = config.train
     on_cpu = machine.device_type == "cpu"
-    is_fused = train.compile or (on_cpu and train.precision == "fp32" and has_cpu_kernels())
-    value_bytes = torch.float32.itemsize if train.precision == "fp32" else _MIXED_PRECISION_BYTES
-    per_block, in_head = model.activations_per_token(train.seq_len, is_fused)
+    # On a GPU the trial before step 1 runs eagerly, so what compiling saves is of no use.
+    is_lean = (
+        on_cpu and train.kernels and (train.compile or (train.precision == "fp32" and has_cpu_kernels()))
+    )
+    value_bytes = _bytes_per_activation(model, config)
+    block_values, head_values = model.activations_per_token(train.seq_len, is_lean)
+    block = value_bytes * block_values
+    attention = attention_memory(model, config, machine.fast_precision)
+
     depth = len(model.blocks())
-    if model.recomputes:
-        saved = per_block + _REVERSIBLE_STREAMS * model.width
-    elif train.recompute:  # activation checkpointing keeps each block's input, in float32
-        saved = per_block + depth * model.width * torch.float32.itemsize / value_bytes
+    if model.recomputes:  # a reversible block recomputes one of its two branches at a time
+        saved = block / 2 + _REVERSIBLE_STREAMS * torch.float32.itemsize * model.width
+    elif train.recompute:  # activation checkpointing keeps each block's input
+        saved = block + depth * value_bytes * model.width
     else:
-        saved = depth * per_block
+        saved = depth * (block + attention.saved)
+    working = (1 if on_cpu else _GPU_BACKWARD_BLOCKS) * block + attention.working
 
     tokens = micro_batch_size * train.seq_len
-    # The backward pass works on one more block's worth.
-    total = tokens * value_bytes * (saved + per_block + in_head)
+    total = tokens * (saved + working + value_bytes * head_values)
     if on_cpu:
         total *= _HEAP_SLACK
-    if has_fused_loss(model):
-        logits = min(tokens, loss_chunk_size(model.vocab_size, machine.device_type)) * model.vocab_size
-        total += logits * (torch.float32.itemsize if is_fused else _UNFUSED_BYTES_PER_LOGIT)
-    return total
+    return total + _logits_bytes(model, config, tokens, is_lean)
+
+
+def _bytes_per_activation(model: LanguageModel, config: ResolvedConfig) -> float:
+    if config.train.precision == "fp32":
+        return torch.float32.itemsize
+    if config.train.kernels:
+        return model.mixed_precision_bytes
+    return max(model.mixed_precision_bytes, _PLAIN_MIXED_PRECISION_BYTES)
+
+
+def _logits_bytes(model: LanguageModel, config: ResolvedConfig, tokens: int, is_lean: bool) -> int:
+    train = config.train
+    if not has_fused_loss(model):
+        return 0  # they are among the head's activations
+    if not train.kernels:
+        return _PLAIN_BYTES_PER_LOGIT * tokens * model.vocab_size
+    copies = 1 if is_lean else 2  # the logits, and their gradient unless it overwrites them
+    chunk_size = min(tokens, loss_chunk_size(model.vocab_size, train.device))
+    return copies * DTYPES[train.precision].itemsize * chunk_size * model.vocab_size

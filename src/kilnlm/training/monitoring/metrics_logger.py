@@ -47,7 +47,7 @@ class MetricsLogger:
         self._since_last_row = _Throughput(state)
         self._lr = 0.0
         self._flops_per_token = engine.model.flops_per_token(config.train.seq_len)
-        self._peak_flops = devices.peak_flops(devices.device_name(world.device))
+        self._rating = run.record().rating if world.is_rank_zero else None
 
     def after_step(self, state: State, positions: range, result: StepResult, lr: float) -> None:
         self._lr = lr
@@ -86,8 +86,8 @@ class MetricsLogger:
             "waited_seconds": state.waited,
             "memory_bytes": devices.peak_memory(self._world.device),
         }
-        if self._peak_flops:
-            row["mfu"] = speed * self._flops_per_token / (self._peak_flops * self._world.size)
+        if self._rating:
+            row["mfu"] = speed * self._flops_per_token / (self._rating.peak_flops * self._world.size)
         row |= result.metrics
         source_epochs = self._sampler.source_epochs_at(state.position)
         if len(source_epochs) > 1:
