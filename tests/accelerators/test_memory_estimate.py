@@ -15,7 +15,7 @@ MASKED = FEW_LAYERS | {"data.mask_documents": True, "train.seq_len": 8192}
         ("h100", "apex-350m", {"model.num_hidden_layers": 4}),
         ("h100", "arc-100m", IN_STEPS | {"model.num_hidden_layers": 4}),
         ("h100", "pmnet-copy", IN_STEPS | {"model.num_hidden_layers": 6}),
-        ("h100", "bit-1b", {"model.num_layers": 4}),
+        ("h100", "bit-1b", {}),
         ("h100", None, MASKED),
         ("h100", None, FEW_LAYERS | {"train.kernels": False}),
         ("t4", None, MASKED),

@@ -1,8 +1,6 @@
 """What a resume inherits from the run in its folder, and refusing a command that describes another run."""
 
 import json
-import shlex
-from pathlib import Path
 from typing import Any
 
 from kilnlm.config.schema import FORMAT_VERSION, Config, kind_of
@@ -12,6 +10,8 @@ from kilnlm.planning.stored_run import ONE_COMMAND_KEYS, StoredRun
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.model_code import checked_model_code
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.system.file_system import stored_name
+from kilnlm.runtime.system.terminal import quote
 
 
 def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -> Config:
@@ -70,7 +70,7 @@ def _refuse_edited_config(run: RunFolder, config: Config) -> None:
     if changes:
         raise UserError(
             f"{run.config_file} was edited: {'; '.join(changes)}.{run.restore_config_advice()} To go on from its "
-            f"weights with other settings, give them to: kilnlm train --from {shlex.quote(str(run.path))} --out NEW"
+            f"weights with other settings, give them to: kilnlm train --from {quote(str(run.path))} --out NEW"
         )
 
 
@@ -91,7 +91,7 @@ def _identity_changes(given: Config, given_before: dict[str, Any], stored: dict[
 
 def _is_same(key: str, one: Any, other: Any) -> bool:
     if key == "model.arch":  # the file of a user's own model is compared by its content, not by its folder
-        return Path(one).name == Path(other).name
+        return stored_name(one) == stored_name(other)
     return one == other
 
 

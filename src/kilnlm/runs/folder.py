@@ -1,7 +1,6 @@
 """A run's folder: what it holds, and the lock that keeps a second job out."""
 
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,8 +25,10 @@ from kilnlm.runtime.files import (
     remove_unfinished,
     write_json,
 )
-from kilnlm.runtime.locks import Lock, supports_flock
+from kilnlm.runtime.locks import Lock
 from kilnlm.runtime.ownership import RUN_LOCK, RUN_MARKER, RUN_NAMES, has_run_record
+from kilnlm.runtime.system.file_system import refuse_long_path, supports_flock
+from kilnlm.runtime.system.terminal import quote
 
 FORMAT_VERSION = 1
 # Those that a resume acts on.
@@ -108,7 +109,7 @@ class RunFolder:
         raise UserError(f"{self.config_file} is missing.{self.restore_config_advice()}")
 
     def resume_command(self) -> str:
-        return f"kilnlm resume {shlex.quote(str(self.path))}"
+        return f"kilnlm resume {quote(str(self.path))}"
 
     def config(self) -> Config:
         try:
@@ -180,7 +181,7 @@ class RunFolder:
         length = next(f"--{key} {stored[key]}" for key in LENGTH_KEYS if stored[key])
         return UserError(
             f"{self.record_file} {problem}. Restore it, or go on from the last checkpoint: "
-            f"kilnlm train --from {shlex.quote(str(checkpoint.path))} {length} --out NEW"
+            f"kilnlm train --from {quote(str(checkpoint.path))} {length} --out NEW"
         )
 
     def _refuse_foreign_folder(self) -> None:
@@ -203,6 +204,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the folder for one job, and clear away the drafts that a killed job left."""
+        refuse_long_path(self.path, "--out")
         is_new = not self.path.exists()
         had_lock_file = os.path.lexists(self.path / RUN_LOCK)
         marker = self.path / RUN_MARKER
@@ -226,8 +228,8 @@ class RunFolder:
             yield
         finally:
             # A job that was refused before it wrote anything leaves nothing behind.
-            if not self.record_file.exists() and not had_lock_file and not lock.outlives_holder:
-                remove_file(lock.path)
+            if not self.record_file.exists() and not had_lock_file:
+                lock.remove_file()
             remove_file(marker)
             lock.release()
             if is_new:

@@ -4,7 +4,6 @@
 `tensor_bytes` with full-size steps on fake tensors; the allowances for their allocators and drivers are guesses.
 """
 
-import psutil
 import torch
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
@@ -15,6 +14,7 @@ from kilnlm.planning.machine import Machine
 from kilnlm.runtime import console
 from kilnlm.runtime.devices import DTYPES
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.system import host
 from kilnlm.training.startup.attention_memory import attention_memory
 
 _PLAIN_MIXED_PRECISION_BYTES = 3.0  # per activation: plain norms, RoPE and attention work in float32
@@ -46,7 +46,7 @@ def refuse_oversized_model(resolution: Resolution, machine: Machine) -> None:
     """Where its state alone cannot fit. A host would grant the memory, and kill the process as it is filled."""
     shards = resolution.config.train.shard_count(machine.ranks)
     needed = _MIN_STATE_BYTES_PER_PARAMETER * resolution.parameters / shards
-    swap_bytes = 0 if machine.device_type == "cuda" else psutil.swap_memory().total
+    swap_bytes = 0 if machine.device_type == "cuda" else host.swap_memory()
     if needed > machine.memory_bytes + swap_bytes:
         raise UserError(
             f"A model of {console.format_count(resolution.parameters)} parameters needs over "
@@ -74,7 +74,7 @@ def tensor_bytes(
     accumulates = micro_batch_size * machine.ranks < train.batch_size
     if shards == 1 and machine.ranks > 1:
         peak += gradients if accumulates else 0  # until the last micro batch they lie beside DDP's buckets
-    elif not accumulates:
+    elif not (accumulates or train.recompute or model.recomputes):
         peak -= _GRADIENT_OVERLAP * min(gradients, activations)  # they arrive as the activations leave
     largest = max(parameter.numel() for parameter in model.parameters())
     peak += 2 * torch.float32.itemsize * largest  # working copies
