@@ -134,7 +134,7 @@ def _add_head_gradient(
 
 class FusedHeadLoss(HeadLoss):
     chunk_loss: ChunkLoss = staticmethod(cross_entropy_with_gradient)
-    """An attribute so that `compile_blocks` can replace it: it is the one part that gains from compilation."""
+    """An attribute so that `Compilation` can replace it: it is the one part that gains from compilation."""
 
     def forward(self, lm_head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
         if not can_bypass(lm_head, FastLinear):

@@ -55,4 +55,5 @@ def apply_rope(x: Tensor, angles: RopeAngles) -> Tensor:
     """Rotate `x` [batch, seq_len, heads, head_dim]. Component i pairs with i + head_dim / 2, as in transformers."""
     x1, x2 = x.chunk(2, -1)
     cos, sin = angles
-    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], -1).to(x.dtype)
+    # Rounded before they are joined, or the compiler may write the joint tensor out in float32.
+    return torch.cat([(x1 * cos - x2 * sin).to(x.dtype), (x2 * cos + x1 * sin).to(x.dtype)], -1)
