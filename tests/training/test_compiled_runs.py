@@ -24,6 +24,7 @@ VARIED = TINY | {
     "log.prompts": ["the"],
     "log.sample_tokens": 2,
 }
+PMNET = VARIED | {"model.arch": "pmnet", "model.memory_size": 8, "data.mask_documents": True}
 BIT = without_shape(VARIED) | {"tokenizer": "bits", "model.arch": "bit", "model.d_model": 16}
 BIT |= {"model.num_layers": 2, "model.chunk_size": 8}
 
@@ -48,7 +49,7 @@ def compile_notices(run):
     [
         (VARIED | {"data.layout": "rows", "train.seq_len": 200}, 2),  # the block, and the loss
         (VARIED | {"model.arch": "qwen3", "train.recompute": True, "train.precision": "bf16"}, 2),
-        (VARIED | {"model.arch": "pmnet", "model.memory_size": 8, "data.mask_documents": True}, 3),
+        (PMNET, 3),
         (BIT, 4),  # two branches, each without and with gradients
         (BIT | {"model.reversible": False, "train.recompute": True}, 2),
     ],
@@ -116,15 +117,19 @@ def test_running_out_of_memory_is_not_taken_for_a_failed_compilation(train, back
 
 
 def test_ranks_make_the_same_few_graphs_and_outlast_a_failure_on_one(train, corpus, tmp_path):
-    names = ["ddp", "fsdp", "fsdp-failing"]
-    shared = VARIED | {"data": str(corpus)}
-    jobs = [
-        shared | {"train.parallel": name.partition("-")[0], "out": str(tmp_path / name)} for name in names
-    ]
+    fsdp = {"train.parallel": "fsdp"}
+    runs = {
+        "ddp": (VARIED, 2),
+        "pmnet": (PMNET | fsdp, 3),
+        "bit": (BIT | fsdp, 4),
+        "failing": (VARIED | fsdp | {"train.recompute": True}, 2),
+    }
+    jobs = [keys | {"data": str(corpus), "out": str(tmp_path / name)} for name, (keys, _) in runs.items()]
     in_ranks(2, jobs, tmp_path / "ranks", script="counting_rank.py")
-    expected = losses(train(VARIED | {"train.compile": False}))
-    for name in names:
-        assert losses(tmp_path / name) == pytest.approx(expected, abs=1e-4)
-        assert len(compile_notices(tmp_path / name)) == ("failing" in name)
+    for name, (_, graphs) in runs.items():
+        assert len(compile_notices(tmp_path / name)) == (name == "failing")
         for rank in (0, 1):
-            assert json.loads((tmp_path / f"{name}.{rank}.json").read_text()) == {"graphs": 2, "dynamic": 0}
+            counts = json.loads((tmp_path / f"{name}.{rank}.json").read_text())
+            assert counts == {"graphs": graphs, "dynamic": 0}, name
+    expected = pytest.approx(losses(train(VARIED | {"train.compile": False})), abs=1e-4)
+    assert losses(tmp_path / "ddp") == expected and losses(tmp_path / "failing") == expected

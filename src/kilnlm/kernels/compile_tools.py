@@ -2,12 +2,13 @@
 
 import importlib.util
 import os
-import platform
 import shutil
 import sysconfig
 from pathlib import Path
 
 import torch
+
+from kilnlm.runtime.system import host
 
 _MIN_CAPABILITY = (7, 0)  # Triton's
 
@@ -18,7 +19,7 @@ def missing_compile_tool(device: torch.device) -> str | None:
     if (major, minor) < _MIN_CAPABILITY:
         return f"Triton needs a GPU of compute capability 7.0 or more, and this one has {major}.{minor}"
     has_triton = importlib.util.find_spec("triton") is not None
-    if platform.system() == "Windows":  # that build brings a C compiler, and Python comes with its headers
+    if host.is_windows():  # that build brings a C compiler, and Python comes with its headers
         return None if has_triton else "Triton is missing: install the triton-windows that suits this torch"
     if not has_triton:
         return "Triton is missing: install torch again, with its dependencies"

@@ -24,6 +24,7 @@ from kilnlm.runs.pretrained import load_pretrained
 from kilnlm.runs.saved_model import copy_tensors
 from kilnlm.runtime import clock, devices, notices
 from kilnlm.runtime.accelerators import sdpa
+from kilnlm.runtime.accelerators.transfers import to_device
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import first_line
 from kilnlm.training.optim import loss_scaling
@@ -230,8 +231,8 @@ class Engine:
         scalars = torch.stack([values[name] for name in on_device])
         if self.world.size == 1:
             return values | totals | dict(zip(on_device, scalars.tolist(), strict=True))
-        from_host = torch.tensor(list(totals.values()), dtype=torch.float64, pin_memory=device.type == "cuda")
-        summed = self.world.all_reduce(torch.cat([scalars.double(), from_host.to(device, non_blocking=True)]))
+        from_host = to_device(np.array(list(totals.values())), device)
+        summed = self.world.all_reduce(torch.cat([scalars.double(), from_host]))
         return values | dict(zip([*on_device, *totals], summed.tolist(), strict=True))
 
     def dry_run(self, batch_size: int, seq_len: int) -> None:
