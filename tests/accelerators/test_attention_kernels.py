@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from models.tiny_models import documents_of
 from running import without_shape
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 import kilnlm
@@ -69,6 +70,33 @@ def test_cudnn_plans_no_shape_that_varies(h100, tiny, model):
     assert record.launches(CUDNN) == 0 < record.launches(FLASH)
     _, afterwards = h100.run(plain_sdpa)
     assert afterwards.launches(CUDNN) == 1
+
+
+def train_as_if_compiled(keys):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "compile", lambda function, **options: function)
+        kilnlm.train(keys | {"train.compile": True, "train.cuda_graphs": False})
+
+
+@pytest.mark.parametrize(("arch", "takes_cudnn"), [("llama", True), ("pmnet", False)])
+def test_cudnn_serves_a_static_shape_without_a_mask(h100, tiny, arch, takes_cudnn):
+    keys = {"model.arch": arch, "train.device": "cuda", "train.steps": 1, "eval.max_tokens": 64}
+    _, record = h100.run(train_as_if_compiled, tiny | keys)
+    assert bool(record.launches(CUDNN)) == takes_cudnn
+
+
+def attend_without_flash():
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]),
+    ):
+        patch.setattr("kilnlm.models.attention._BUILD_LACKS_FLASH", True)
+        attend("causal", "cuda", torch.bfloat16)
+
+
+def test_grouped_heads_take_a_fused_kernel_in_a_build_without_flash_attention(h100):
+    _, record = h100.run(attend_without_flash)
+    assert record.launches(EFFICIENT) == 1
 
 
 class RefusingWhatMetalGetsWrong(TorchFunctionMode):

@@ -8,7 +8,14 @@ import pytest
 
 from kilnlm import KilnError, Stopped, UserError
 from kilnlm.runtime import clock, notices
-from kilnlm.runtime.launch import Placement, find_placement, launch, may_launch, warn_about_idle_gpus
+from kilnlm.runtime.launch import (
+    Placement,
+    find_placement,
+    launch,
+    may_launch,
+    ranks_to_start,
+    warn_about_idle_gpus,
+)
 
 SLURM_STEP = {
     "SLURM_JOB_ID": "12345",
@@ -149,3 +156,11 @@ def test_a_rank_that_has_saved_does_not_cut_another_s_save_short(launch_two, tmp
             fail(errors.Stopped("Saved."))
         """)
     assert (tmp_path / "saved").exists()
+
+
+def test_windows_gets_one_rank(monkeypatch):
+    monkeypatch.setattr("kilnlm.runtime.system.host.is_windows", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert ranks_to_start(None, "auto") == 1
+    with pytest.raises(UserError, match="--devices 1"):
+        launch("prepare", 2, "")

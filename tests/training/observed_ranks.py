@@ -70,10 +70,16 @@ def meet_a_stuck_rank(rank):
         layer = parallel.ParallelLayout(world, shards=2).shard_or_move_fn("fp32")(torch.nn.Linear(4, 4))
         if rank < RANKS - 1:
             layer(torch.ones(4)).sum().backward()
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while len(list(folder.glob("?.json"))) < RANKS - 1 and time.monotonic() < deadline:
-            time.sleep(0.05)
-        raise kilnlm.KilnError("Still stuck.")
+        raise kilnlm.KilnError("The others gave up." if wait_for_reports(RANKS - 1) else "They still wait.")
+
+
+def wait_for_reports(count):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while len(list(folder.glob("?.json"))) < count:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def run_rank(rank):
@@ -88,8 +94,7 @@ def run_rank(rank):
     except kilnlm.KilnError as error:
         seen["error"] = str(error)
     (folder / f"{rank}.json").write_text(json.dumps(seen))
-    while len(list(folder.glob("?.json"))) < RANKS:  # an exit would end the others' wait too
-        time.sleep(0.05)
+    wait_for_reports(RANKS)  # an exit would end the others' wait too
 
 
 processes = [

@@ -72,5 +72,6 @@ def test_blocks_for_which_one_rank_has_no_room_are_gathered_for_each_pass(seen, 
 
 
 def test_hsdps_groups_give_up_on_a_stuck_rank_after_the_timeout(seen):
+    assert seen[-1]["error"] == "The others gave up."
     for rank in seen[:-1]:
         assert "lost contact" in rank["error"] and "train.timeout" in rank["error"]

@@ -85,13 +85,13 @@ def join(device_type: str, placement: Placement, timeout: float) -> Iterator[Wor
     if placement.size == 1:
         yield World(device)
         return
+    if not dist.is_available() or (device.type == "cuda" and not dist.is_nccl_available()):
+        raise UserError(f"This build of torch has no collectives for {device.type}. Use --devices 1.")
     console.mute(placement.rank > 0)
     try:
-        world = World(
-            device, placement.rank, placement.size, placement.local_size, timedelta(seconds=timeout)
-        )
-        _init_process_group(device, placement, timedelta(seconds=timeout))
-        yield world
+        limit = timedelta(seconds=timeout)
+        _init_process_group(device, placement, limit)
+        yield World(device, placement.rank, placement.size, placement.local_size, limit)
         _destroy_process_group()
     except Stopped as stopped:
         # All ranks stop together. After any other error, destroying the group might wait for a rank that is gone.
@@ -120,8 +120,6 @@ def _select_device(device_type: str, placement: Placement) -> torch.device:
         raise UserError("MPS supports only one process. Use --devices 1, or --train.device cpu.")
     if device_type != "cuda":
         return torch.device(device_type)
-    if placement.size > 1 and not dist.is_nccl_available():
-        raise UserError("This build of torch has no NCCL, which several GPUs need. Use --devices 1.")
     visible_gpus = torch.cuda.device_count()
     if visible_gpus == 1 and (
         placement.local_size == 1 or is_slurm_task()

@@ -24,6 +24,7 @@ from kilnlm.runtime import clock, notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.signals import StopRequest, stop_requests
+from kilnlm.runtime.system import host
 
 LOST_CONTACT = "lost contact"
 """The words that mark a rank's error as a consequence of another rank's."""
@@ -97,14 +98,14 @@ def torchrun_launch() -> str | None:
 def _slurm_placement() -> Placement:
     env = os.environ
     size = int(env["SLURM_STEP_NUM_TASKS"])
-    host = env.get("MASTER_ADDR") or _first_slurm_host(env["SLURM_STEP_NODELIST"])
+    address = env.get("MASTER_ADDR") or _first_slurm_host(env["SLURM_STEP_NODELIST"])
     port = env.get("MASTER_PORT") or _FIRST_SLURM_PORT + int(env["SLURM_JOB_ID"]) % _SLURM_PORT_COUNT
     return Placement(
         rank=int(env["SLURM_PROCID"]),
         size=size,
         local_rank=int(env["SLURM_LOCALID"]),
         local_size=ceil_div(size, int(env["SLURM_STEP_NUM_NODES"])),
-        address=f"tcp://{host}:{port}",
+        address=f"tcp://{address}:{port}",
     )
 
 
@@ -191,7 +192,7 @@ def ranks_to_start(devices: int | None, device: str) -> int:
     """The number asked for; else one for each GPU, or one in all."""
     if devices:
         return devices
-    if device not in ("auto", "cuda"):
+    if device not in ("auto", "cuda") or host.is_windows():
         return 1
     import torch
 
@@ -200,6 +201,8 @@ def ranks_to_start(devices: int | None, device: str) -> int:
 
 def launch(verb: str, count: int, config_text: str) -> None:
     """Run `train` or `prepare` on `count` local ranks with this config, and wait for them."""
+    if host.is_windows():  # it has no NCCL, and no process groups to keep Ctrl-C from the ranks
+        raise UserError("On Windows, kilnlm runs one rank. Use --devices 1, or run it under WSL 2.")
     with tempfile.TemporaryDirectory(prefix="kilnlm-") as folder, stop_requests() as stop:
         mailbox = Path(folder)
         config = mailbox / "config.yaml"
