@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from models.tiny_models import assert_alike, loss_and_gradients, random_ids, tiny_model
 from running import events, losses, stopped
 
 import kilnlm
-from kilnlm.kernels import CapturedPass, missing_compile_tool
+from kilnlm.kernels import CapturedPass, Compilation, missing_compile_tool
 from kilnlm.models.protocol import Output
 
 pytestmark = [
@@ -67,6 +68,19 @@ def test_graphs_train_as_eager_code_does_and_nothing_falls_back(tiny, tmp_path, 
     assert bool(replays) != ("data.mask_documents" in keys)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs_before
     assert graphs == (2 if keys.get("train.compile") else 0)
+
+
+def test_a_compiled_reversible_model_draws_the_same_dropout_masks_in_both_passes():
+    if missing := missing_compile_tool(torch.device("cuda")):
+        pytest.skip(missing)
+    model = tiny_model("bit", d_model=64, chunk_size=None, overlap=0, dropout=0.2).cuda()
+    ids = random_ids(model, 2, 65).cuda()
+    torch.manual_seed(0)
+    eager = loss_and_gradients(model, ids)
+    compilation = Compilation(model)
+    torch.manual_seed(0)
+    assert_alike(loss_and_gradients(model, ids), eager, 0.05)  # TF32 may be on
+    assert compilation.failure is None
 
 
 def test_the_gpu_works_on_after_cuda_has_voided_a_capture():

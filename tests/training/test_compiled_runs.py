@@ -69,6 +69,11 @@ def test_a_few_static_graphs_are_made_before_step_1(train, backend, monkeypatch,
     assert not backend.dynamic_shapes() and not compile_notices(run)
 
 
+def test_rows_that_are_mostly_padding_are_trimmed_and_run_eagerly(train, backend):
+    train(VARIED | {"data.layout": "rows", "train.seq_len": 512, "train.context_warmup": 0, "train.steps": 1})
+    assert backend.calls == 3  # two blocks and the loss, before step 1
+
+
 def test_a_long_warm_up_has_a_graph_for_each_length_and_trains_as_eager_code_does(
     train, backend, monkeypatch
 ):

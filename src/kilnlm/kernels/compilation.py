@@ -34,7 +34,7 @@ class Compilation:
         self._model = model
         self._is_paused = False
         self._failed_methods: set[str] = set()
-        self._settings = _compiler_settings()
+        self._settings = _compiler_settings(model)
 
         losses = [(module, "chunk_loss") for module in model.modules() if isinstance(module, FusedHeadLoss)]
         for owner, method in model.compiled_methods() + losses:
@@ -86,7 +86,7 @@ def _describe(error: Exception) -> str:
     return first_line(getattr(error, "inner_exception", error))  # Dynamo wraps the backend's error
 
 
-def _compiler_settings() -> list[Any]:
+def _compiler_settings(model: LanguageModel) -> list[Any]:
     """As decorators, so that they hold on autograd's threads too, and for no other code in this process."""
     from torch._dynamo import config as dynamo_config
     from torch._dynamo.utils import counters
@@ -107,7 +107,7 @@ def _compiler_settings() -> list[Any]:
         # So a backward graph that does not compile fails in the forward pass, which can still be repeated.
         autograd_config.patch(force_non_lazy_backward_lowering=True),
         # The dropout masks of eager code: a reversible layer must draw the same ones in two different graphs.
-        inductor_config.patch(fallback_random=True),
+        inductor_config.patch(fallback_random=model.recomputes),
     ]
 
 

@@ -36,6 +36,7 @@ from kilnlm.training.state import State, StepResult
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _EMA_TIME_CONSTANTS = 6  # before the end, where the EMA starts: earlier weights would count for under 0.3%
 _METRIC = "metric/"
+_MIN_FILL = 0.5  # of seq_len; shorter rows run faster eagerly and trimmed than compiled and padded
 
 
 class Engine:
@@ -87,31 +88,6 @@ class Engine:
             # not happen in a real step, or a resumed run would differ from an unbroken one.
             self.dry_run(batch_size=1, seq_len=min(8, self.config.train.seq_len))
 
-    @property
-    def replays(self) -> bool:
-        """Whether the last of `static_shapes` runs as a CUDA graph."""
-        return self._captured is not None
-
-    def _capture(self, batch: Batch) -> None:
-        def run(arguments: dict[str, Any], scale: Tensor) -> Output:
-            return _backward(self._call_model(arguments), scale)
-
-        device = self.world.device
-        parameters = list(self.optimizer.parameters.values())
-        try:
-            with self.restoring_gradients_and_buffers(), self._kernels_for(batch):
-                self._captured = CapturedPass(run, model_arguments(batch, device), parameters, device)
-        except RuntimeError as error:  # also for lack of memory, as a graph needs its own
-            notices.note(f"Capturing a CUDA graph failed, so the run goes on without: {first_line(error)}.")
-
-    def _report_compile_failure(self) -> None:
-        """On every rank."""
-        assert self._compilation is not None
-        failures = self.world.all_gather(self._compilation.failure)
-        self.compile_failure = next((failure for failure in failures if failure), None)
-        if self.compile_failure:
-            notices.note(f"torch.compile failed, so the run goes on eagerly: {self.compile_failure}.")
-
     def forward_backward(
         self, micro_batches: Sequence[MicroBatch], loss_scale: float, request_stop: bool = False
     ) -> StepResult:
@@ -126,7 +102,7 @@ class Engine:
             # Dropout follows the position in the data, so a resume needs no generator state.
             devices.seed_dropout(world.device, zlib.crc32(f"{self.config.seed} {positions.start}".encode()))
             with self.layout.gradient_sync(self._module, enabled=index == len(micro_batches) - 1):
-                output = self.backward_micro_batch(batch, backward_scale)
+                output = self.backward_micro_batch(self._trimmed(batch), backward_scale)
             assert output.loss is not None
             metrics = dict(output.metrics)
             sums["loss"] += output.loss
@@ -192,12 +168,17 @@ class Engine:
 
         Every rank must call it, and each gets the mean over the ranks.
         """
-        shape = batch.inputs.shape
-        if self._captured and shape == self.static_shapes[-1] and self.model.training:
+        if self._captured and batch.inputs.shape == self.static_shapes[-1] and self.model.training:
             return self._captured(model_arguments(batch, self.world.device), backward_scale)
         with self._kernels_for(batch):
-            output = self.forward(batch if shape in self.static_shapes else batch.trimmed())
-            return _backward(output, backward_scale)
+            return _backward(self.forward(batch), backward_scale)
+
+    def _trimmed(self, batch: Batch) -> Batch:
+        """Padding is kept where a graph for this shape gains more than the padding costs."""
+        shape = batch.inputs.shape
+        if shape in self.static_shapes and (self.replays or batch.lengths.max() > _MIN_FILL * shape[1]):
+            return batch
+        return batch.trimmed()
 
     @contextmanager
     def _kernels_for(self, batch: Batch) -> Iterator[None]:
@@ -218,6 +199,34 @@ class Engine:
     def _call_model(self, arguments: dict[str, Any]) -> Output:
         with devices.autocast(self.world.device, self.precision):
             return self._module(**arguments)
+
+    @property
+    def replays(self) -> bool:
+        """Whether the last of `static_shapes` runs as a CUDA graph."""
+        return self._captured is not None
+
+    def _capture(self, batch: Batch) -> None:
+        def run(arguments: dict[str, Any], scale: Tensor) -> Output:
+            return _backward(self._call_model(arguments), scale)
+
+        device = self.world.device
+        parameters = list(self.optimizer.parameters.values())
+        try:
+            with self.restoring_gradients_and_buffers(), self._kernels_for(batch):
+                self._captured = CapturedPass(run, model_arguments(batch, device), parameters, device)
+        except RuntimeError as error:  # also for lack of memory, as a graph needs its own
+            notices.note(f"Capturing a CUDA graph failed, so the run goes on without: {first_line(error)}.")
+
+    def _report_compile_failure(self) -> None:
+        """On every rank."""
+        assert self._compilation is not None
+        failures = self.world.all_gather(self._compilation.failure)
+        self.compile_failure = next((failure for failure in failures if failure), None)
+        if self.compile_failure:
+            notices.note(
+                f"torch.compile failed, so the run goes on eagerly, which is slower: {self.compile_failure}. "
+                "`kilnlm doctor` checks the compiler, and --train.compile false skips it."
+            )
 
     def _all_reduce(self, values: dict[str, Any]) -> dict[str, float]:
         """Sum tensors and Python numbers over the ranks, with one collective and one copy to the host."""
