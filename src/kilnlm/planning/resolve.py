@@ -6,6 +6,7 @@ keys, and those only when the hardware has changed.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
@@ -55,6 +56,7 @@ def resolve(
     if config.budget:
         speed = world.on_rank_zero(partial(measure_speed, machine, config, threads))
         compile_seconds = world.on_rank_zero(partial(hardware.budget_compile_seconds, draft, machine))
+        speed = replace(speed, is_compiled=compile_seconds > 0)
         budget = Budget(config.budget, speed, world.on_rank_zero(elapsed), compile_seconds)
 
     # 3. The tokenizer and the vocabulary. With those, the data can be tokenized and counted.
@@ -85,7 +87,7 @@ def resolve(
     hyperparameters.choose_optimizer(draft, model, length, is_new_run=is_new_run)
 
     # 6. Evaluation and the export.
-    validation_tokens = validation.choose_evaluation(draft, probe, length)
+    validation_tokens = validation.choose_evaluation(draft, probe, length, machine.device_type)
 
     # 7. The hardware keys, which never change what a step sees.
     precision.choose_precision(draft, machine, model.width, length)

@@ -2,6 +2,7 @@
 
 import math
 
+from kilnlm.config.values import parse_duration
 from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.planning.data_probe import DataProbe
 from kilnlm.planning.draft import Draft, round_significant
@@ -19,13 +20,15 @@ _RUN_TOKENS_PER_SCORED_TOKEN_UNDER_BUDGET = 50
 _TRAINED_TOKENS_PER_SCORED_TOKEN = 10
 _MAX_EVALUATIONS = 20
 _MIN_INTERVAL_STEPS = 10
+# A sample is decoded a token at a time, which takes about a fifth of a second however fast the GPU is.
+_MIN_GPU_INTERVAL_SECONDS = 10
 
 _OVERFITTING_EPOCHS = 2
 _PROMPT_WORDS = 4
 _MAX_PROMPT_CHARS = 40
 
 
-def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength) -> int:
+def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength, device_type: str) -> int:
     """Returns the tokens that each evaluation scores."""
     config = draft.config
     max_tokens = draft.choose(
@@ -34,7 +37,10 @@ def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength) -> int:
     validation = probe.measure_validation(length.seq_len, max_tokens)
 
     affordable = math.ceil(_TRAINED_TOKENS_PER_SCORED_TOKEN * validation.tokens / length.batch_tokens)
-    interval = round_significant(max(affordable, length.steps / _MAX_EVALUATIONS, _MIN_INTERVAL_STEPS))
+    evaluations: float = _MAX_EVALUATIONS
+    if config.budget and device_type != "cpu":
+        evaluations = min(evaluations, parse_duration(config.budget) / _MIN_GPU_INTERVAL_SECONDS)
+    interval = round_significant(max(affordable, length.steps / evaluations, _MIN_INTERVAL_STEPS))
     draft.choose("eval.every", int(interval), "keeps evaluation to about 3% of the time")
 
     sources = config.data.val or config.data.train
