@@ -113,6 +113,7 @@ class MemoryRead(nn.Module):
         query = _to_angles(self.proj_q(self.norm(hidden))).unflatten(-1, (1, self.num_heads, -1))
         keys, values = self.proj_kv(_sin_cos(slots)).unflatten(-1, (2, self.num_heads, -1)).unbind(3)
         weights = _similarity(query, _to_angles(keys)).softmax(2)  # [batch, seq_len, num_memory, heads]
+        weights = weights.to(values.dtype)  # or their product would be float32
         return self.proj_out((weights[..., None] * values).sum(2).flatten(2))
 
 
