@@ -1,4 +1,4 @@
-"""A stand-in for a CUDA or MPS device, on a CPU build of torch.
+"""A stand-in for a CUDA or MPS device, with any build of torch for Linux.
 
 Its tensors are plain `torch.Tensor`s that carry the device's label and live in host memory. They take the device's
 way through autocast, autograd and torch's composite operators, and only the last kernel runs on the CPU. The stand-in

@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from stand_in.limits import AMPERE, HALF
+from stand_in.timeline import Hazard
 
 aten = torch.ops.aten
 _HOPPER = (9, 0)
 _DEFAULT_ORDER = torch._C._get_sdp_priority_order()
 _MASK_ALIGNMENT = 8
+_MPS_VECTOR_QUERIES = 8
 
 
 def _usable_backends(card, q, k, v, mask, is_causal):
@@ -40,7 +42,7 @@ def _usable_backends(card, q, k, v, mask, is_causal):
 
 
 def _choose(card, *arguments):
-    if card.type == "mps":  # its fused kernel has no backward pass
+    if card.type == "mps":  # its fused kernels have no backward pass
         return SDPBackend.MATH
     order = torch._C._get_sdp_priority_order()
     if order == _DEFAULT_ORDER and card.capability >= _HOPPER:
@@ -52,6 +54,16 @@ def _choose(card, *arguments):
     raise RuntimeError("No available kernel. Aborting execution.")
 
 
+def _check_fused_on_mps(q, k, v, dropout_p, is_causal):
+    """The faults of the kernels that MPS takes where no gradient is needed."""
+    if dropout_p:
+        raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout.")
+    if is_causal and q.dtype in HALF:
+        raise Hazard("Before torch 2.13, causal attention in half precision sees later keys on MPS")
+    if len(q) > 1 and q.shape[-2] <= _MPS_VECTOR_QUERIES and not all(x.is_contiguous() for x in (q, k, v)):
+        raise Hazard("Before torch 2.12, attention on MPS misreads a batch that is not contiguous")
+
+
 def attend(card, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
     if not q.dtype == k.dtype == v.dtype:
         raise RuntimeError("Expected query, key, and value to have the same dtype")
@@ -59,6 +71,8 @@ def attend(card, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, sca
         raise RuntimeError("attn_mask must be bool or of the query's dtype, and not be set with is_causal")
     if not enable_gqa and k.shape[-3] not in (1, q.shape[-3]):
         raise RuntimeError("The numbers of heads differ, and enable_gqa is not set")
+    if card.type == "mps" and not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))):
+        _check_fused_on_mps(q, k, v, dropout_p, is_causal)
     backend = _choose(card, q, k, v, attn_mask, is_causal)
     bias = attn_mask
     if bias is not None and bias.dtype == torch.bool:

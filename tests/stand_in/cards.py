@@ -12,8 +12,6 @@ class Card(NamedTuple):
     count: int = 1
     """What `device_count` reports. Tensors live on the first device only."""
     multiprocessors: int = 132
-    pinnable_memory: int = 2**62
-    """Bytes of host memory that can be pinned."""
 
     @property
     def type(self):

@@ -17,7 +17,7 @@ _ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 
 def describe(device, library):
     card, timeline, generator = device.card, device.timeline, device.generator
-    shim.library().install(card.type == "cuda", card.pinnable_memory)
+    shim.library().install(card.type == "cuda")
     torch.autograd.set_multithreading_enabled(False)  # so that any other thread is the project's own
     Stream, Event = stream_types(timeline, time.perf_counter)
 
@@ -70,7 +70,8 @@ def describe(device, library):
         )
         return
 
-    properties = object.__new__(torch.cuda._CudaDeviceProperties)  # which Dynamo takes for a constant
+    torch.cuda._CudaDeviceProperties = type("Properties", (), {})  # which Dynamo takes for a constant
+    properties = torch.cuda._CudaDeviceProperties()
     vars(properties).update(
         name=card.name,
         major=card.capability[0],
@@ -106,6 +107,8 @@ def describe(device, library):
         mem_get_info=touching(lambda: (card.memory - timeline.allocated, card.memory)),
     )
     torch.version.cuda = "13.0"
+    torch.backends.cudnn.version = lambda: 91900
+    torch.backends.cuda.is_flash_attention_available = lambda: True
     torch.Tensor.record_stream = lambda tensor, stream: timeline.record_stream(tensor, stream)
 
 

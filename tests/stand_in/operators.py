@@ -81,7 +81,7 @@ class Device:
         key = self.card.type.upper()
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
         for name in torch._C._dispatch_get_all_op_names():
-            is_taken = has_kernel(name, "CPU") or name in _TAKEN_WHOLE
+            is_taken = has_kernel(name, "CPU") or has_kernel(name, key) or name in _TAKEN_WHOLE
             if key == "CUDA":
                 is_taken = is_taken or name.startswith(_TAKEN_WHOLE_ON_CUDA) or name in kernels.CUDA_ONLY
             if is_taken and name.startswith("aten::"):
@@ -151,6 +151,7 @@ class Device:
                     one for one in tensors_in([args, list(kwargs.values()), captured]) if not one.is_cpu
                 ]
                 read += on_device
+                self._count(operator.name, on_device)
                 written += [one for one in operator.written(args, kwargs) + captured if not one.is_cpu]
                 with _as_cpu(on_device), self._random_state(operator):
                     results = tensors_in([kernels.compute(operator, args, kwargs)])
@@ -160,10 +161,14 @@ class Device:
 
     def _launch(self, name, read, written):
         self.timeline.launch(name, read, written)
-        dtypes = tuple(sorted({_name_of(tensor.dtype) for tensor in read or written}))
+        self._count(name, read or written)
+        for record in open_records:
+            record.streams[self.timeline.stream.number] += 1
+
+    def _count(self, name, tensors):
+        dtypes = tuple(sorted({_name_of(tensor.dtype) for tensor in tensors}))
         for record in open_records:
             record.operators[name, dtypes] += 1
-            record.streams[self.timeline.stream.number] += 1
 
     def _check_host_tensors(self, name, args, tensors, written):
         """An operator takes scalars from the host, and indexing takes indices, which it copies over."""

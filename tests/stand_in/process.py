@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import traceback
@@ -25,12 +26,13 @@ def install(card):
     from stand_in.timeline import Timeline
 
     assert not _kept, "The stand-in is installed already."
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU stays out of it
     library = torch.library.Library("aten", "IMPL")
     device = Device(Timeline(card), torch.Generator())
-    describe(device, library)
-    _kept.extend([library, device])
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # that kernels are overridden
         device.register(library)
+        describe(device, library)
+    _kept.extend([library, device])
     return device
 
 
@@ -38,6 +40,10 @@ class Process:
     """A process that has the card. It inherits the environment, and prints to this one's standard error."""
 
     def __init__(self, card, env=None):
+        if sys.platform != "linux" or not shutil.which("c++"):
+            import pytest
+
+            pytest.skip("The stand-in device needs Linux and a C++ compiler")
         path = os.pathsep.join(
             [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         )
@@ -100,13 +106,17 @@ def serve():
     device = install(pickle.load(calls))
     while calls.peek(1):
         module, file, name, args, kwargs = pickle.load(calls)
+        failure = None
         try:
             with recording() as record:
                 value = getattr(_module(module, file), name)(*args, **kwargs)
             device.timeline.sync_device()  # brings out the hazards that nothing has waited for
             reply = pickle.dumps((value, record, None))
         except BaseException as error:
-            reply = pickle.dumps((_portable(error), None, traceback.format_exc()))
+            failure = traceback.format_exc()
+            reply = pickle.dumps((_portable(error), None, failure))
+        if failure:
+            device.timeline.recover()
         replies.write(reply)
         replies.flush()
 

@@ -1,4 +1,4 @@
-// What a CPU build of torch lacks for tensors on another device, and Python cannot give it.
+// What torch needs for tensors on a device that is not there, and Python cannot give it.
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/TensorImpl.h>
@@ -31,7 +31,7 @@ struct OneDevice : impl::NoOpDeviceGuardImpl<type> {
 struct PinnedAllocator : Allocator {
   std::mutex mutex;
   std::map<const void*, size_t> blocks;
-  size_t used = 0, limit = 0, calls = 0;
+  size_t used = 0, limit = SIZE_MAX;
 
   static PinnedAllocator& get() {
     static auto* only = new PinnedAllocator;
@@ -48,7 +48,6 @@ struct PinnedAllocator : Allocator {
     size_t size = 1;
     while (size < nbytes) size *= 2;
     std::lock_guard lock(mutex);
-    calls++;
     TORCH_CHECK(used + size <= limit, "CUDA error: out of memory");
     void* data = alloc_cpu(size);
     used += blocks[data] = size;
@@ -89,10 +88,14 @@ struct Label : TensorImpl {
 
 extern "C" {
 
-void install(bool is_cuda, size_t pinnable_bytes) {
-  if (is_cuda) become<kCUDA>(at::detail::getCUDAHooks());
-  else become<kMPS>(at::detail::getMPSHooks());
-  PinnedAllocator::get().limit = pinnable_bytes;
+void install(bool is_cuda) {
+  if (is_cuda) {
+    become<kCUDA>(at::detail::getCUDAHooks());
+  } else {
+    become<kMPS>(at::detail::getMPSHooks());
+    // A CUDA build must forget CUDA, as torch allows one kind of accelerator.
+    new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) at::CUDAHooksInterface;
+  }
 }
 
 // These say that memory is on the device, or on the CPU. No byte moves.
@@ -112,5 +115,5 @@ void mark_as_number(TensorImpl* tensor) { tensor->set_wrapped_number(true); }
 
 size_t pinned_bytes() { return PinnedAllocator::get().used; }
 
-size_t pinned_allocations() { return PinnedAllocator::get().calls; }
+void limit_pinned_bytes(size_t limit) { PinnedAllocator::get().limit = limit; }
 }

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import subprocess
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -29,11 +30,25 @@ def build():
 @cache
 def library():
     shim = ctypes.PyDLL(build())
-    shim.install.argtypes = [ctypes.c_bool, ctypes.c_size_t]
+    shim.install.argtypes = [ctypes.c_bool]
+    shim.limit_pinned_bytes.argtypes = [ctypes.c_size_t]
     shim.relabel.argtypes = shim.relabel_storage.argtypes = [ctypes.c_void_p, ctypes.c_bool]
     shim.mark_as_number.argtypes = [ctypes.c_void_p]
-    shim.pinned_bytes.restype = shim.pinned_allocations.restype = ctypes.c_size_t
+    shim.pinned_bytes.restype = ctypes.c_size_t
     return shim
+
+
+def pinned_bytes():
+    return library().pinned_bytes()
+
+
+@contextmanager
+def refusing_to_pin():
+    library().limit_pinned_bytes(0)
+    try:
+        yield
+    finally:
+        library().limit_pinned_bytes(2**63)
 
 
 def relabel(tensors, on_device):

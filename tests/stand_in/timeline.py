@@ -4,6 +4,7 @@ Every operator computes at once, so order is checked and not suffered. Each stre
 how far they know each stream to have got. Whatever the real device might do in another order is an error here.
 """
 
+import gc
 import threading
 import weakref
 from collections import Counter
@@ -58,6 +59,8 @@ class Timeline:
             raise Hazard(self.late_hazards.pop())
 
     def launch(self, name, read, written):
+        if self.capture:
+            return
         stream = self.stream
         stream.clock |= self.host
         stream.clock[stream.number] += 1
@@ -123,6 +126,13 @@ class Timeline:
     def sync_device(self):
         clock = Counter({stream.number: stream.clock[stream.number] for stream in self.streams})
         self.sync("synchronize", clock)
+
+    def recover(self):
+        """After an error, so that what it left undone is not blamed on the next test."""
+        gc.collect()
+        self.on_arrival.clear()
+        self.late_hazards.clear()
+        self.sync_device()
 
     def observe(self, clock):
         self.host |= clock
