@@ -1,3 +1,4 @@
+import json
 import math
 from itertools import cycle
 from types import SimpleNamespace
@@ -8,7 +9,8 @@ import torch
 from data.kit import loaded, prose, word_level
 from lm_eval.models.huggingface import HFLM
 from model_folders import VARIATIONS, write_model_folder
-from models.tiny_models import tiny_model
+from models.tiny_models import LLAMA, tiny_model
+from running import random_model
 
 from kilnlm import UserError
 from kilnlm.inference.inference_model import InferenceModel
@@ -101,10 +103,24 @@ def test_batches_keep_to_their_size_and_answer_as_one_request_at_a_time(arch, mo
             assert batched == alone
         else:
             np.testing.assert_allclose(batched, alone, rtol=1e-5)
-            assert len(shapes) < passes_alone / 2
+            assert len(shapes) < passes_alone
         assert max(rows for rows, _ in shapes) >= 4
         assert max(rows * length for rows, length in shapes) <= 100
         shapes.clear()
+
+
+def test_a_longer_neighbour_does_not_change_longropes_angles():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    definition = {
+        "model_type": "phi3",
+        "rope_scaling": rope,
+        "original_max_position_embeddings": 8,
+        "pad_token_id": 0,
+    }
+    model = random_model("hf", definition=json.dumps(definition), **LLAMA | {"vocab_size": VOCAB_SIZE}).eval()
+    harness_model = HarnessModel(TextGenerator(model, load_tokenizer("bytes"), 24, "eos"))
+    short, long = requests(("the tea", " i"), ("the tea", " is"))
+    assert harness_model.loglikelihood([short, long])[0] == harness_model.loglikelihood([short])[0]
 
 
 def test_a_batch_shrinks_with_the_free_memory(model, monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -58,13 +59,17 @@ def score_suffixes(
 
 
 def _batch_by_length(windows: list[tuple[int, ...]], batch_tokens: int) -> Iterator[list[tuple[int, ...]]]:
-    """The longest first, so that there is little padding, and a lack of memory shows at once."""
-    windows = sorted(windows, key=len, reverse=True)
-    start = 0
-    while start < len(windows):
-        size = max(1, batch_tokens // len(windows[start]))
-        yield windows[start : start + size]
-        start += size
+    """The longest first, so that a lack of memory shows at once.
+
+    No batch spans a power of two. That bounds the padding, and LongRoPE changes its angles past such a length.
+    """
+    longest_first = sorted(windows, key=len, reverse=True)
+    for _, group in groupby(longest_first, key=lambda inputs: (len(inputs) - 1).bit_length()):
+        waiting = list(group)
+        while waiting:
+            size = max(1, batch_tokens // len(waiting[0]))
+            yield waiting[:size]
+            del waiting[:size]
 
 
 def _score_batch(model: LanguageModel, batch: list[tuple[int, ...]], targets: Tensor) -> Tensor:
