@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -63,6 +64,24 @@ def observe(name, layout):
     return seen | {"notices": [notice.text for notice in notices.collected()]}
 
 
+def half_precision_errors(rank):
+    """As on a GPU. One matrix leaves a shard empty, and one rank owns none."""
+    errors = []
+    with join("cpu", Placement(rank, RANKS, rank, RANKS, f"file://{folder}/half"), timeout=60) as world:
+        for shards, dtype in product((1, 2, 4), (torch.bfloat16, torch.float16)):
+            layout = parallel.ParallelLayout(world, shards)
+            torch.manual_seed(0)
+            matrices = [1e-8 * torch.randn(shape) for shape in ((3, 16), (24, 16), (16, 40))]
+            mine = [matrix[list(layout.shard_rows(len(matrix), rank))] for matrix in matrices]
+            muon.orthogonalize_updates(mine, [matrix.shape for matrix in matrices], layout, dtype, 5)
+            for matrix, rows in zip(matrices, mine, strict=True):
+                (exact,) = muon.newton_schulz(matrix[None], torch.float32, 5)
+                errors.append(
+                    ((rows - exact[list(layout.shard_rows(len(matrix), rank))]).norm() / exact.norm()).item()
+                )
+    return errors
+
+
 def meet_a_stuck_rank(rank):
     """The last rank joins no forward or backward pass, until the others have given up on it."""
     placement = Placement(rank, RANKS, rank, RANKS, f"file://{folder}/stuck")
@@ -89,6 +108,7 @@ def run_rank(rank):
     seen = {layout: observe(layout, layout) for layout in ("ddp", "fsdp", "hsdp")}
     with patch.object(parallel, "free_memory", lambda *_: int(sys.argv[3]) if rank == 1 else 10**9):
         seen["cramped"] = observe("cramped", "fsdp")
+    seen["half_precision_errors"] = half_precision_errors(rank)
     try:
         meet_a_stuck_rank(rank)
     except kilnlm.KilnError as error:

@@ -55,6 +55,10 @@ def test_each_matrix_is_orthogonalised_once_and_the_ranks_share_the_flops(seen, 
     assert max(work) - min(work) <= flops(32, 48)
 
 
+def test_updates_too_small_for_fp16_are_exchanged_and_orthogonalised_in_half_precision(seen):
+    assert all(error < 0.08 for rank in seen for error in rank["half_precision_errors"])
+
+
 @pytest.mark.parametrize("layout", ["fsdp", "hsdp"])
 def test_an_evaluation_with_a_sample_gathers_the_model_once(seen, layout):
     for rank in seen:
