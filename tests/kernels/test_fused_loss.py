@@ -52,7 +52,9 @@ def test_half_precision_makes_no_float32_logits(dtype, path, monkeypatch):
         found = torch.autograd.grad(3 * fused, (hidden, head.weight))
     torch.testing.assert_close((fused, *found), (plain, *expected), rtol=0.02, atol=0.15)
     assert not found[0][:, ::5].any()
-    writers = {name for name, dtype, shape in made if shape[-1:] == (31,) and dtype == torch.float32}
+    width = 31 if path == "hooked" else 64  # the vocabulary is padded for the matmuls
+    assert any(shape[-1:] == (width,) for name, _, shape in made if name.startswith("mm"))
+    writers = {name for name, dtype, shape in made if shape[-1:] == (width,) and dtype == torch.float32}
     if path == "compiled":  # Inductor keeps these in registers, unless one is a scatter's target
         assert not any("scatter" in name for name in writers)
     else:

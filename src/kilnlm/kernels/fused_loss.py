@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import Function, once_differentiable
 
@@ -36,6 +37,8 @@ _LARGE_VOCABULARY_CHUNK_TOKENS = 1024
 # A chunk's gradient of the head is a sum over thousands of tokens, which loss scaling cannot reach. It is computed
 # this many times too small, so that it stays below fp16's largest value, 65,504.
 _HALF_HEADROOM = 2**7
+# cuBLAS's fast kernels need aligned rows of logits, so a vocabulary such as GPT-2's 50,257 is padded while in use.
+_VOCABULARY_MULTIPLE = 64
 
 ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -83,7 +86,11 @@ class _LinearCrossEntropy(Function):
         device = hidden.device.type
         weight = to_compute_dtype(weight)
         hidden = hidden.to(weight.dtype)
-        chunk_size = min(len(hidden), loss_chunk_size(len(weight), device))
+        vocab_size = ctx.vocab_size = len(weight)
+        padding = -vocab_size % _VOCABULARY_MULTIPLE if is_half(weight) else 0
+        if padding:
+            weight = F.pad(weight, (0, 0, 0, padding))
+        chunk_size = min(len(hidden), loss_chunk_size(vocab_size, device))
         logits_buffer = hidden.new_empty(chunk_size, len(weight))
         total = hidden.new_zeros((), dtype=torch.float32)
         if needs_grad:
@@ -96,6 +103,8 @@ class _LinearCrossEntropy(Function):
                 tokens = slice(start, start + chunk_size)
                 chunk = hidden[tokens]
                 logits = matmul(chunk, weight.T, out=logits_buffer[: len(chunk)])
+                if padding:
+                    logits[:, vocab_size:].fill_(-torch.inf)
                 loss, grad_logits = chunk_loss(logits, targets[tokens])
                 total += loss
                 if needs_grad:
@@ -111,7 +120,7 @@ class _LinearCrossEntropy(Function):
         del ctx.gradients  # so that autograd takes the buffer over, and does not copy it
         if is_half(grad_hidden):
             grad_hidden.mul_((grad_loss * is_counted).to(grad_hidden.dtype))
-            grad_weight.mul_(grad_loss * _HALF_HEADROOM)
+            grad_weight = grad_weight[: ctx.vocab_size].mul_(grad_loss * _HALF_HEADROOM)
         else:
             grad_hidden.mul_(grad_loss)
             grad_weight.mul_(grad_loss)
