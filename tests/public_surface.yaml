@@ -3,6 +3,7 @@
 
 functions:
   kilnlm:
+    doctor: "()"
     evaluate: "(model, /, data=None, *, trust_remote_code=False, **keys)"
     evaluate_tasks: "(model, /, tasks, *, task_path=None, limit=None, shots=None, device='auto', trust_remote_code=False)"
     export: "(model, /, to, *, format=None, dtype='float32', verify=False, shard_size=None, trust_remote_code=False)"  # hf, unless `to` ends in .gguf
@@ -131,6 +132,9 @@ commands:
     positionals: [[list], [clear], [clear, an-entry, another-entry]]
     options:
       --data.cache-dir: {default: null, example: a-folder}
+  doctor:
+    options:
+      --json: {default: false}
   keys: {}
 
 recipes: [apex-350m, arc-100m, bit-1b, nanomind, pmnet-copy, pmnet-copy-no-memory]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kilnlm.api.resume import resume
     from kilnlm.api.train import Result, train
     from kilnlm.config.schema import Config
+    from kilnlm.diagnostics.doctor import doctor
     from kilnlm.kernels import apply_kernels
     from kilnlm.models.protocol import LanguageModel, Output
     from kilnlm.runtime.errors import KilnError, Stopped, UserError
@@ -30,6 +31,7 @@ __all__ = [
     "Stopped",
     "UserError",
     "apply_kernels",
+    "doctor",
     "evaluate",
     "evaluate_tasks",
     "export",
@@ -54,6 +56,7 @@ _MODULE_OF = {
     "Stopped": "kilnlm.runtime.errors",
     "UserError": "kilnlm.runtime.errors",
     "apply_kernels": "kilnlm.kernels",
+    "doctor": "kilnlm.diagnostics.doctor",
     "evaluate": "kilnlm.api.evaluate",
     "evaluate_tasks": "kilnlm.api.evaluate_tasks",
     "export": "kilnlm.api.export",

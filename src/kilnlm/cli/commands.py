@@ -12,10 +12,11 @@ from typing import Any
 
 import kilnlm
 from kilnlm.cli.data_summary import describe
+from kilnlm.cli.doctor_summary import describe_checkup
 from kilnlm.cli.eval_summary import describe_scores, describe_task
 from kilnlm.cli.plan_summary import describe_plan
 from kilnlm.runtime import console
-from kilnlm.runtime.errors import UserError, did_you_mean
+from kilnlm.runtime.errors import KilnError, UserError, did_you_mean
 from kilnlm.runtime.launch import find_placement
 from kilnlm.runtime.signals import signals_as_interrupts
 
@@ -170,6 +171,17 @@ def _cache(arguments: Namespace, keys: Keys) -> None:
     _print(f"{label} {console.format_bytes(total_bytes)} in {folder}")
 
 
+def _doctor(arguments: Namespace, keys: Keys) -> None:
+    with signals_as_interrupts():
+        result = kilnlm.doctor()
+    if arguments.json:
+        _print_json(result)
+    else:
+        _print(describe_checkup(result))
+    if result["fixes"]:
+        raise KilnError(f"These checks failed: {', '.join(result['fixes'])}. Each says how to fix it.")
+
+
 def _keys(arguments: Namespace, keys: Keys) -> None:
     from kilnlm.config.reference import reference
 
@@ -187,5 +199,6 @@ COMMANDS: dict[str, Callable[[Namespace, Keys], None]] = {
     "report": _report,
     "recipes": _recipes,
     "cache": _cache,
+    "doctor": _doctor,
     "keys": _keys,
 }

@@ -11,6 +11,7 @@ from typing import NoReturn
 from kilnlm.cli.parser import parse
 from kilnlm.runtime import clock, console
 from kilnlm.runtime.errors import KilnError, Stopped
+from kilnlm.runtime.system.terminal import write_utf8_to_pipes
 
 # As a shell reports a process that a signal ended: 128 plus the signal's number.
 _INTERRUPTED_STATUS = 130  # SIGINT
@@ -44,6 +45,7 @@ def _guard_standard_streams() -> None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             os.set_inheritable(descriptor, True)
             setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
+    write_utf8_to_pipes()
     sys.stderr = console.lossy(sys.stderr)
 
 

@@ -44,6 +44,7 @@ _VERBS = {
     "report": "one offline HTML page with the loss curves; several runs are overlaid",
     "recipes": "list the built-in recipes, or print one",
     "cache": "list the cached token shards and tokenizers, or clear them",
+    "doctor": "check and time this machine, in about a minute; the output suits a bug report",
     "keys": "print the config reference",
 }
 _VERBS_WITH_RECIPE = ("train", "prepare", "plan")
@@ -150,7 +151,7 @@ def _build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
 
     for name in ("eval", "generate", "export"):
         _add_model_arguments(verbs[name])
-    for name in ("prepare", "plan", "eval"):
+    for name in ("prepare", "plan", "eval", "doctor"):
         verbs[name].add_argument("--json", action="store_true", help="print one JSON object")
     verbs["resume"].add_argument("run", metavar="RUN", help="a run's folder")
     verbs["plan"].add_argument(

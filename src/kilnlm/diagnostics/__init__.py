@@ -1,0 +1,1 @@
+"""`kilnlm doctor`: checks of a whole machine, in a process that may crash or hang."""
