@@ -48,7 +48,7 @@ bench-recipes: setup
 
 # These take the Python that is there, as a GPU machine has its own build of torch.
 test-gpu:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest tests/gpu
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) tests/gpu/supervise.py $(TESTS)
 
 bench-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu.py $(PARTS)

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 OUT = Path(__file__).parent / "out"
@@ -87,6 +88,37 @@ def train(keys: dict[str, Any], *recipe: str) -> dict[str, Any]:
     measured, run = measure("-m", "kilnlm", "train", *recipe, *options(keys)), Path(keys["out"])
     log = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return measured | {"log": log} | json.loads((run / "results.json").read_text())
+
+
+def figures_folder() -> Path:
+    folder = Path(os.environ.get("KILNLM_FIGURES") or OUT)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def run_figures(path: Path, untimed_rows: int) -> dict[str, Any]:
+    """Speed, memory and mishaps, from the files of a run that need not have finished. Without a rating, MFU is 0."""
+    from kilnlm.runs.folder import RunFolder
+
+    run = RunFolder(path)
+    record, train, rows = run.record(), run.config().train, list(run.metrics)
+    last = rows[-1]
+    speed = median(row["tokens_per_second"] for row in rows[untimed_rows:])
+    mfu_per_speed = last.get("mfu", 0) / last["tokens_per_second"]
+    return {
+        "tokens_per_second": speed,
+        "mfu": speed * mfu_per_speed,
+        "mean_mfu": last["tokens"] / last["seconds"] * mfu_per_speed,
+        "training_seconds": last["seconds"],
+        "parameters": record.parameters,
+        "resumed_at": [event["step"] for event in run.events_of("resume") if event["step"]],
+        "notices": [notice["text"] for notice in record.notices],
+        **{
+            key: last.get(key)
+            for key in ("step", "tokens", "loss", "val_bpb", "memory_bytes", "waited_seconds")
+        },
+        **train.model_dump(include={"precision", "compile", "cuda_graphs", "kernels", "micro_batch_size"}),
+    }
 
 
 def in_child(

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -167,3 +168,26 @@ def chosen(*recipe, **keys):
     import kilnlm
 
     return {key: choice["value"] for key, choice in kilnlm.plan(*recipe, **keys)["chosen"].items()}
+
+
+def engine_for(keys):
+    """As `train` would build it for these keys, with no data."""
+    import torch
+
+    from kilnlm import Config
+    from kilnlm.planning.data_probe import EstimatedData
+    from kilnlm.planning.machine import Machine
+    from kilnlm.planning.resolve import resolve
+    from kilnlm.runtime.distributed import World
+    from kilnlm.training.engine import Engine
+
+    world = World(torch.device(keys["train.device"], 0 if keys["train.device"] == "cuda" else None))
+    given = Config(**{key: value for key, value in keys.items() if key != "data"})
+    resolution = resolve(given, Machine.of(world), EstimatedData(None, may_download=False), world)
+    return Engine(resolution.config, world)
+
+
+def setbacks(run):
+    """The notices which say that a run lost some of its fast path, or could not check it."""
+    notices = json.loads((Path(run) / "run.json").read_text())["notices"]
+    return [one["text"] for one in notices if re.search("fast path|failed|pinned", one["text"])]

@@ -23,7 +23,7 @@ from kilnlm.runtime.accelerators import cuda_support, precision_trial, rating
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.system import host
 
-_OLDEST_TORCH = (2, 11)
+_OLDEST_TORCH = "2.11"
 # What a run imports as it goes, some of it only at its end.
 _NEEDED_MODULES = (
     "kilnlm.training.job",
@@ -54,9 +54,9 @@ class Examination:
 
 
 def check_libraries(examination: Examination) -> Outcome:
-    if torch.__version__ < _OLDEST_TORCH:
+    if torch.__version__ < _OLDEST_TORCH:  # which compares as versions do
         fix = "pip install --upgrade torch"
-        return Outcome(False, "torch is older than {}.{}.".format(*_OLDEST_TORCH), fix)
+        return Outcome(False, f"torch is older than {_OLDEST_TORCH}.", fix)
     for module in _NEEDED_MODULES:
         importlib.import_module(module)
     torch.from_numpy(torch.ones(1).numpy())  # fails where torch was built for another NumPy

@@ -5,16 +5,12 @@ import pytest
 import torch
 import unreliable
 from faulty import faulty_keys
-from running import events, in_ranks, losses, same_weights, stopped, without_shape
+from running import engine_for, events, in_ranks, losses, same_weights, setbacks, stopped, without_shape
 from unreliable import FAULTS
 
 import kilnlm
 from kilnlm.kernels.fast_layers import FastLinear
-from kilnlm.planning.data_probe import EstimatedData
-from kilnlm.planning.machine import Machine
-from kilnlm.planning.resolve import resolve
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runtime.distributed import World
 from kilnlm.training import job
 from kilnlm.training.engine import Engine
 from kilnlm.training.startup.fast_path_check import check_fast_path
@@ -49,18 +45,6 @@ def eager_backend(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend))
     yield changes
     torch.compiler.reset()
-
-
-def engine_for(keys):
-    world = World(torch.device("cpu"))
-    given = kilnlm.Config(**{key: value for key, value in keys.items() if key != "data"})
-    return Engine(
-        resolve(given, Machine.of(world), EstimatedData(None, may_download=False), world).config, world
-    )
-
-
-def warnings_of(run):
-    return [one["text"] for one in RunFolder(run).record().notices if "fast path" in one["text"]]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -128,7 +112,7 @@ def test_a_sound_run_is_the_same_with_and_without_the_check(tiny, tmp_path, monk
     checked = kilnlm.train(keys).out
     monkeypatch.setattr(job, "CHECKED_DEVICES", ())
     assert same_weights(checked, kilnlm.train(keys | {"out": str(tmp_path / "unchecked")}).out)
-    assert warnings_of(checked) == []
+    assert setbacks(checked) == []
 
 
 def test_a_wrong_kernel_is_left_out_for_good(tiny, tmp_path, monkeypatch):
@@ -140,7 +124,7 @@ def test_a_wrong_kernel_is_left_out_for_good(tiny, tmp_path, monkeypatch):
     run = kilnlm.train(keys).out  # the fault has gone, and the command asks for the kernels
     plain = kilnlm.train(keys | {"train.kernels": False, "out": str(tmp_path / "plain")}).out
     assert same_weights(run, plain)
-    (warning,) = warnings_of(run)
+    (warning,) = setbacks(run)
     assert "--train.kernels false" in warning and "--train.kernels false" in (run / "report.html").read_text()
 
 
@@ -220,4 +204,4 @@ def test_ranks_decide_alike(tiny, tmp_path):
     for name in jobs:
         is_wrong = name.startswith("wrong")
         assert RunFolder(tmp_path / name).config().train.precision == ("fp32" if is_wrong else "bf16")
-        assert len(warnings_of(tmp_path / name)) == is_wrong
+        assert len(setbacks(tmp_path / name)) == is_wrong
