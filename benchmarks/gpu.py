@@ -230,7 +230,9 @@ def judge_fit(run: Figures) -> Iterator[Line]:
 def show(bench: Bench, part: str, cases: dict[str, Figures]) -> None:
     print(f"\n{part}")
     for figure, target, is_met in judge(part, cases):
-        print(f"  {figure:<60}{target:<28}{'' if is_met is None else 'met' if is_met else 'MISSED'}".rstrip())
+        print(
+            f"  {figure:<59} {target:<27} {'' if is_met is None else 'met' if is_met else 'MISSED'}".rstrip()
+        )
         if is_met is not None:
             bench.record(part, "target", {"figure": figure, "target": target, "met": is_met})
 

@@ -56,7 +56,8 @@ class _Probe:
         self.engine = engine
         self.vocab_size = engine.model.vocab_size
         self.seq_len = min(_SEQ_LEN, engine.config.train.seq_len)
-        self.ids, self.targets = np.random.RandomState(0).randint(self.vocab_size, size=(2, 1, self.seq_len))
+        shape = (2, 1, self.seq_len)
+        self.ids, self.targets = np.random.RandomState(0).randint(self.vocab_size, size=shape, dtype=np.int64)
         self.gives_cross_entropy = False
         is_exact = engine.precision == "fp32" and engine.world.device.type == "cpu"
         self._tolerance = _FP32_TOLERANCE if is_exact else _LOW_PRECISION_TOLERANCE
