@@ -1,6 +1,6 @@
-"""One rank of `running.in_ranks`, with 40 MB of free memory. Rank 1 has less than it reports.
+"""One rank of `running.in_ranks`, which writes what the trial measures for a sequence to RUN.bytes.
 
-The name of a run's folder says in which pass rank 1 then fails, in the last block, with over 2 sequences.
+In a run named `forward` or `backward`, rank 1 alone runs out of memory in that pass, with over 2 sequences.
 """
 
 import os
@@ -11,7 +11,7 @@ import torch
 
 import kilnlm
 from kilnlm.models.llama import LlamaDecoder
-from kilnlm.runtime import devices
+from kilnlm.training.startup import micro_batch
 
 failing_pass = None
 
@@ -34,13 +34,20 @@ def build(decoder, *arguments, plain=LlamaDecoder.__init__):
     decoder.layers[-1].mlp.register_forward_pre_hook(fail_if_large)
 
 
+def measure(engine, plain=micro_batch._saved_bytes_per_sequence):
+    saved_bytes = plain(engine)
+    if engine.world.is_rank_zero:
+        Path(f"{engine.config.out}.bytes").write_text(str(saved_bytes))
+    return saved_bytes
+
+
 def train(keys, plain=kilnlm.train):
     global failing_pass
     failing_pass = Path(keys["out"]).name
     plain(keys)
 
 
-devices.free_memory = lambda *_: 40_000_000
+micro_batch._saved_bytes_per_sequence = measure
 LlamaDecoder.__init__ = build
 kilnlm.train = train
 runpy.run_path(str(Path(__file__).with_name("rank.py")))

@@ -1,5 +1,6 @@
 """The rating and the memory trial, in whole runs."""
 
+import gc
 from unittest.mock import patch
 
 import pytest
@@ -7,10 +8,15 @@ import torch
 from running import stopped
 
 import kilnlm
+from kilnlm.config.resolved import ResolvedConfig
+from kilnlm.data.sampling.prefetch import MicroBatch
 from kilnlm.models.build import build_on_meta
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime.accelerators.gpu_specs import Rating
 from kilnlm.runtime.accelerators.rating import measure_matmul_flops, rate
+from kilnlm.runtime.distributed import World
+from kilnlm.training.engine import Engine
+from kilnlm.training.startup.micro_batch import fitting_micro_batch_size
 
 ON_THE_DEVICE = {"train.device": "auto", "train.steps": 2}
 
@@ -65,3 +71,22 @@ def test_a_run_fits_itself_into_what_another_program_leaves_free(t4, tiny):
     keys = tiny | ON_THE_DEVICE | {"train.batch_size": 64, "train.cuda_graphs": False}
     steps, _ = t4.run(train_beside_another_program, keys, 4_000_000)
     assert steps == 2 and 1 < RunFolder(tiny["out"]).config().train.micro_batch_size < 64
+
+
+def peaks_of_the_trial_and_of_a_step(keys):
+    stopped(keys, 1)
+    engine = Engine(ResolvedConfig.of(RunFolder(keys["out"]).config()), World(torch.device("cuda", 0)))
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    fitting_micro_batch_size(engine)
+    trial = torch.cuda.max_memory_allocated() - before
+    torch.cuda.reset_peak_memory_stats()
+    engine.forward_backward([MicroBatch(range(3), engine._dummy_batch(3, 32))] * 2, loss_scale=1)
+    return trial, torch.cuda.max_memory_allocated() - before
+
+
+def test_the_trial_needs_as_much_as_a_step_that_accumulates_gradients(t4, tiny):
+    keys = tiny | ON_THE_DEVICE | {"train.micro_batch_size": 3, "train.cuda_graphs": False}
+    (trial, step), _ = t4.run(peaks_of_the_trial_and_of_a_step, keys)
+    assert trial >= 0.99 * step

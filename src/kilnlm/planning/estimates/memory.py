@@ -114,12 +114,15 @@ def _activation_bytes(
     attention = attention_memory(model, config, machine.fast_precision)
 
     depth = len(model.blocks())
-    if model.recomputes:  # a reversible block recomputes one of its two branches at a time
-        saved = block / 2 + _REVERSIBLE_STREAMS * torch.float32.itemsize * model.width
+    stored_block = block + attention.saved
+    if model.recomputes:
+        # A reversible block recomputes one of its two branches at a time. On a CPU the estimate allows for both.
+        streams = _REVERSIBLE_STREAMS * torch.float32.itemsize * model.width
+        saved = streams + (stored_block if on_cpu else stored_block / 2)
     elif train.recompute:  # activation checkpointing keeps each block's input
-        saved = block + depth * value_bytes * model.width
+        saved = stored_block + depth * value_bytes * model.width
     else:
-        saved = depth * (block + attention.saved)
+        saved = depth * stored_block
     working = (1 if on_cpu else _GPU_BACKWARD_BLOCKS) * block + attention.working
 
     tokens = micro_batch_size * train.seq_len

@@ -35,7 +35,7 @@ def speedups(
     inputs = torch.randn(sequences, seq_len, width, generator=generator)
     shapes = [(3 * width, width), (width, width), (6 * width, width), (width, 3 * width)]
     weights = [torch.randn(shape, generator=generator) / shape[1] ** 0.5 for shape in shapes]
-    train = partial(_forward_backward, *(tensor.to(device).requires_grad_() for tensor in (inputs, *weights)))
+    train = partial(_forward_backward, [tensor.to(device).requires_grad_() for tensor in (inputs, *weights)])
 
     exact = train("fp32")
     fp32_seconds = seconds_per_call(partial(train, "fp32"))
@@ -47,10 +47,9 @@ def speedups(
     return gains
 
 
-def _forward_backward(
-    inputs: Tensor, qkv: Tensor, out: Tensor, gate_up: Tensor, down: Tensor, precision: str
-) -> Tensor:
+def _forward_backward(tensors: list[Tensor], precision: str) -> Tensor:
     """Returns the gradient of `qkv`, which depends on every operation."""
+    inputs, qkv, out, gate_up, down = tensors
     sequences, seq_len, width = inputs.shape
     with devices.autocast(inputs.device, precision):
         heads = F.linear(F.rms_norm(inputs, [width]), qkv).view(sequences, seq_len, -1, _HEAD_DIM)
@@ -61,5 +60,5 @@ def _forward_backward(
         hidden = inputs + F.linear(attended.transpose(1, 2).flatten(2), out)
         gate, up = F.linear(F.rms_norm(hidden, [width]), gate_up).chunk(2, dim=-1)
         hidden = hidden + F.linear(F.silu(gate) * up, down)
-    _, qkv_gradient, *_ = torch.autograd.grad(hidden, (inputs, qkv, out, gate_up, down), inputs.detach())
+    _, qkv_gradient, *_ = torch.autograd.grad(hidden, tensors, inputs.detach())
     return qkv_gradient
