@@ -225,5 +225,7 @@ def test_matmuls_run_in_the_cards_precision(case):
 
 def test_attention_takes_a_fused_kernel_where_the_card_has_one(case):
     kernels = {name for name, _ in case.steps[-1].operators if "attention" in name}
-    assert bool(kernels) == (case.card != "mac" and case.arch != "custom")
+    # transformers passes grouped heads on as they are, and before Ampere only the plain operators take those.
+    is_plain = case.card == "mac" or case.arch == "custom" or (case.card, case.arch) == ("t4", "hf")
+    assert bool(kernels) != is_plain
     assert ("_flash_attention_forward" in kernels) == ((case.card, case.arch) == ("h100", "qwen3"))

@@ -78,6 +78,8 @@ def describe(device, library):
         minor=card.capability[1],
         total_memory=card.memory,
         multi_processor_count=card.multiprocessors,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
         uuid="stand-in",
     )
     vars(torch.cuda).update(

@@ -15,6 +15,8 @@ def compute(operator, args, kwargs):
         args = [args[0].float(), args[1], False]
     if name in ("_softmax_backward_data", "_log_softmax_backward_data") and args[3] != args[0].dtype:
         return operator.aten(*args[:3], args[0].dtype).to(args[3])
+    if name == "histc" and not args[0].is_floating_point():
+        return operator.aten(args[0].double(), *args[1:]).to(args[0].dtype)
     return _BY_NAME.get(name, operator.aten)(*args, **kwargs)
 
 

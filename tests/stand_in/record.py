@@ -78,6 +78,14 @@ def note_thread():
 
 def caller():
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "stand_in"):
+    while frame.f_back and _passes_calls_on(frame):
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}"
+
+
+def _passes_calls_on(frame):
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return (
+        package in ("torch", "stand_in", "contextlib", "weakref")
+        or frame.f_code.co_name == "__torch_function__"
+    )

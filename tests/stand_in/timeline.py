@@ -6,6 +6,7 @@ how far they know each stream to have got. Whatever the real device might do in 
 
 import gc
 import threading
+import warnings
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -117,8 +118,13 @@ class Timeline:
         self.touch()
         if self.capture:
             raise RuntimeError(f"CUDA error: {what} is not permitted when stream is capturing")
-        if self.sync_debug_mode in (2, "error"):
-            raise RuntimeError("called a synchronizing CUDA operation")
+        if (
+            self.sync_debug_mode not in (0, "default") and what != "Event.synchronize"
+        ):  # which torch overlooks
+            message = "called a synchronizing CUDA operation"
+            if self.sync_debug_mode in (2, "error"):
+                raise RuntimeError(message)
+            warnings.warn(message, stacklevel=1)
         for record in open_records:
             record.syncs.append(Sync(what, caller()))
         self.observe(self.stream.clock if clock is None else clock)
