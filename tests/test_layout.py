@@ -44,3 +44,10 @@ def test_one_module_deletes_and_renames():
     assert {call.partition(":")[0] for path in MODULES for call in destructive_calls(path)} == {
         "runtime/files.py"
     }
+
+
+def test_one_package_tells_the_systems_apart():
+    differences = re.compile(r"sys\.platform|os\.name\b|platform\.system\(\) *[!=]=|shlex\.(quote|join)")
+    assert {path.parent for path in MODULES if differences.search(path.read_text("utf-8"))} == {
+        SOURCE / "runtime/system"
+    }

@@ -1,6 +1,7 @@
 """The `model` section: which architecture, and that architecture's own keys."""
 
 import json
+import os
 from contextlib import suppress
 from typing import Any, Self
 
@@ -45,7 +46,8 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _check_architecture(self) -> Self:
         names = [*SHAPES, "hf"]
-        if self.arch not in names and ":" not in self.arch:
+        _, without_drive = os.path.splitdrive(self.arch)
+        if self.arch not in names and ":" not in without_drive:
             raise ValueError(
                 f"model.arch is {self.arch!r}, which is none of {', '.join(names)} or module:Class."
                 + did_you_mean(self.arch, names)

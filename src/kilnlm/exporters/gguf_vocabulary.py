@@ -129,7 +129,7 @@ def write_special_tokens(writer: "GGUFWriter", source: SavedModel, tokenizer: To
 
 def _read_tokenizer_json(tokenizer: Tokenizer) -> Json:
     """Empty for a tokenizer that has none."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         tokenizer.save(Path(folder))
         path = Path(folder, "tokenizer.json")
         return json.loads(path.read_bytes()) if path.exists() else {}

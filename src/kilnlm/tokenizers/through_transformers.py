@@ -126,7 +126,7 @@ def is_overruled_in_transformers(tokenizer: Tokenizer, model_type: str) -> bool:
 
     if model_type not in transformers.CONFIG_MAPPING or tokenizer.ids_per_symbol > 1:
         return False
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         tokenizer.save(Path(folder))
         try:
             theirs = transformers.AutoTokenizer.from_pretrained(

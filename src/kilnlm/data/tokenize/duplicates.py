@@ -54,7 +54,7 @@ def count_duplicates(train: TokenStore, val: TokenStore) -> DuplicateCounts:
     """Equal hashes fall into the same bucket, so buckets are written to disk and counted one at a time."""
     num_buckets = 1 + (train.num_documents + val.num_documents) // _HASHES_PER_BUCKET
     in_training = validation_in_training = 0
-    with TemporaryDirectory(prefix="kilnlm-") as scratch:
+    with TemporaryDirectory(prefix="kilnlm-", ignore_cleanup_errors=True) as scratch:
         train_buckets = _write_buckets(train, num_buckets, Path(scratch, "train"))
         val_buckets = _write_buckets(val, num_buckets, Path(scratch, "val"))
         for train_bucket, val_bucket in zip(train_buckets, val_buckets, strict=True):
