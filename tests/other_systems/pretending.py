@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import psutil
 
 from kilnlm.runtime.ownership import is_draft
@@ -77,6 +78,12 @@ def _open_and_mapped_files():
     return {*mapped, *(file.path for file in psutil.Process().open_files())}
 
 
+class _RandomState(np.random.RandomState):
+    def randint(self, *arguments, dtype=np.int32, **options):
+        """The default is C's `long`, which has 32 bits on Windows."""
+        return super().randint(*arguments, dtype=dtype, **options)
+
+
 class Windows:
     """`refused` lists what the rules stopped, as the code under test may swallow the error."""
 
@@ -89,6 +96,7 @@ class Windows:
         show(patch, sys, platform="win32")
         show(patch, os, name="nt", **_without(LINUX_OS, UNIX_OS))
         show(patch, signal, **_without(UNIX_SIGNAL, "SIGPWR"))
+        show(patch, np.random, RandomState=_RandomState)
         self._replace_modules(patch)
         self._enforce_file_rules(patch)
 

@@ -132,6 +132,12 @@ def test_commands_are_quoted_for_windows_shells(windows, word, quoted):
     assert quote(word) == quoted
 
 
+def test_a_user_s_model_gets_int64_ids_in_the_trial_steps_too(windows, tiny):
+    keys = without_shape(tiny) | {"model.arch": f"{OWN_MODEL}:ConvLM", "model.width": 16}
+    assert kilnlm.plan(keys)["seconds"] > 0
+    stopped(keys, 1)
+
+
 def test_a_run_from_windows_resumes_here(tiny, tmp_path):
     keys = without_shape(tiny) | {"model.arch": f"{OWN_MODEL}:ConvLM", "model.width": 16}
     whole = kilnlm.train(keys | {"out": str(tmp_path / "whole")})
