@@ -55,7 +55,7 @@ def _replace(draft: Path, target: Path) -> None:
     except PermissionError:
         # A job may write a shard again while another reads it, which on Windows keeps it from being replaced.
         if not _is_same_content(draft, target):
-            retry_while_open(lambda: draft.replace(target))
+            raise
 
 
 def _discard(draft: Path) -> None:
@@ -98,7 +98,7 @@ def atomic_path(path: Path, *, named_by_user: bool = False) -> Iterator[Path]:
     try:
         yield draft
         flush(draft)
-        _replace(draft, target)
+        retry_while_open(lambda: _replace(draft, target))
         flush(target.parent)
     finally:
         _discard(draft)
