@@ -59,3 +59,7 @@ def test_a_budget_that_the_start_has_used_up_is_refused(tiny, monkeypatch):
     monkeypatch.setattr("kilnlm.runtime.clock._started", 0)
     with pytest.raises(kilnlm.UserError, match="more than the budget of 1m"):
         kilnlm.train(tiny | {"train.steps": None, "budget": "1m"})
+
+
+def test_five_minutes_on_an_h100_buy_a_width_that_keeps_it_busy():
+    assert chosen(gpu="H100", budget="5m", **{"model.vocab_size": 32_768})["model.hidden_size"] == 512

@@ -79,7 +79,8 @@ class Budget:
 
     def _best_width(self, draft: Draft, vocab_size: int) -> int:
         def mismatch(width: int) -> float:
-            return scaling.size_mismatch(width, self._tokens_at(draft, width, vocab_size))
+            tokens = self._tokens_at(draft, width, vocab_size)
+            return scaling.size_mismatch(width, tokens / self.speed.tokens_per_parameter_factor(width))
 
         return draft.shape.hidden_size or min(scaling.WIDTHS, key=mismatch)
 

@@ -11,7 +11,7 @@ from kilnlm.models.registry import architecture
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.estimates import memory
 from kilnlm.planning.estimates.duration import COMPILE_SECONDS
-from kilnlm.planning.estimates.speed import ASSUMED_GPU_MFU
+from kilnlm.planning.estimates.speed import ASSUMED_GPU_MFU, EAGER_SLOWDOWN
 from kilnlm.planning.machine import Machine
 from kilnlm.planning.rules.run_length import RunLength
 from kilnlm.planning.stored_run import StoredRun
@@ -20,9 +20,8 @@ from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.startup.micro_batch import USABLE_MEMORY_FRACTION
 
-# These two are estimates, which no GPU has checked yet.
-_EAGER_SLOWDOWN = 1.4  # of a step, against a compiled one
-_LAUNCH_SECONDS_PER_BLOCK = 2e-3  # twice what the host needs to issue a block's forward and backward kernels
+# Twice what the host needs to launch a block's forward and backward kernels; an estimate, unchecked on a GPU.
+_LAUNCH_SECONDS_PER_BLOCK = 2e-3
 _MAX_STATE_FRACTION = 0.5  # of a device's memory; the rest is for activations
 # Past these, a larger micro batch costs memory and gains no speed.
 _MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
@@ -57,7 +56,7 @@ def _choose_compile(draft: Draft, machine: Machine, model: LanguageModel, length
     if draft.config.budget:
         eager_seconds = parse_duration(draft.config.budget)
     else:
-        eager_seconds = _EAGER_SLOWDOWN * _gpu_seconds(machine, model, length.seq_len, length.tokens)
+        eager_seconds = EAGER_SLOWDOWN * _gpu_seconds(machine, model, length.seq_len, length.tokens)
         eager_seconds /= machine.ranks
     draft.choose("train.compile", *_should_compile(machine, eager_seconds))
 
@@ -65,7 +64,7 @@ def _choose_compile(draft: Draft, machine: Machine, model: LanguageModel, length
 def _should_compile(machine: Machine, eager_seconds: float) -> tuple[bool, str]:
     if machine.device_type != "cuda":
         return False, "it gains nothing here"
-    if eager_seconds / _EAGER_SLOWDOWN + COMPILE_SECONDS > eager_seconds:
+    if eager_seconds / EAGER_SLOWDOWN + COMPILE_SECONDS > eager_seconds:
         return False, "the run is too short to repay it"
     # A GPU that a plan only names is assumed to come with the compiler's tools.
     missing = missing_compile_tool(machine.device) if machine.device else None
