@@ -77,7 +77,7 @@ def test_rows_that_are_mostly_padding_are_trimmed_and_run_eagerly(train, backend
 def test_a_long_warm_up_has_a_graph_for_each_length_and_trains_as_eager_code_does(
     train, backend, monkeypatch
 ):
-    monkeypatch.setattr("kilnlm.training.startup.static_shapes._MIN_WARMUP_TOKENS_TO_COMPILE", 100)
+    monkeypatch.setattr("kilnlm.training.graphs.static_shapes._MIN_WARMUP_TOKENS_TO_COMPILE", 100)
     compiled = train(VARIED)
     assert sum((4, 32, 32) in graph for graph in backend.graphs) == 1
     assert len(backend.graphs) == 3 and not backend.dynamic_shapes()

@@ -99,12 +99,12 @@ def test_the_seed_decides_the_weights_and_the_order_of_the_data(tiny, tmp_path, 
 
 
 def test_each_step_draws_new_dropout_masks(tiny, monkeypatch):
-    draws, forward = [], Engine.forward
+    draws, backward = [], Engine.backward_micro_batch
 
-    def recording(engine, batch):
+    def recording(*args):
         draws.append(torch.rand(()).item())
-        return forward(engine, batch)
+        return backward(*args)
 
-    monkeypatch.setattr(Engine, "forward", recording)
+    monkeypatch.setattr(Engine, "backward_micro_batch", recording)
     kilnlm.train(tiny | {"train.steps": 3, "train.micro_batch_size": 3})
     assert len(set(draws)) == len(draws) == 6

@@ -21,12 +21,12 @@ def test_running_out_of_memory_exits_cleanly_and_the_resume_takes_less(tmp_path)
 
 
 def test_the_trial_halves_a_micro_batch_that_does_not_fit(tiny, monkeypatch):
-    def forward(self, batch, plain=Engine.forward):
+    def backward(self, batch, scale, plain=Engine.backward_micro_batch):
         if len(batch.inputs) > 2:
             bytearray(2**60)
-        return plain(self, batch)
+        return plain(self, batch, scale)
 
-    monkeypatch.setattr(Engine, "forward", forward)
+    monkeypatch.setattr(Engine, "backward_micro_batch", backward)
     run = kilnlm.train(tiny)
     assert (
         run.metrics["tokens"] == 12 * 6 * 32

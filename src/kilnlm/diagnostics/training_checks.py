@@ -99,8 +99,8 @@ def check_compiler(examination: Examination) -> Outcome:
         return Outcome(False, "torch.compile cannot run, so steps are slower.", f"{missing}.")
     started = time.perf_counter()
     engine, _ = _timed_engine(examination)
-    if engine.compile_failure:
-        return Outcome(False, f"torch.compile failed, so steps are slower: {engine.compile_failure}.")
+    if engine.graphs.compile_failure:
+        return Outcome(False, f"torch.compile failed, so steps are slower: {engine.graphs.compile_failure}.")
     return Outcome(True, f"A Llama was built and compiled in {time.perf_counter() - started:.0f} s.")
 
 
@@ -108,7 +108,7 @@ def check_agreement(examination: Examination) -> Outcome:
     engines = {name: _prepared_engine(examination.device, keys)[0] for name, keys in SMALL_MODELS.items()}
     trials = [(name, engine, False) for name, engine in engines.items()]
     llama = engines["llama"]
-    if llama.replays:
+    if llama.graphs.replays:
         trials.append(("CUDA graph", llama, True))
     timed_engine, _ = _timed_engine(examination)
     if timed_engine.config.train.compile:
@@ -121,7 +121,7 @@ def check_agreement(examination: Examination) -> Outcome:
         if verdict.obstacle:
             return Outcome(False, f"The fast path could not be checked ({name}): {verdict.obstacle}.")
         parts.append(f"{name} {verdict.gradient_error:.1e}")
-    if llama.config.train.cuda_graphs and not llama.replays:
+    if llama.config.train.cuda_graphs and not llama.graphs.replays:
         return Outcome(False, "A CUDA graph could not be captured.", "Train with --train.cuda_graphs false.")
     return Outcome(True, f"Gradient error in {llama.precision}, against plain float32: {', '.join(parts)}.")
 
@@ -182,7 +182,7 @@ def check_speed(examination: Examination) -> Outcome:
     else:
         peak_flops, source = measure_speed(machine, engine.config, train.threads).peak_flops, "measured"
     mfu = speed * engine.model.flops_per_token(train.seq_len) / peak_flops
-    is_compiled = train.compile and not engine.compile_failure
+    is_compiled = train.compile and not engine.graphs.compile_failure
     return Outcome(
         True,
         f"{speed:,.0f} tokens/s, {mfu:.0%} MFU of {peak_flops / 1e12:.3g} TFLOP/s ({source}).\n"

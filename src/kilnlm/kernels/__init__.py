@@ -4,13 +4,14 @@ from kilnlm.kernels.compilation import Compilation
 from kilnlm.kernels.compile_tools import missing_compile_tool
 from kilnlm.kernels.cpu.library import has_cpu_kernels
 from kilnlm.kernels.cpu.matmul import matmul
-from kilnlm.kernels.cuda_graph import CapturedPass
+from kilnlm.kernels.cuda_graph import CapturedPass, Pass
 from kilnlm.kernels.fused_loss import has_fused_loss, loss_chunk_size
 from kilnlm.kernels.module_swap import apply_kernels, plain_path
 
 __all__ = [
     "CapturedPass",
     "Compilation",
+    "Pass",
     "apply_kernels",
     "has_cpu_kernels",
     "has_fused_loss",

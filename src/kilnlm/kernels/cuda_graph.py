@@ -19,7 +19,7 @@ from torch import Tensor
 
 from kilnlm.models.protocol import Output
 
-Pass = Callable[[dict[str, Any], Tensor], Output]
+Pass = Callable[[dict[str, Any], float | Tensor], Output]
 """Given a model's arguments and a factor for its loss, adds to each `.grad`. Returns detached tensors."""
 
 

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,29 +14,25 @@ from torch import Tensor, nn
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
-from kilnlm.kernels import CapturedPass, Compilation, apply_kernels
+from kilnlm.kernels import apply_kernels
 from kilnlm.models.build import build_model, stored_tensors
-from kilnlm.models.llama import Llama
-from kilnlm.models.protocol import CROSS_ENTROPY_SUM, Output, model_arguments
+from kilnlm.models.protocol import CROSS_ENTROPY_SUM, Output
 from kilnlm.runs.checkpoint_saver import TensorShard
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.pretrained import load_pretrained
 from kilnlm.runs.saved_model import copy_tensors
-from kilnlm.runtime import clock, devices, notices
-from kilnlm.runtime.accelerators import sdpa
+from kilnlm.runtime import clock, devices
 from kilnlm.runtime.accelerators.transfers import to_device
 from kilnlm.runtime.distributed import World
-from kilnlm.runtime.errors import first_line
+from kilnlm.training.graphs.static_graphs import StaticGraphs
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
 from kilnlm.training.parallel import ParallelLayout, apply_activation_checkpointing
-from kilnlm.training.startup.static_shapes import static_shapes
 from kilnlm.training.state import State, StepResult
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _EMA_TIME_CONSTANTS = 6  # before the end, where the EMA starts: earlier weights would count for under 0.3%
 _METRIC = "metric/"
-_MIN_FILL = 0.5  # of seq_len; shorter rows run faster eagerly and trimmed than compiled and padded
 
 
 class Engine:
@@ -55,12 +51,7 @@ class Engine:
         self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
         self._gradients: dict[str, Tensor] = {}
-        self.static_shapes: list[tuple[int, int]] = []
-        """The (sequences, seq_len) of the micro batches that are compiled or captured. Others run eagerly."""
-        self.compile_failure: str | None = None
-        """On any rank."""
-        self._compilation: Compilation | None = None
-        self._captured: CapturedPass | None = None
+        self.graphs = StaticGraphs(self.model, config.train, world)
 
         self.tensors = {"weights": stored_tensors(self.model), "optimizer": self.optimizer.state}
         if checkpoint:
@@ -71,17 +62,9 @@ class Engine:
 
     def prepare_for_training(self, state: State, expected_steps: int = 0) -> None:
         """Compile, capture, and wrap in DDP. The preflight and the memory trial come first, and need none of it."""
-        train = self.config.train
         loss_scaling.start(state, self.precision)
-        if train.compile or train.cuda_graphs:
-            self.static_shapes = static_shapes(train, self.world.size, state.progress, expected_steps)
-        if train.compile:
-            self._compilation = Compilation(self.model)
-            for shape in self.static_shapes:  # now, so that no step's time holds a compilation
-                self.dry_run(*shape)
-            self._report_compile_failure()
-        if train.cuda_graphs:
-            self._capture(self._dummy_batch(*self.static_shapes[-1]))
+        with self.restoring_gradients_and_buffers():
+            self.graphs.build(self._run_pass, self._dummy_batch, state.progress, expected_steps)
         self._module = self.layout.replicate(self.model)
         if self._module is not self.model:
             # DDP regroups its buckets after its first step. That changes the order of the sums, so it must
@@ -102,7 +85,7 @@ class Engine:
             # Dropout follows the position in the data, so a resume needs no generator state.
             devices.seed_dropout(world.device, zlib.crc32(f"{self.config.seed} {positions.start}".encode()))
             with self.layout.gradient_sync(self._module, enabled=index == len(micro_batches) - 1):
-                output = self.backward_micro_batch(self._trimmed(batch), backward_scale)
+                output = self.backward_micro_batch(self.graphs.trimmed(batch), backward_scale)
             assert output.loss is not None
             metrics = dict(output.metrics)
             sums["loss"] += output.loss
@@ -121,10 +104,10 @@ class Engine:
         )
         sums["stop_requests"] = request_stop
         sums["clock"] = clock.elapsed() if world.is_rank_zero else 0
-        sums["compile_failures"] = bool(self._compilation and self._compilation.failure)
+        sums["compile_failures"] = self.graphs.has_unreported_failure
         totals = self._all_reduce(sums)  # the step's only host sync
-        if totals["compile_failures"] and not self.compile_failure:
-            self._report_compile_failure()
+        if totals["compile_failures"]:
+            self.graphs.report_compile_failure()
 
         to_mean = full_batch_targets / max(totals["targets"], 1) / loss_scale
         result = _step_result(totals, math.sqrt(totals["squared_norm"]) * to_mean, loss_scale)
@@ -168,65 +151,14 @@ class Engine:
 
         Every rank must call it, and each gets the mean over the ranks.
         """
-        if self._captured and batch.inputs.shape == self.static_shapes[-1] and self.model.training:
-            return self._captured(model_arguments(batch, self.world.device), backward_scale)
-        with self._kernels_for(batch):
-            return _backward(self.forward(batch), backward_scale)
+        return self.graphs.run(self._run_pass, batch, backward_scale)
 
-    def _trimmed(self, batch: Batch) -> Batch:
-        """Padding is kept where a graph for this shape gains more than the padding costs."""
-        shape = batch.inputs.shape
-        if shape in self.static_shapes and (self.replays or batch.lengths.max() > _MIN_FILL * shape[1]):
-            return batch
-        return batch.trimmed()
-
-    @contextmanager
-    def _kernels_for(self, batch: Batch) -> Iterator[None]:
-        """Compiled code and cuDNN's attention are built for each new shape, so they serve the static ones alone."""
-        is_static = batch.inputs.shape in self.static_shapes
-        # With a mask, which other architectures may bring, cuDNN's gradient can be NaN (pytorch issue 196678).
-        suits_cudnn = is_static and batch.documents is None and isinstance(self.model, Llama)
-        with ExitStack() as stack:
-            if self._compilation and not is_static:
-                stack.enter_context(self._compilation.paused())
-            if not suits_cudnn:
-                stack.enter_context(sdpa.without_cudnn())
-            yield
-
-    def forward(self, batch: Batch) -> Output:
-        return self._call_model(model_arguments(batch, self.world.device))
-
-    def _call_model(self, arguments: dict[str, Any]) -> Output:
+    def _run_pass(self, arguments: dict[str, Any], scale: float | Tensor) -> Output:
         with devices.autocast(self.world.device, self.precision):
-            return self._module(**arguments)
-
-    @property
-    def replays(self) -> bool:
-        """Whether the last of `static_shapes` runs as a CUDA graph."""
-        return self._captured is not None
-
-    def _capture(self, batch: Batch) -> None:
-        def run(arguments: dict[str, Any], scale: Tensor) -> Output:
-            return _backward(self._call_model(arguments), scale)
-
-        device = self.world.device
-        parameters = list(self.optimizer.parameters.values())
-        try:
-            with self.restoring_gradients_and_buffers(), self._kernels_for(batch):
-                self._captured = CapturedPass(run, model_arguments(batch, device), parameters, device)
-        except RuntimeError as error:  # also for lack of memory, as a graph needs its own
-            notices.note(f"Capturing a CUDA graph failed, so the run goes on without: {first_line(error)}.")
-
-    def _report_compile_failure(self) -> None:
-        """On every rank."""
-        assert self._compilation is not None
-        failures = self.world.all_gather(self._compilation.failure)
-        self.compile_failure = next((failure for failure in failures if failure), None)
-        if self.compile_failure:
-            notices.note(
-                f"torch.compile failed, so the run goes on eagerly, which is slower: {self.compile_failure}. "
-                "`kilnlm doctor` checks the compiler, and --train.compile false skips it."
-            )
+            output = self._module(**arguments)
+        (output.loss * scale).backward()
+        metrics = {name: value.detach() for name, value in output.metrics.items()}
+        return Output(loss=output.loss.detach(), metrics=metrics)
 
     def _all_reduce(self, values: dict[str, Any]) -> dict[str, float]:
         """Sum tensors and Python numbers over the ranks, with one collective and one copy to the host."""
@@ -295,13 +227,6 @@ class Engine:
                 elif rows is None and self.world.rank % layout.shards == 0:  # not sharded, such as a buffer
                     shards[kind][name] = (0, storage)
         return shards
-
-
-def _backward(output: Output, scale: float | Tensor) -> Output:
-    assert output.loss is not None
-    (output.loss * scale).backward()
-    metrics = {name: value.detach() for name, value in output.metrics.items()}
-    return Output(loss=output.loss.detach(), metrics=metrics)
 
 
 def _step_result(totals: dict[str, float], grad_norm: float, loss_scale: float) -> StepResult:

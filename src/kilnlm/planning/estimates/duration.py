@@ -13,7 +13,7 @@ from kilnlm.data.sampling.batch import Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.planning.estimates import memory
-from kilnlm.planning.estimates.speed import measure_speed
+from kilnlm.planning.estimates.speed import EAGER_SLOWDOWN, measure_speed
 from kilnlm.planning.machine import Machine
 from kilnlm.runtime import devices
 from kilnlm.runtime.arithmetic import round_up
@@ -56,6 +56,8 @@ def estimate_duration(
     if was_timed:
         forward_backward_seconds, optimizer_seconds = _time_steps(config)
         seconds_per_token = forward_backward_seconds / (micro_batch_tokens * machine.ranks)
+        if train.compile and train.device == "cuda":  # the timed steps were eager
+            seconds_per_token /= EAGER_SLOWDOWN
     elif train.recompute or model.recomputes:
         seconds_per_token *= 1 + _FORWARD_FRACTION
 
@@ -99,8 +101,11 @@ def _time_steps(config: ResolvedConfig) -> tuple[float, float]:
         config, {"model.init_from": None, "train.compile": False, "train.parallel": "ddp"}
     )
     engine = Engine(alone, World(torch.device(train.device)))
+    engine.prepare_for_training(State())  # a CUDA graph is quick to capture, unlike a compiled one
     size = train.micro_batch_size
-    ids = np.random.RandomState(0).randint(engine.model.vocab_size, size=(size, train.seq_len))
+    ids = np.random.RandomState(0).randint(
+        engine.model.vocab_size, size=(size, train.seq_len), dtype=np.int64
+    )
     micro_batches = [MicroBatch(range(size), Batch(ids, ids, np.full(size, train.seq_len)))]
     state = State()
 

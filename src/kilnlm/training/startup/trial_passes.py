@@ -36,7 +36,7 @@ def plain_arithmetic() -> Iterator[None]:
 
 
 def random_batch(engine: Engine, seq_len: int, seed: int) -> Batch:
-    sequences = engine.static_shapes[-1][0] if engine.static_shapes else engine.config.train.micro_batch_size
+    sequences = engine.graphs.shapes[-1][0] if engine.graphs.shapes else engine.config.train.micro_batch_size
     shape = (min(_SEQUENCES, sequences), seq_len)
     random = np.random.RandomState(seed)
     inputs, targets = random.randint(engine.model.vocab_size, size=(2, *shape), dtype=np.int64)
@@ -47,8 +47,8 @@ def random_batch(engine: Engine, seq_len: int, seed: int) -> Batch:
 
 
 def fast_pass(engine: Engine, batch: Batch, backward_scale: float) -> PassSketch:
-    if engine.static_shapes:  # any other shape would run eagerly
-        batch = _padded(batch, *engine.static_shapes[-1])
+    if engine.graphs.shapes:  # any other shape would run eagerly
+        batch = _padded(batch, *engine.graphs.shapes[-1])
     devices.seed_dropout(engine.world.device, 0)
     loss = engine.backward_micro_batch(batch, backward_scale).loss
     assert loss is not None
@@ -69,12 +69,12 @@ def plain_pass(engine: Engine, batch: Batch, noisy: bool = False) -> PassSketch:
 def _plain_backward(engine: Engine, model: nn.Module, batch: Batch, noisy: bool) -> Tensor:
     train, device = engine.config.train, engine.world.device
     with plain_arithmetic(), plain_path(model), ExitStack() as stack:
-        if engine.static_shapes and train.compile:
+        if engine.graphs.shapes and train.compile:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if noisy:
             for module in model.modules():
                 stack.enter_context(module.register_forward_hook(_add_noise))
-        if noisy and engine.static_shapes:
+        if noisy and engine.graphs.shapes:
             sequences, seq_len = batch.inputs.shape
             batch = _padded(batch, sequences, min(2 * seq_len, train.seq_len))
         devices.seed_dropout(device, 2 if noisy else 1)

@@ -1,0 +1,1 @@
+"""Compiled and captured graphs, for the shapes that a run keeps."""
