@@ -74,7 +74,7 @@ def estimated_and_live_bytes(recipe, keys):
         if train.micro_batch_size < train.batch_size:  # as after the first micro batch
             for weight in engine.model.parameters():
                 weight.grad = torch.zeros_like(weight)
-        with patch("kilnlm.training.engine.model_arguments", fake_arguments):
+        with patch("kilnlm.training.graphs.static_graphs.model_arguments", fake_arguments):
             engine.backward_micro_batch(engine._dummy_batch(train.micro_batch_size, train.seq_len), 1.0)
         engine.optimizer.step(engine.optimizer.local_gradients(), 1.0, 1)
     return estimate, live.peak, train.micro_batch_size
