@@ -49,11 +49,9 @@ def compile_notices(run):
     [
         (VARIED | {"data.layout": "rows", "train.seq_len": 200}, 2),  # the block, and the loss
         (VARIED | {"model.arch": "qwen3", "train.recompute": True, "train.precision": "bf16"}, 2),
-        (PMNET, 3),
-        (BIT, 4),  # two branches, each without and with gradients
         (BIT | {"model.reversible": False, "train.recompute": True}, 2),
     ],
-    ids=["llama on rows", "qwen3 recomputed", "pmnet masked", "bit", "bit recomputed"],
+    ids=["llama on rows", "qwen3 recomputed", "bit recomputed"],
 )
 def test_a_few_static_graphs_are_made_before_step_1(train, backend, monkeypatch, keys, graphs):
     at_each_step, step = [], Engine.forward_backward
@@ -126,7 +124,7 @@ def test_ranks_make_the_same_few_graphs_and_outlast_a_failure_on_one(train, corp
     runs = {
         "ddp": (VARIED, 2),
         "pmnet": (PMNET | fsdp, 3),
-        "bit": (BIT | fsdp, 4),
+        "bit": (BIT | fsdp, 4),  # two branches, each without and with gradients
         "failing": (VARIED | fsdp | {"train.recompute": True}, 2),
     }
     jobs = [keys | {"data": str(corpus), "out": str(tmp_path / name)} for name, (keys, _) in runs.items()]
