@@ -19,9 +19,9 @@ from kilnlm.data.tokenize.cache import cache_folder
 from kilnlm.diagnostics.outcome import Outcome
 from kilnlm.kernels.cpu.library import missing_cpu_kernels
 from kilnlm.runtime import console, devices
-from kilnlm.runtime.accelerators import cuda_support, precision_trial, rating
+from kilnlm.runtime.accelerators import precision_trial, rating
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.system import host
+from kilnlm.runtime.system import cuda_support, host
 
 _OLDEST_TORCH = "2.11"
 # What a run imports as it goes, some of it only at its end.

@@ -8,13 +8,13 @@ import torch
 
 from kilnlm.config.schema import Config
 from kilnlm.runtime import devices
-from kilnlm.runtime.accelerators.cuda_support import refuse_gpu_without_kernels
 from kilnlm.runtime.accelerators.gpu_specs import GPUS, Rating
 from kilnlm.runtime.accelerators.rating import rate
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import UserError, did_you_mean
 from kilnlm.runtime.launch import ranks_to_start
 from kilnlm.runtime.system import host
+from kilnlm.runtime.system.cuda_support import refuse_gpu_without_kernels
 
 # What a plan assumes of a node.
 _GPUS_PER_NODE = 8

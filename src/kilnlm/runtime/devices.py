@@ -6,9 +6,8 @@ import psutil
 import torch
 
 from kilnlm.runtime import notices
-from kilnlm.runtime.accelerators import cuda_support
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.system import host
+from kilnlm.runtime.system import cuda_support, host
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
