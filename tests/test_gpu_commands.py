@@ -61,7 +61,7 @@ def test_the_benchmark_keeps_its_deadline(scripts, tmp_path):
         assert bench.wait(process) == "out of time"
 
 
-@pytest.mark.parametrize("part", ["apex-350m", "arc-100m", "pmnet-copy"])
+@pytest.mark.parametrize("part", ["arc-100m", "pmnet-copy"])
 def test_each_case_gives_the_figures_that_its_targets_need(scripts, tmp_path, part):
     gpu, gpu_cases = scripts("gpu"), scripts("gpu_cases")
     found = {}

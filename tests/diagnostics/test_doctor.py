@@ -71,6 +71,10 @@ def examine(folder, names, fault=None):
     return {name: json.loads((folder / f"{name}.json").read_text())["outcome"] for name in names}
 
 
+def passed(outcomes):
+    return {name: outcome["passed"] for name, outcome in outcomes.items()}
+
+
 def test_a_machine_without_a_compiler_or_a_writable_cache_is_told_so_and_still_timed(tmp_path):
     (tmp_path / "file").touch()
     for name in ("tmp", "cwd"):
@@ -130,20 +134,20 @@ def test_nothing_private_is_left_in_a_message(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    ("card", "precision", "left_out"),
-    [(stand_in.H100, "bf16", {"collectives"}), (stand_in.MAC, "", {"collectives", "kernels", "compiler"})],
-    ids=["H100", "Mac"],
-)
-def test_a_sound_accelerator_passes_and_a_broken_kernel_does_not(tmp_path, card, precision, left_out):
-    with stand_in.Process(card) as process:
-        outcomes, _ = process.run(examine, tmp_path / "sound", list(CHECKS))
-        broken, _ = process.run(examine, tmp_path / "broken", ["fast_path"], "exception")
-    assert {name: one["passed"] for name, one in outcomes.items()} == {
-        name: None if name in left_out else True for name in CHECKS
-    }, outcomes
-    assert precision in outcomes["fast_path"]["detail"] and outcomes["speed"]["figures"]["mfu"] > 0
-    assert broken["fast_path"]["passed"] is False and "no kernel image" in broken["fast_path"]["detail"]
+def test_a_sound_gpu_passes_and_a_broken_kernel_does_not(tmp_path):
+    with stand_in.Process(stand_in.H100) as h100:
+        outcomes, _ = h100.run(examine, tmp_path / "sound", list(CHECKS))
+        broken, _ = h100.run(examine, tmp_path / "broken", ["fast_path"], "exception")
+    assert passed(outcomes) == dict.fromkeys(CHECKS, True) | {"collectives": None}, outcomes
+    assert all(word in outcomes["fast_path"]["detail"] for word in ("bf16", "CUDA graph", "compiled"))
+    assert "flash" in outcomes["kernels"]["detail"] and outcomes["speed"]["figures"]["mfu"] > 0
+    assert passed(broken) == {"fast_path": False} and "no kernel image" in broken["fast_path"]["detail"]
+
+
+def test_what_a_mac_lacks_is_no_failure(tmp_path):
+    expected = {"device": True, "precisions": True, "kernels": None, "compiler": None, "speed": True}
+    outcomes, _ = stand_in.run(stand_in.MAC, examine, tmp_path / "mac", list(expected))
+    assert passed(outcomes) == expected, outcomes
 
 
 def test_real_ranks_exchange_tensors(tmp_path):

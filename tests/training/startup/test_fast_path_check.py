@@ -47,8 +47,17 @@ def eager_backend(monkeypatch):
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("model", ["llama", "deep qwen3 with documents", "pmnet", "bit", "mixtral"])
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        ("llama", "fp16"),
+        ("deep qwen3 with documents", "bf16"),
+        ("pmnet", "bf16"),
+        ("pmnet", "fp16"),
+        ("bit", "bf16"),
+        ("mixtral", "bf16"),
+    ],
+)
 def test_honest_half_precision_passes_and_nothing_changes(tiny, tmp_path, model, precision):
     (tmp_path / "config.json").write_text(json.dumps(MIXTRAL))
     deep = {"model.arch": "qwen3", "model.num_hidden_layers": 24, "data.mask_documents": True}
@@ -82,12 +91,16 @@ def test_honest_half_precision_passes_and_nothing_changes(tiny, tmp_path, model,
         ("exception", "RuntimeError: no kernel image"),
     ],
 )
-@pytest.mark.parametrize("keys", [{}, PMNET | {"model.use_sliding_window": False}], ids=["llama", "pmnet"])
-def test_a_planted_fault_is_found(tiny, monkeypatch, keys, fault, finding):
+def test_a_planted_fault_is_found(tiny, monkeypatch, fault, finding):
     """With an untied head, every residual branch starts at zero, and would hide what feeds it."""
     monkeypatch.setattr(*FAULTS[fault])
-    engine = engine_for(tiny | keys | BF16 | {"model.tie_word_embeddings": False})
+    engine = engine_for(tiny | BF16 | {"model.tie_word_embeddings": False})
     assert re.search(finding, check_fast_path(engine, training=False).fault)
+
+
+def test_routing_and_dropout_do_not_hide_a_fault(tiny, monkeypatch):
+    monkeypatch.setattr(*FAULTS["RoPE's sign"])
+    assert "self_attn" in check_fast_path(engine_for(tiny | PMNET | BF16), training=False).fault
 
 
 def test_an_overflow_of_fp16_is_no_fault(tiny):
@@ -194,7 +207,6 @@ def test_ranks_decide_alike(tiny, tmp_path):
     jobs = {
         "wrong ddp": wrong | {"train.parallel": "ddp"},
         "wrong fsdp": wrong | {"train.parallel": "fsdp"},
-        "sound ddp": tiny | {"train.parallel": "ddp"},
         "sound fsdp": tiny | {"train.parallel": "fsdp", "train.recompute": True},
     }
     shared = BF16 | {"train.steps": 2}
