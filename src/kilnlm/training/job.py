@@ -133,6 +133,8 @@ class Job:
         options = " ".join(f"--{key} {str(value).lower()}" for key, value in keys.items())
         try:
             verdict = check()
+            if verdict.fault:
+                torch.get_device_module(self.world.device).synchronize()
         except torch.AcceleratorError as error:  # such as an illegal address, after which no kernel runs
             raise KilnError(
                 f"The device failed while its fast path was checked: {first_line(error)}. "

@@ -12,7 +12,6 @@ import kilnlm
 from kilnlm.kernels.fast_layers import FastLinear
 from kilnlm.runs.folder import RunFolder
 from kilnlm.training import job
-from kilnlm.training.engine import Engine
 from kilnlm.training.startup.fast_path_check import check_fast_path
 from kilnlm.training.startup.trial_passes import fast_pass, random_batch
 
@@ -191,7 +190,7 @@ def test_a_device_that_fails_for_good_gets_one_message(tiny, monkeypatch):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
     def break_the_device(*arguments):
-        monkeypatch.setattr(Engine, "reshard", fail)
+        monkeypatch.setattr(torch.cpu, "synchronize", fail)
         fail()
 
     monkeypatch.setattr(FastLinear, "forward", break_the_device)
