@@ -2,9 +2,10 @@
 
 import time
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 
 import torch
+import torch._functorch.config
 
 from stand_in import attention_choice, shim
 from stand_in.graphs import Graph, capturing
@@ -63,7 +64,7 @@ def describe(device, library):
             recommended_max_memory=lambda: card.memory,
         )
         vars(torch.backends.mps).update(
-            is_available=lambda: True,
+            is_available=cache(lambda: True),  # Dynamo unwraps it
             is_built=lambda: True,
             is_macos_or_newer=lambda major, minor: major <= 14,
             get_name=lambda: card.name,
@@ -108,6 +109,7 @@ def describe(device, library):
         is_current_stream_capturing=lambda: timeline.capture is not None,
         mem_get_info=touching(lambda: (card.memory - timeline.allocated, card.memory)),
     )
+    torch._functorch.config.graphsafe_rng_functionalization = False  # it needs CUDA's own generators
     torch.version.cuda = "13.0"
     torch.backends.cudnn.version = lambda: 91900
     torch.backends.cuda.is_flash_attention_available = lambda: True
