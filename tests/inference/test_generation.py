@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -60,6 +61,33 @@ def test_the_model_sees_the_latest_whole_symbols_and_never_more_than_its_context
 
 def test_the_padding_of_the_embedding_is_never_sampled(counter):
     assert max(Decoder(counter(100), vocab_size=10, context=8).generate([9], 50, SamplingParams(1.0))) == 9
+
+
+@pytest.mark.parametrize("narrowing", [{}, {"top_k": 3, "top_p": 0.9}])
+@pytest.mark.parametrize(("ids", "value"), [(7, math.nan), (7, math.inf), (slice(None), -math.inf)])
+def test_logits_that_are_not_finite_end_sampling_but_not_greedy_decoding(narrowing, ids, value):
+    model = tiny_model().eval()
+    model.register_forward_hook(lambda _, __, output: output.logits.__setitem__((..., ids), value))
+    decoder = Decoder(model, model.vocab_size, context=8)
+    with pytest.raises(UserError, match="logits are not finite"):
+        # The host reads last, as on a GPU, so the model runs on after the first such step.
+        list(decoder.generate([1], 3, SamplingParams(1.0, **narrowing), stream=False))
+    assert len(list(decoder.generate([1], 3, GREEDY))) == 3
+
+
+def test_an_id_that_the_model_rules_out_is_never_sampled():
+    assert set(draw(SamplingParams(1.0), [0.5, 0.0, 0.5], 50)) == {0, 2}
+
+
+def test_the_callers_default_device_and_dtype_change_nothing(counter):
+    decoder = Decoder(counter(100), vocab_size=100, context=8)
+    expected = list(decoder.generate([1], 20, SamplingParams(1.0)))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            assert list(decoder.generate([1], 20, SamplingParams(1.0))) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_seed_draws_what_torchs_multinomial_draws():

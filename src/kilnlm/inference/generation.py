@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ _MIN_DIVISOR = 1e-20  # a smaller temperature could round to 0 in float32
 _SEED_RANGE = 2**63  # torch takes a seed of 64 bits, and the user may give any integer
 _STEPS_PER_SYNC = 8  # on an accelerator; a reader that stops early wastes fewer than these
 _PAST_PROMPT = -1
+_NOT_FINITE = -2  # in place of an id, so that the host learns of it without a sync of its own
 
 NEUTRAL_GENERATION_OPTIONS = {
     "num_beams": 1,
@@ -57,10 +59,15 @@ class SamplingParams:
             raise UserError(f"--top-p is {self.top_p}. Give a probability above 0 and up to 1.")
 
     def sample(self, logits: Tensor, rngs: Sequence[torch.Generator]) -> Tensor:
-        """An id for each of [batch, vocab_size], without a host sync. Each sequence has a CPU generator."""
+        """An id for each of [batch, vocab_size], without a host sync. Each sequence has a CPU generator.
+
+        Greedy decoding gives an id for any logits, as a run's samples must not stop it.
+        """
         if self.temperature == 0:
             return logits.argmax(1)
-        logits = logits.float()
+        return self._draw_ids(logits.float(), rngs).where(logits.amax(1).isfinite(), _NOT_FINITE)
+
+    def _draw_ids(self, logits: Tensor, rngs: Sequence[torch.Generator]) -> Tensor:
         if not self.top_k and self.top_p == 1:
             return _draw(self._softmax(logits), rngs)
         vocab_size = logits.shape[1]
@@ -78,7 +85,7 @@ class SamplingParams:
 
 def _draw(probabilities: Tensor, rngs: Sequence[torch.Generator]) -> Tensor:
     """The Gumbel-max trick, as in `torch.multinomial`. The host's noise gives a seed one meaning on all devices."""
-    noise = torch.empty(probabilities.shape)
+    noise = torch.empty_like(probabilities, device="cpu")
     for row, rng in enumerate(rngs):
         noise[row].exponential_(generator=rng)
     return (probabilities / to_device(noise, probabilities.device)).argmax(1)
@@ -130,6 +137,11 @@ class Decoder:
         if stream:
             steps_per_sync = 1 if device.type == "cpu" else _STEPS_PER_SYNC
         for position, ids in zip(positions, _read_back(steps, steps_per_sync), strict=True):
+            if _NOT_FINITE in ids:
+                raise UserError(
+                    "The model's logits are not finite, so no token can be sampled. Its weights may have diverged "
+                    "or been damaged. Give an earlier checkpoint, or another model."
+                )
             for index, token in enumerate(ids):
                 if position >= lengths[index]:
                     yield index, token
@@ -149,7 +161,7 @@ class Decoder:
         """
         longest = max(map(len, prompts))
         padded = [prompt + [_PAST_PROMPT] * (longest - len(prompt)) for prompt in prompts]
-        given = to_device(torch.tensor(padded), device)
+        given = to_device(np.array(padded), device)
         rngs = [torch.Generator().manual_seed(seed % _SEED_RANGE) for seed in seeds]
         spare_rng = torch.Generator()  # so that a sequence's own starts with its first new id
 
@@ -175,7 +187,9 @@ class Decoder:
                     logits, [rng if past else spare_rng for rng, past in zip(rngs, is_past, strict=True)]
                 )
                 ids = ids.where(given[:, position] == _PAST_PROMPT, given[:, position])
-            window = torch.cat([window, ids[:, None]], 1)
+            window = torch.cat(
+                [window, ids.clamp(min=0)[:, None]], 1
+            )  # the host may see _NOT_FINITE steps later
             yield ids
 
     def _next_logits(self, input_ids: Tensor, kv_cache: Any) -> Tensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kilnlm.inference.generation import inference_scope
@@ -52,7 +53,7 @@ def score_suffixes(
                 for position, target in enumerate(targets.ids, len(inputs) - len(targets.ids))
             ]
         )
-        log_probabilities, is_miss = _score_batch(model, batch, torch.tensor(table[:, 1:])).cpu().numpy()
+        log_probabilities, is_miss = _score_batch(model, batch, table[:, 1:]).cpu().numpy()
         np.add.at(log_likelihoods, table[:, 0], log_probabilities)
         np.add.at(misses, table[:, 0], is_miss)
     return list(zip(log_likelihoods.tolist(), (misses == 0).tolist(), strict=True))
@@ -72,14 +73,14 @@ def _batch_by_length(windows: list[tuple[int, ...]], batch_tokens: int) -> Itera
             del waiting[:size]
 
 
-def _score_batch(model: LanguageModel, batch: list[tuple[int, ...]], targets: Tensor) -> Tensor:
+def _score_batch(model: LanguageModel, batch: list[tuple[int, ...]], targets: NDArray[np.int64]) -> Tensor:
     """For each (row, position, id) of `targets`: its log-probability, and 1 where another id is likelier."""
     device = next(model.parameters()).device
     lengths = [len(inputs) for inputs in batch]
     # The model is causal, so padding on the right changes nothing before it.
-    padded = torch.tensor([inputs + (0,) * (lengths[0] - len(inputs)) for inputs in batch])
+    padded = np.array([inputs + (0,) * (lengths[0] - len(inputs)) for inputs in batch])
     with inference_scope(device):
-        logits = model(to_device(padded, device), lengths=to_device(torch.tensor(lengths), device)).logits
+        logits = model(to_device(padded, device), lengths=to_device(np.array(lengths), device)).logits
     results = []
     for chunk in to_device(targets, device).split(max(1, _LOGITS_PER_CHUNK // logits.shape[-1])):
         rows, positions, ids = chunk.T.contiguous()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 
 from kilnlm.inference.generation import SamplingParams, inference_scope
@@ -43,7 +44,7 @@ def _scalar_metrics(model: LanguageModel, ids: list[int]) -> dict[str, float]:
     """What the architecture itself reports about a sequence."""
     device = next(model.parameters()).device
     with inference_scope(device):
-        metrics = model(to_device(torch.tensor([ids]), device)).metrics
+        metrics = model(to_device(np.array([ids]), device)).metrics
     scalars = {name: value for name, value in metrics.items() if value.ndim == 0}
     if not scalars:
         return {}
