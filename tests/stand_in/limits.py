@@ -5,6 +5,7 @@ import torch
 MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "mv", "addmv", "addmv_", "dot"}
 AMPERE = (8, 0)
 HALF = (torch.bfloat16, torch.float16)
+_MPS_LONG_SUM = 2**15 - 1
 
 # They return a Python value, or a tensor whose shape depends on the data.
 _WAITING = {
@@ -60,6 +61,16 @@ def _check_on_mps(name, args, kwargs, dtypes):
         raise NotImplementedError(
             f"The operator 'aten::{name}' is not currently implemented for the MPS device."
         )
+    if name in MATMULS:
+        _check_mps_matmul(args, kwargs.get("out"))
     # Refused for int64, and before macOS 15 for int32 too.
     if name == "scatter_reduce" and args[4] in ("amin", "amax") and not args[0].is_floating_point():
         raise RuntimeError(f"scatter_reduce with {args[4]} is not supported for {args[0].dtype} on MPS")
+
+
+def _check_mps_matmul(args, out):
+    """These give wrong values and no error, before torch 2.14."""
+    if out is not None and (out.storage_offset() or not out.is_contiguous()):
+        raise RuntimeError("On macOS 14 a matmul never writes to a slice (pytorch pull request 193385)")
+    if args[-1].ndim > 1 and args[-1].shape[-2] >= _MPS_LONG_SUM:
+        raise RuntimeError("An M1 or M2 reads past the operands of so long a sum (pytorch issue 195163)")

@@ -39,6 +39,7 @@ _LARGE_VOCABULARY_CHUNK_TOKENS = 1024
 _HALF_HEADROOM = 2**7
 # cuBLAS's fast kernels need aligned rows of logits, so a vocabulary such as GPT-2's 50,257 is padded while in use.
 _VOCABULARY_MULTIPLE = 64
+_MPS_VOCABULARY_SLICE = 2**14
 
 ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -108,7 +109,7 @@ class _LinearCrossEntropy(Function):
                 loss, grad_logits = chunk_loss(logits, targets[tokens])
                 total += loss
                 if needs_grad:
-                    matmul(grad_logits, weight, out=grad_hidden[tokens])
+                    _write_hidden_gradient(grad_hidden[tokens], grad_logits, weight)
                     _add_head_gradient(grad_weight, grad_logits, chunk, is_counted[tokens], start == 0)
                 del grad_logits  # before the next chunk's is allocated
         return total
@@ -125,6 +126,18 @@ class _LinearCrossEntropy(Function):
             grad_hidden.mul_(grad_loss)
             grad_weight.mul_(grad_loss)
         return grad_hidden, grad_weight, None, None, None
+
+
+def _write_hidden_gradient(out: Tensor, grad_logits: Tensor, weight: Tensor) -> None:
+    if not weight.is_mps:
+        matmul(grad_logits, weight, out=out)
+        return
+    # Before torch 2.14, a matmul on macOS 14 never writes to a slice (pytorch pull request 193385), and one on an
+    # M1 or M2 reads past its operands when it sums 32,767 terms or more (pytorch issue 195163).
+    slices = zip(
+        grad_logits.split(_MPS_VOCABULARY_SLICE, 1), weight.split(_MPS_VOCABULARY_SLICE), strict=True
+    )
+    out.copy_(torch.stack([columns @ rows for columns, rows in slices]).sum(0))
 
 
 def _add_head_gradient(
