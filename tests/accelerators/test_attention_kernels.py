@@ -138,3 +138,15 @@ def test_a_mac_takes_its_inference_kernels_only_to_decode(mac, tiny, keys):
 def test_a_mac_attends_as_a_cpu(mac, case):
     attended, _ = mac.run(attend, case, "mps", torch.float32)
     torch.testing.assert_close(attended, attend(case, "cpu", torch.float32))
+
+
+def bytes_left_by_attention_under_autocast():
+    x = torch.ones(1, 2, 16, 16, device="mps")  # float32, as after the RoPE of transformers' models
+    with torch.no_grad(), torch.autocast("mps", torch.bfloat16):
+        before = torch.mps.current_allocated_memory()
+        sdpa.attend(x, x, x, is_causal=True)
+        return torch.mps.current_allocated_memory() - before
+
+
+def test_an_evaluation_on_a_mac_keeps_no_queries(mac):
+    assert mac.run(bytes_left_by_attention_under_autocast)[0] == 0

@@ -57,7 +57,8 @@ def attend(
     if query.shape[-2] == 1 and not dropout_p:
         return sdpa(query.contiguous(), key.contiguous(), value.contiguous())
     with torch.enable_grad():  # which selects the operators that training runs
-        return sdpa(query.detach().requires_grad_(), key, value).detach()
+        # A view, as autocast would keep a leaf and its cast until the evaluation ends.
+        return sdpa(query.detach().requires_grad_().view_as(query), key, value).detach()
 
 
 class _RedirectToAttend(TorchFunctionMode):
