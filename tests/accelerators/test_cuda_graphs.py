@@ -100,3 +100,13 @@ def test_after_a_voided_capture_the_run_goes_on_without_graphs(h100, tiny):
     (notice,) = notices(run)
     assert "previous error" in notice and not events(run, "fallback")
     assert [step.launches("graph_replay") for step in steps] == [0, 0]
+
+
+def halve_in_the_trial(monkeypatch):
+    monkeypatch.setattr("kilnlm.training.startup.micro_batch._extrapolated_size", lambda engine: 2)
+
+
+def test_graphs_are_built_for_the_micro_batch_that_the_memory_trial_leaves(h100, tiny):
+    keys = tiny | {"train.steps": 1, "train.batch_size": 4, "model.num_hidden_layers": 1}
+    (_, (step,)), _ = h100.run(train, keys, "halve_in_the_trial")
+    assert step.launches("graph_replay") == 2

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from counting import CountingBackend, failing
 from faulty import faulty_keys
-from running import TINY, events, in_ranks, losses, without_shape
+from running import TINY, engine_for, events, in_ranks, losses, without_shape
 
 import kilnlm
 from kilnlm.training.engine import Engine
+from kilnlm.training.state import State
 
 # All that brings another shape: the warm-up, evaluation, sampling, and 7 sequences in micro batches of 2.
 VARIED = TINY | {
@@ -65,6 +67,21 @@ def test_a_few_static_graphs_are_made_before_step_1(train, backend, monkeypatch,
     assert len(backend.graphs) == at_each_step[0][0] == graphs
     assert backend.calls > at_each_step[-1][1]
     assert not backend.dynamic_shapes() and not compile_notices(run)
+
+
+def test_runs_in_another_precision_or_without_kernels_share_no_cached_graph(monkeypatch):
+    """Under the same tag, torch 2.11 would serve a graph in bf16 to a run in fp16."""
+    tags = set()
+
+    def note_tag(*args):
+        tags.add(torch.compiler.config.cache_key_tag)
+        return args[0]
+
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: note_tag)
+    keys = BIT | {"model.reversible": False, "train.device": "cpu"}
+    for changes in ({}, {}, {"train.precision": "bf16"}, {"train.kernels": False}):
+        engine_for(keys | {"train.precision": "fp32"} | changes).prepare_for_training(State())
+    assert len(tags) == 3
 
 
 def test_rows_that_are_mostly_padding_are_trimmed_and_run_eagerly(train, backend):

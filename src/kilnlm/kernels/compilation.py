@@ -25,16 +25,19 @@ class Compilation:
     """Compiles a model's blocks in place, to static graphs. No module is wrapped, so no name changes.
 
     Blocks share their code, so one compilation serves them all. `options` go to `torch.compile`.
+
+    `cache_tag` must name what a graph depends on and torch's cache does not look at: the attention kernels that are
+    allowed, and in torch 2.11 autocast's dtype.
     """
 
-    def __init__(self, model: LanguageModel, **options: Any) -> None:
+    def __init__(self, model: LanguageModel, cache_tag: str = "", **options: Any) -> None:
         _keep_cache_between_runs()
         self.failure: str | None = None
         """Why some of the model runs eagerly after all."""
         self._model = model
         self._is_paused = False
         self._failed_methods: set[str] = set()
-        self._settings = _compiler_settings(model)
+        self._settings = _compiler_settings(model, cache_tag)
 
         losses = [(module, "chunk_loss") for module in model.modules() if isinstance(module, FusedHeadLoss)]
         for owner, method in model.compiled_methods() + losses:
@@ -86,7 +89,7 @@ def _describe(error: Exception) -> str:
     return first_line(getattr(error, "inner_exception", error))  # Dynamo wraps the backend's error
 
 
-def _compiler_settings(model: LanguageModel) -> list[Any]:
+def _compiler_settings(model: LanguageModel, cache_tag: str) -> list[Any]:
     """As decorators, so that they hold on autograd's threads too, and for no other code in this process."""
     from torch._dynamo import config as dynamo_config
     from torch._dynamo.utils import counters
@@ -108,6 +111,7 @@ def _compiler_settings(model: LanguageModel) -> list[Any]:
         autograd_config.patch(force_non_lazy_backward_lowering=True),
         # The dropout masks of eager code: a reversible layer must draw the same ones in two different graphs.
         inductor_config.patch(fallback_random=model.recomputes),
+        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + cache_tag),
     ]
 
 

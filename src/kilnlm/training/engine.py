@@ -51,7 +51,7 @@ class Engine:
         self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
         self._gradients: dict[str, Tensor] = {}
-        self.graphs = StaticGraphs(self.model, config.train, world)
+        self.graphs = StaticGraphs(self.model, world)
 
         self.tensors = {"weights": stored_tensors(self.model), "optimizer": self.optimizer.state}
         if checkpoint:
@@ -64,7 +64,9 @@ class Engine:
         """Compile, capture, and wrap in DDP. The preflight and the memory trial come first, and need none of it."""
         loss_scaling.start(state, self.precision)
         with self.restoring_gradients_and_buffers():
-            self.graphs.build(self._run_pass, self._dummy_batch, state.progress, expected_steps)
+            self.graphs.build(
+                self.config.train, self._run_pass, self._dummy_batch, state.progress, expected_steps
+            )
         self._module = self.layout.replicate(self.model)
         if self._module is not self.model:
             # DDP regroups its buckets after its first step. That changes the order of the sums, so it must

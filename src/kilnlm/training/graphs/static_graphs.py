@@ -20,13 +20,12 @@ _MIN_FILL = 0.5  # of seq_len; shorter rows run faster eagerly and trimmed than 
 class StaticGraphs:
     """Until `build`, and for any shape that is not among `shapes`, everything runs eagerly."""
 
-    def __init__(self, model: LanguageModel, train: ResolvedTrain, world: World) -> None:
+    def __init__(self, model: LanguageModel, world: World) -> None:
         self.shapes: list[tuple[int, int]] = []
         """The (sequences, seq_len) of the micro batches that are compiled or captured."""
         self.compile_failure: str | None = None
         """On any rank, once it has been reported."""
         self._model = model
-        self._train = train
         self._world = world
         self._compilation: Compilation | None = None
         self._captured: CapturedPass | None = None
@@ -42,14 +41,18 @@ class StaticGraphs:
         return bool(self._compilation and self._compilation.failure and not self.compile_failure)
 
     def build(
-        self, run_pass: Pass, dummy_batch: Callable[[int, int], Batch], progress: float, steps: int
+        self,
+        train: ResolvedTrain,
+        run_pass: Pass,
+        dummy_batch: Callable[[int, int], Batch],
+        progress: float,
+        steps: int,
     ) -> None:
         """Compile and capture now, so that no step's time holds either. Leaves gradients to be cleared."""
-        train = self._train
         if train.compile or train.cuda_graphs:
             self.shapes = static_shapes(train, self._world.size, progress, steps)
         if train.compile:
-            self._compilation = Compilation(self._model)
+            self._compilation = Compilation(self._model, f"{train.precision} kernels={train.kernels}")
             for shape in self.shapes:
                 self.run(run_pass, dummy_batch(*shape), 1.0)
             self.report_compile_failure()
