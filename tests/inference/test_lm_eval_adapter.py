@@ -140,6 +140,19 @@ def test_a_users_own_cache_gets_one_sequence_at_a_time(counter):
     assert {rows for rows, _ in shapes} == {1}
 
 
+@pytest.mark.parametrize("model_type", ["gpt_neox", "rwkv"])
+def test_a_transformers_model_is_batched_only_if_that_changes_no_answer(model_type):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 32, "vocab_size": VOCAB_SIZE}
+    heads = {"num_attention_heads": 2} if model_type == "gpt_neox" else {}
+    model = random_model("hf", definition=json.dumps({"model_type": model_type}), **sizes, **heads).eval()
+    harness_model = HarnessModel(TextGenerator(model, load_tokenizer("bytes"), 16, "eos"))
+    asked = requests(*((prompt, {"max_gen_toks": 3}) for prompt in ("a", "b", "c")))
+    alone = [harness_model.generate_until([request])[0] for request in asked]
+    shapes = input_shapes(model)
+    assert harness_model.generate_until(asked) == alone
+    assert model_type == "rwkv" or (3, 1) in shapes
+
+
 def test_generation_ends_at_a_stop_string_or_at_the_length(harness_model):
     options = [{"until": "ef"}, {"until": ["x", "d"]}, {"max_gen_toks": 5}]
     assert harness_model.generate_until(requests(*(("a", one) for one in options))) == ["bcd", "bc", "bcdef"]

@@ -9,7 +9,12 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from kilnlm.inference.generation import NEUTRAL_GENERATION_OPTIONS, SamplingParams, truncate_left
+from kilnlm.inference.generation import (
+    NEUTRAL_GENERATION_OPTIONS,
+    SamplingParams,
+    inference_scope,
+    truncate_left,
+)
 from kilnlm.inference.likelihood import Suffix, score_suffixes
 from kilnlm.inference.text_generator import TextGenerator
 from kilnlm.models.built_in import BuiltInModel
@@ -33,6 +38,8 @@ _GPU_BATCH_TOKENS = 2**15
 _BATCH_MEMORY_FRACTION = 0.25  # of what is free, as the estimate is rough
 _CACHED_VALUES_PER_WIDTH = 4  # in each block: keys and values, in a buffer that may be half empty
 _MAX_PROMPT_SPREAD = 32  # between the prompts of a batch, as each id of it takes a decoding step
+_TRIAL_LENGTH = 4
+_TRIAL_TOLERANCE = 1e-3  # of the logits' spread; a model that fails by rounding is only slower
 
 
 @dataclass(frozen=True)
@@ -107,8 +114,21 @@ def _fitting_batch_tokens(model: LanguageModel, context: int) -> int:
 
 def _can_decode_batches(model: LanguageModel) -> bool:
     """The cache of a user's own model may hold just one sequence, which is all that `generate` asks of it."""
-    is_known = any(isinstance(module, BuiltInModel | TransformersModel) for module in model.modules())
-    return is_known or model.new_cache() is None
+    if model.new_cache() is None or any(isinstance(module, BuiltInModel) for module in model.modules()):
+        return True
+    is_from_transformers = any(isinstance(module, TransformersModel) for module in model.modules())
+    return is_from_transformers and _passes_batch_trial(model)
+
+
+def _passes_batch_trial(model: LanguageModel) -> bool:
+    """Whether decoding a batch id by id gives each prompt's own logits. RWKV, for one, mixes up the sequences."""
+    device = next(model.parameters()).device
+    ids = torch.arange(2 * _TRIAL_LENGTH, device=device).view(2, -1) % model.vocab_size
+    cache = model.new_cache()
+    with inference_scope(device):
+        together = torch.cat([model(step.contiguous(), cache=cache).logits for step in ids.split(1, 1)], 1)
+        alone = torch.cat([model(prompt, cache=model.new_cache()).logits for prompt in ids.split(1)])
+    return bool((together - alone).abs().max() <= _TRIAL_TOLERANCE * alone.std())
 
 
 class HarnessModel(LM):  # type: ignore[misc]

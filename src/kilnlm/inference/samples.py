@@ -46,8 +46,9 @@ def _scalar_metrics(model: LanguageModel, ids: list[int]) -> dict[str, float]:
     with inference_scope(device):
         metrics = model(to_device(np.array([ids]), device)).metrics
     scalars = {name: value for name, value in metrics.items() if value.ndim == 0}
-    if not scalars:
-        return {}
-    return dict(
-        zip(scalars, torch.stack([value.to(device) for value in scalars.values()]).tolist(), strict=True)
-    )
+    # One read for each kind, as stacking would round a count to the dtype of a mean.
+    found = {}
+    for kind in {(value.dtype, value.device) for value in scalars.values()}:
+        alike = {name: value for name, value in scalars.items() if (value.dtype, value.device) == kind}
+        found.update(zip(alike, torch.stack(list(alike.values())).tolist(), strict=True))
+    return {name: found[name] for name in scalars}
