@@ -172,10 +172,10 @@ def test_a_mac_without_developer_tools_starts_no_compiler(mac, capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_mixture_may_have_more_sources_than_a_mac_has_descriptors(tmp_path):
+def test_a_mixture_may_have_more_sources_than_a_mac_has_descriptors(mac, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
-        Mac.limit_open_files()
+        mac.limit_open_files()
         with ExitStack() as stack:
             entries = {stack.enter_context(use_entry(tmp_path, "tokens", key, "")) for key in range(260)}
         assert len(entries) == 260

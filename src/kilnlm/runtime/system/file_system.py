@@ -109,7 +109,7 @@ def supports_flock(folder: Path) -> bool:
 
 
 def raise_open_file_limit() -> None:
-    if sys.platform != "win32":
+    if sys.platform == "darwin":  # the limit is the whole process's, so Linux's higher one is left alone
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
