@@ -55,7 +55,7 @@ def test_a_task_takes_the_gpu_that_slurm_shows_it_and_needs_no_gloo(h100):
 
 def test_torchruns_ranks_under_srun_do_not_share_one_gpu(h100):
     with pytest.raises(UserError, match="2 ranks were started here for 1 GPUs"):
-        h100.run(join_as_second_rank, SLURM_TASK | {"RANK": "1", "WORLD_SIZE": "2"})
+        h100.run(join_as_second_rank, SLURM_TASK | {"RANK": "1", "WORLD_SIZE": "4"})
 
 
 def test_a_build_without_nccl_is_told_to_use_one_gpu(h100):

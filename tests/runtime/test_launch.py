@@ -11,8 +11,9 @@ from kilnlm.runtime import clock, notices
 from kilnlm.runtime.launch import (
     Placement,
     find_placement,
+    is_slurm_task,
     launch,
-    may_launch,
+    ranks_to_launch,
     ranks_to_start,
     warn_about_idle_gpus,
 )
@@ -59,13 +60,34 @@ UNDER_TORCHRUN = TORCHRUN | {"TORCHELASTIC_ERROR_FILE": "launch/attempt_0/1/erro
 
 
 @pytest.mark.parametrize(
-    ("environment", "expected"),
-    [({}, True), (ONE_TASK_A_NODE, True), (SLURM_STEP, False), (ONE_TASK_A_NODE | TORCHRUN, False)],
+    ("environment", "visible_gpus", "devices", "expected"),
+    [
+        ({}, 4, None, 4),
+        ({}, 0, 2, 2),
+        (ONE_TASK_A_NODE, 4, None, 4),
+        (ONE_TASK_A_NODE, 4, 2, 2),
+        (ONE_TASK_A_NODE, 1, 2, 1),
+        (ONE_TASK_A_NODE, 0, 2, 1),
+        (SLURM_STEP, 8, 8, 1),
+        (ONE_TASK_A_NODE | TORCHRUN, 4, None, 1),
+        (ONE_TASK_A_NODE | {"RANK": "1", "WORLD_SIZE": "2"}, 4, None, 1),
+    ],
 )
-def test_a_process_starts_its_nodes_ranks_unless_another_has(environment, expected, monkeypatch):
+def test_a_process_starts_its_nodes_ranks_unless_another_has(
+    environment, visible_gpus, devices, expected, monkeypatch
+):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: visible_gpus)
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", environment)
-        assert may_launch() == expected
+        assert ranks_to_launch(devices, "auto") == expected
+
+
+@pytest.mark.parametrize(("world_size", "expected"), [("4", True), ("8", False)])
+def test_a_task_whose_script_sets_torchruns_variables_is_still_a_task(world_size, expected, monkeypatch):
+    """Slurm may show such a task only its own GPU. With more ranks than tasks, they would share it."""
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", TWO_TASKS_A_NODE | {"RANK": "1", "WORLD_SIZE": world_size})
+        assert is_slurm_task() == expected
 
 
 @pytest.mark.parametrize(
@@ -122,7 +144,7 @@ def test_a_nodes_only_slurm_task_starts_its_part_of_the_job(launch_two, monkeypa
     with pytest.raises(UserError, match="From rank 3"):
         launch_two("""
             assert launch.find_placement() == launch.Placement(rank, 4, rank - 2, 2, "tcp://gpu07:22345")
-            assert "GLOO_SOCKET_IFNAME" not in os.environ and not launch.may_launch()
+            assert "GLOO_SOCKET_IFNAME" not in os.environ and launch.ranks_to_launch(2, "cpu") == 1
             if rank == 3:
                 fail(errors.UserError("From rank 3."))
         """)

@@ -20,8 +20,7 @@ from kilnlm.runtime.launch import (
     find_placement,
     follow_launcher,
     launch,
-    may_launch,
-    ranks_to_start,
+    ranks_to_launch,
     warn_about_idle_gpus,
 )
 
@@ -47,7 +46,7 @@ def train(config: Recipe = None, /, **keys: Any) -> Result:
         given.out = _default_out(given)
     run = RunFolder(given.out)
 
-    local_ranks = ranks_to_start(given.devices, given.train.device) if may_launch() else 1
+    local_ranks = ranks_to_launch(given.devices, given.train.device)
     if local_ranks > 1:
         launch("train", local_ranks, as_yaml(given.given()))
     else:

@@ -57,11 +57,16 @@ def find_placement() -> Placement | None:
     """What the launcher of this process says through the environment; None where there is no launcher."""
     if _has_rank_variables():
         return _torchrun_placement()
-    return _slurm_placement() if is_slurm_task() else None
+    return _slurm_placement() if _is_placed_by_slurm() else None
 
 
 def is_slurm_task() -> bool:
-    """Whether srun itself started this process, as one of several."""
+    """Whether each of srun's several tasks is one rank, also where a job script has set torchrun's variables."""
+    tasks = _slurm_task_count()
+    return tasks > 1 and int(os.environ.get("WORLD_SIZE", tasks)) == tasks
+
+
+def _is_placed_by_slurm() -> bool:
     return _slurm_task_count() > 1 and not _has_rank_variables()
 
 
@@ -126,7 +131,7 @@ def warn_about_idle_gpus(placement: Placement, devices: int | None) -> None:
             notices.warn(
                 f"The Slurm job has {nodes} nodes, and only this one trains. Put srun before the command."
             )
-    if is_slurm_task():
+    if _is_placed_by_slurm():
         gpus_per_task = re.search(r"\d+$", env.get("SLURM_GPUS_PER_TASK", ""))  # `2`, or `h100:2`
         gpus = max(visible_gpus, placement.local_size * int(gpus_per_task[0]) if gpus_per_task else 0)
         fix = f"Give srun --ntasks-per-node=1 --gpus-per-task={gpus}, or one task for each GPU"
@@ -182,10 +187,16 @@ def report_to_launcher(error: KilnError) -> bool:
 # In the launcher.
 
 
-def may_launch() -> bool:
-    """Whether the ranks of this node are this process's to start."""
+def ranks_to_launch(devices: int | None, device: str) -> int:
+    """How many ranks this process starts. With 1, it is the rank itself."""
     placement = find_placement()
-    return placement is None or (is_slurm_task() and placement.local_size == 1)
+    if placement is None:
+        return ranks_to_start(devices, device)
+    if not _is_placed_by_slurm() or placement.local_size > 1:
+        return 1
+    # A job script may give `devices` for the whole job, or keep it from a run on one machine.
+    gpus = ranks_to_start(None, device)
+    return min(devices or gpus, gpus)
 
 
 def ranks_to_start(devices: int | None, device: str) -> int:
