@@ -12,6 +12,7 @@ import torch
 from torch.utils.checkpoint import _StopRecomputationError
 
 from kilnlm.kernels.fused_loss import FusedHeadLoss
+from kilnlm.models.llama import Llama
 from kilnlm.models.protocol import Documents, LanguageModel
 from kilnlm.runtime.devices import is_out_of_memory
 from kilnlm.runtime.errors import first_line
@@ -98,7 +99,7 @@ def _compiler_settings(model: LanguageModel, cache_tag: str) -> list[Any]:
 
     # Dynamo keeps the graphs of earlier runs in this process, which a rollback reuses, and counts them too.
     graph_limit = counters["stats"]["unique_graphs"] + _MAX_GRAPHS
-    return [
+    settings = [
         dynamo_config.patch(
             recompile_limit=graph_limit,
             accumulated_recompile_limit=graph_limit + dynamo_config.accumulated_recompile_limit,
@@ -113,6 +114,10 @@ def _compiler_settings(model: LanguageModel, cache_tag: str) -> list[Any]:
         inductor_config.patch(fallback_random=model.recomputes),
         torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + cache_tag),
     ]
+    if not isinstance(model, Llama):  # which has no dropout
+        # Else, on CUDA, a recomputed block draws from generators of its own, and a resume repeats its masks.
+        settings.append(autograd_config.patch(graphsafe_rng_functionalization=False))
+    return settings
 
 
 def _keep_cache_between_runs() -> None:
