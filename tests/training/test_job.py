@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from faulty import faulty_keys
 from running import (
@@ -9,7 +11,9 @@ from running import (
 
 import kilnlm
 from kilnlm.runs.folder import RunFolder
+from kilnlm.training import job
 from kilnlm.training.engine import Engine
+from kilnlm.training.graphs.static_graphs import StaticGraphs
 
 
 def test_running_out_of_memory_exits_cleanly_and_the_resume_takes_less(tmp_path):
@@ -54,3 +58,12 @@ def test_the_resume_takes_the_micro_batch_that_the_error_promised(tiny, capsys):
     run.log_event("out_of_memory", 1, micro_batch_size=10, hardware=run.record().hardware)
     kilnlm.resume(run.path)
     assert run.config().train.micro_batch_size == 5 and "10 ran out of memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("seconds", "said"), [(20, "Compiled in 20s."), (70, "Warning: Compiling took 1m")])
+def test_compiling_is_timed_and_warned_of_where_it_eats_the_budget(tiny, monkeypatch, capsys, seconds, said):
+    clock = [0]
+    monkeypatch.setattr(job, "time", SimpleNamespace(perf_counter=lambda: sum(clock)))
+    monkeypatch.setattr(StaticGraphs, "build", lambda *_: clock.append(seconds))
+    stopped(tiny | {"train.steps": None, "budget": "2m", "train.compile": True}, 1)
+    assert said in capsys.readouterr().err

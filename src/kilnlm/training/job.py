@@ -4,6 +4,7 @@ This is also where running out of memory is dealt with, and a fast path that giv
 """
 
 import gc
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
@@ -16,6 +17,7 @@ import torch
 
 from kilnlm.config.resolved import Choice, Resolution, ResolvedConfig
 from kilnlm.config.schema import kind_of
+from kilnlm.config.values import parse_duration
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder, RunRecord
 from kilnlm.runs.model_code import checked_model_code, save_model_code
@@ -39,6 +41,7 @@ from kilnlm.training.training_data import TrainingData
 
 CHECKED_DEVICES = ("cuda", "mps")
 """Where the fast path is checked before each start. On a CPU that would slow the start; `kilnlm doctor` does it."""
+_MAX_COMPILING_FRACTION = 0.5  # of a budget, without a warning
 
 
 class Job:
@@ -110,7 +113,7 @@ class Job:
         # Nothing is written before this, so a run that is refused leaves no folder.
         self.world.on_rank_zero(partial(self._write_run_files, state))
         self.resolution = replace(self.resolution, choices={})  # shown and stored once, not after a rollback
-        prepare = partial(engine.prepare_for_training, state, self.resolution.expected_steps)
+        prepare = partial(self._prepare, engine, state)
         if self._has_unchecked_path(is_prepared=True):
             self._fall_back_on_fault(partial(check_preparation, engine, prepare), is_prepared=True)
         else:
@@ -124,6 +127,25 @@ class Job:
             if self.world.is_rank_zero:
                 stack.callback(self._store_notices)
             trainer.train()
+
+    def _prepare(self, engine: Engine, state: State) -> None:
+        """Compiling shows no progress, and nothing can cut it short, so its time is told."""
+        config, started = self.config, time.perf_counter()
+        if config.train.compile:
+            console.say("Compiling.")
+        engine.prepare_for_training(state, self.resolution.expected_steps)
+        if not config.train.compile or engine.graphs.compile_failure:
+            return
+        seconds = time.perf_counter() - started
+        duration = console.format_duration(seconds)
+        budget_left = parse_duration(config.budget) - state.spent if config.budget else math.inf
+        if seconds <= _MAX_COMPILING_FRACTION * budget_left:
+            console.say(f"Compiled in {duration}.")
+            return
+        notices.warn(
+            f"Compiling took {duration} of a budget of {config.budget}, which leaves little time to train. The "
+            "compiled code is cached now: run it again with another --out, or with --train.compile false."
+        )
 
     def _has_unchecked_path(self, is_prepared: bool) -> bool:
         return self.world.device.type in CHECKED_DEVICES and bool(plainer_keys(self.resolution, is_prepared))
