@@ -16,6 +16,7 @@ from kilnlm.runtime.accelerators.gpu_specs import Rating
 from kilnlm.runtime.accelerators.rating import measure_matmul_flops, rate
 from kilnlm.runtime.distributed import World
 from kilnlm.training.engine import Engine
+from kilnlm.training.parallel import ParallelLayout
 from kilnlm.training.startup.micro_batch import fitting_micro_batch_size
 
 ON_THE_DEVICE = {"train.device": "auto", "train.steps": 2}
@@ -74,19 +75,24 @@ def test_a_run_fits_itself_into_what_another_program_leaves_free(t4, tiny):
 
 
 def peaks_of_the_trial_and_of_a_step(keys):
+    def peak_of(work, *arguments):
+        torch.cuda.reset_peak_memory_stats()
+        work(*arguments)
+        return torch.cuda.max_memory_allocated() - before
+
     stopped(keys, 1)
     engine = Engine(ResolvedConfig.of(RunFolder(keys["out"]).config()), World(torch.device("cuda", 0)))
     gc.collect()
     before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    fitting_micro_batch_size(engine)
-    trial = torch.cuda.max_memory_allocated() - before
-    torch.cuda.reset_peak_memory_stats()
-    engine.forward_backward([MicroBatch(range(3), engine._dummy_batch(3, 32))] * 2, loss_scale=1)
-    return trial, torch.cuda.max_memory_allocated() - before
+    trial = peak_of(fitting_micro_batch_size, engine)
+    with patch.object(ParallelLayout, "replicas", 2):
+        replicated_trial = peak_of(fitting_micro_batch_size, engine)
+    step = peak_of(engine.forward_backward, [MicroBatch(range(3), engine._dummy_batch(3, 32))] * 2, 1)
+    return trial, replicated_trial, step
 
 
-def test_the_trial_needs_as_much_as_a_step_that_accumulates_gradients(t4, tiny):
+def test_the_trial_needs_as_much_as_a_step_that_accumulates_gradients_beside_ddp_s_buckets(t4, tiny):
     keys = tiny | ON_THE_DEVICE | {"train.micro_batch_size": 3, "train.cuda_graphs": False}
-    (trial, step), _ = t4.run(peaks_of_the_trial_and_of_a_step, keys)
-    assert trial >= 0.99 * step
+    (trial, replicated_trial, step), _ = t4.run(peaks_of_the_trial_and_of_a_step, keys)
+    buckets = 4 * RunFolder(tiny["out"]).record().parameters
+    assert trial >= 0.99 * step and replicated_trial >= 0.99 * (step + buckets)

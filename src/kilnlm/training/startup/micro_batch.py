@@ -141,9 +141,7 @@ def _run_as_in_a_step(engine: Engine, batch_size: int, seq_len: int) -> None:
     """A step's later micro batches run beside the gradients of its first, and under DDP beside its buckets."""
     world = engine.world
     accumulates = batch_size * world.size < engine.config.train.batch_size
-    has_gradients = accumulates or engine.layout.replicas > 1
-    ballast = torch.empty(
-        _gradient_bytes(engine) if has_gradients else 0, dtype=torch.uint8, device=world.device
-    )
+    gradient_copies = accumulates + (engine.layout.replicas > 1)
+    ballast = torch.empty(gradient_copies * _gradient_bytes(engine), dtype=torch.uint8, device=world.device)
     engine.dry_run(batch_size, seq_len)
     del ballast
