@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.kernels import plain_path
-from kilnlm.models.build import build_model
+from kilnlm.models.build import build_on_meta
 from kilnlm.models.protocol import model_arguments
 from kilnlm.runtime import devices
 from kilnlm.runtime.accelerators.tf32 import without_tf32
@@ -118,8 +118,11 @@ def _float32_twin(engine: Engine) -> tuple[nn.Module, Tensor]:
     the copy takes only the memory that is kept for the model's own gradients.
     """
     model = engine.model
-    twin = build_model(engine.config.model, None, engine.layout.shard_or_move_fn("fp32"))
-    twin.train(model.training)
+    twin = build_on_meta(engine.config.model)  # initialising a large model on the host would take minutes
+    shard = engine.layout.shard_or_move_fn("fp32")
+    for unit in (*twin.blocks(), twin):
+        shard(unit)
+    twin.to_empty(device=engine.world.device).train(model.training)
     if not twin.recomputes:
         apply_activation_checkpointing(twin)
     originals = [*model.parameters(), *model.buffers()]
