@@ -67,3 +67,12 @@ def test_leaving_out_the_validation_data_is_another_run(tiny, corpus):
 def test_a_hardware_flag_that_is_left_out_is_chosen_again(tiny):
     stopped(tiny | {"train.precision": "fp16"}, 5)
     assert RunFolder(kilnlm.train(tiny).out).config().train.precision == "fp32"
+
+
+def test_a_precision_given_as_auto_is_chosen_again(tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("kilnlm.planning.rules.precision._MIN_CPU_BF16_WIDTH", 0)
+        patch.setattr("kilnlm.runtime.devices.fast_precision", lambda device: "bf16")
+        stopped(tiny, 1)
+    stopped(tiny | {"train.precision": "auto"}, 2)
+    assert RunFolder(tiny["out"]).config().train.precision == "fp32"

@@ -33,7 +33,7 @@ def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -
         # The precision follows from the hardware alone, and a second timed trial might choose another.
         kept = {"train.recompute", "train.precision"} if is_same_hardware else {"train.recompute"}
         for key in hardware_keys:
-            if key not in kept or key in given_before:
+            if key not in kept or key in given_before or key in given_now:
                 del keys[key]
 
     keys |= dict.fromkeys(ONE_COMMAND_KEYS)
