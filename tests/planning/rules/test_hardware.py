@@ -60,3 +60,8 @@ SMALL = {"gpu": "H100", "model.hidden_size": 256, "train.steps": 100, "train.bat
 )
 def test_cuda_graphs_are_for_small_passes_that_are_safe_to_capture(keys, replays):
     assert chosen(**SMALL | keys)["train.cuda_graphs"] is replays
+
+
+def test_a_model_that_nearly_fills_a_card_still_gets_a_micro_batch_of_several_sequences():
+    plan = kilnlm.plan("bit-1b", gpu="RTX 4090")
+    assert plan["fits"] and plan["chosen"]["train.micro_batch_size"]["value"] >= 4

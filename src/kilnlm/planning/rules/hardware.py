@@ -159,6 +159,10 @@ def _choose_cuda_graphs(draft: Draft, machine: Machine, model: LanguageModel) ->
 def _largest_micro_batch(model: LanguageModel, config: ResolvedConfig, machine: Machine) -> int:
     size = max(1, _MAX_MICRO_BATCH_TOKENS[machine.device_type] // config.train.seq_len)
     room = USABLE_MEMORY_FRACTION * machine.memory_bytes
+    if (
+        machine.device_type == "cuda"
+    ):  # where the training state nearly fills the card, half of what it leaves
+        room = max(room, (memory.peak_bytes(model, config, machine, 1) + machine.memory_bytes) / 2)
     while size > 1 and memory.peak_bytes(model, config, machine, size) > room:
         size = size * 3 // 4
     return even_micro_batch_size(ceil_div(config.train.batch_size, machine.ranks), size)
