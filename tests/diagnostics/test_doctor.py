@@ -34,10 +34,15 @@ def hang(*_):
 
 def raise_for_good(*_):
     checks["fast_path"] = checks["speed"] = raise_for_good
-    raise RuntimeError(f"{socket.gethostname()} refused {os.environ['A_TOKEN']}")
+    raise RuntimeError(f"{socket.gethostname()} refused {os.environ['A_TOKEN']}: out of memory")
+
+def take_the_gpu(*_):
+    checks["collectives"] = crash
+    return Outcome(True, "Fine.")
 
 checks = dict.fromkeys(CHECKS, lambda *_: Outcome(True, "Fine.", figures={"tokens_per_second": 1.0}))
 checks |= {"device": crash, "kernels": hang, "compiler": raise_for_good, "collectives": lambda *_: Outcome(None, "")}
+checks["resume"] = take_the_gpu
 module = types.SimpleNamespace(MACHINE_CHECKS=checks, Examination=slice)
 sys.modules["kilnlm.diagnostics.machine_checks"] = module
 """
@@ -116,7 +121,7 @@ def test_checks_that_crash_hang_or_raise_do_not_stop_the_others(tmp_path, monkey
     assert (
         text.count("Fix: ") == 3 and "gave no answer" in text and "Segmentation fault in ~/libcuda.so" in text
     )
-    assert "<host> refused <secret>" in text
+    assert "<host> refused <secret>" in text and "Fix: Stop the other programs" in text
     with suppress(psutil.NoSuchProcess):
         child = psutil.Process(hanging_pids()[1])
         assert child.status() == psutil.STATUS_ZOMBIE or child.wait(30) is None

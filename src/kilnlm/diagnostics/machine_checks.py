@@ -47,10 +47,9 @@ class Examination:
     def device(self) -> torch.device:
         """The one that `train` would take; the CPU where it would refuse the GPU."""
         try:
-            kind = devices.device_type()
+            return devices.first_device(devices.device_type())
         except UserError:
-            kind = "cpu"
-        return torch.device("cuda", 0) if kind == "cuda" else torch.device(kind)
+            return torch.device("cpu")
 
 
 def check_libraries(examination: Examination) -> Outcome:

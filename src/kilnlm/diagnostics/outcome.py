@@ -19,7 +19,7 @@ CHECKS = {
     "--devices 1 trains on one GPU.",
     "speed": f"Stop the other programs that use the device. If there are none: {_REPORT}",
 }
-"""In the order in which they run, each with the advice for a failure that brings none of its own."""
+"""In the order in which they are shown, each with the advice for a failure that brings none of its own."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from kilnlm.diagnostics.outcome import CHECKS, Outcome
 from kilnlm.runtime import console
 
 CHECK_TIMEOUT_SECONDS = 180.0  # the first compilation takes minutes on a slow host
+# A GPU in exclusive mode admits one process, so the ranks must have left before the worker uses it.
+_FIRST_CHECKS = ("libraries", "collectives")
 _POLL_SECONDS = 0.05
 _MAX_QUOTED_CHARS = 300
 # The worker is no rank of a job, and has no deadline, even where doctor is run under a launcher.
@@ -28,12 +30,12 @@ def run_checks(on_start: Callable[[str], None]) -> dict[str, Outcome]:
     with tempfile.TemporaryDirectory(prefix="kilnlm-", ignore_cleanup_errors=True) as folder:
         while len(outcomes) < len(CHECKS):
             _run_worker(Path(folder), outcomes, on_start)
-    return outcomes
+    return {name: outcomes[name] for name in CHECKS}
 
 
 def _run_worker(folder: Path, outcomes: dict[str, Outcome], on_start: Callable[[str], None]) -> None:
     """Adds at least one outcome."""
-    remaining = [name for name in CHECKS if name not in outcomes]
+    remaining = [name for name in dict.fromkeys([*_FIRST_CHECKS, *CHECKS]) if name not in outcomes]
     failed = [name for name, outcome in outcomes.items() if outcome.passed is False]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)}
     log = folder / "worker.log"

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from kilnlm.api.resume import resume
 from kilnlm.api.train import train
+from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.schema import Config
 from kilnlm.data.sampling.batch import Batch
 from kilnlm.data.sampling.prefetch import MicroBatch, micro_batches
@@ -32,6 +33,7 @@ from kilnlm.runtime.errors import Stopped
 from kilnlm.runtime.launch import ranks_to_start
 from kilnlm.training.engine import Engine
 from kilnlm.training.startup.fast_path_check import check_fast_path
+from kilnlm.training.startup.micro_batch import fitting_micro_batch_size
 from kilnlm.training.state import State
 
 Keys = dict[str, Any]
@@ -78,6 +80,7 @@ def _prepared_engine(device: torch.device, keys: Keys) -> tuple[Engine, State]:
     config = resolve(given, Machine.of(world), EstimatedData(None, may_download=False), world).config
     devices.configure_torch(device, config.train.threads)
     engine = Engine(config, world)
+    engine.config = ResolvedConfig.of(config, {"train.micro_batch_size": fitting_micro_batch_size(engine)})
     engine.prepare_for_training(state)
     return engine, state
 

@@ -35,7 +35,8 @@ def run(folder: Path, names: list[str], failed: list[str]) -> None:
         try:
             outcome = _run_check(name, folder, failed)
         except Exception as error:
-            outcome, has_raised = Outcome(False, _describe(error)), True
+            fix = "Stop the other programs that use the device." if "out of memory" in str(error) else None
+            outcome, has_raised = Outcome(False, _describe(error), fix), True
         write_json(folder / f"{name}.json", {"outcome": asdict(outcome), "ends_worker": has_raised})
         if has_raised:  # after some errors CUDA runs nothing more in this process
             return

@@ -38,6 +38,11 @@ def device_type(requested: str = "auto") -> str:
     return chosen
 
 
+def first_device(device_type: str) -> torch.device:
+    """The one that a single rank takes."""
+    return torch.device("cuda", 0) if device_type == "cuda" else torch.device(device_type)
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

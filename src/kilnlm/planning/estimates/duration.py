@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
 from kilnlm.config.values import parse_duration
@@ -100,7 +99,7 @@ def _time_steps(config: ResolvedConfig) -> tuple[float, float]:
     alone = ResolvedConfig.of(
         config, {"model.init_from": None, "train.compile": False, "train.parallel": "ddp"}
     )
-    engine = Engine(alone, World(torch.device(train.device)))
+    engine = Engine(alone, World(devices.first_device(train.device)))
     engine.prepare_for_training(State())  # a CUDA graph is quick to capture, unlike a compiled one
     size = train.micro_batch_size
     ids = np.random.RandomState(0).randint(
