@@ -36,7 +36,7 @@ Line = tuple[str, str, bool | None]
 """A figure, its target, and whether that is met."""
 
 DEADLINE_SECONDS = 465  # the rest of eight minutes is for cleaning up
-WARM_UPS_AT_ONCE = 2
+WARM_UPS_AT_ONCE = 3  # so that all six end within the budget's run
 WARM_UP_SECONDS = 200  # at most, so that one that hangs does not cost the other cases their turn
 POLL_SECONDS = 0.1
 
@@ -46,7 +46,6 @@ RECIPE_SPEEDUP = 1.25
 BUDGET_MFU = 0.35
 BUDGET_TEXT_BYTES = 100e6
 ON_TIME = (0.9, 1.02)  # of the budget
-MEMORY_OVER_PLAN = 1.1
 
 PARTS = {
     "budget": (),
@@ -151,6 +150,7 @@ class Bench:
         started = time.monotonic()
         process = self.start("-m", "kilnlm", "train", *options(keys))
         self.wait(process, until=(run / "metrics.jsonl").exists)
+        figures["start_seconds"] = time.monotonic() - started
         once_training()
         error = self.wait(process)
         figures |= {
@@ -211,14 +211,17 @@ def judge_budget(run: Figures) -> Iterator[Line]:
     yield f"{megabytes:.0f} MB of installed Python sources", "100 MB", run["text_bytes"] >= BUDGET_TEXT_BYTES
     mfu = f"{run['mean_mfu']:.1%} MFU over {run['training_seconds']:.0f} s of steps (median {run['mfu']:.1%})"
     yield mfu, f"{BUDGET_MFU:.0%}", run["mean_mfu"] >= BUDGET_MFU
-    is_on_time = ON_TIME[0] <= run["wall_seconds"] / run["budget_seconds"] <= ON_TIME[1]
-    yield f"ended after {run['wall_seconds']:.1f} s", f"{run['budget_seconds']:.0f} s", is_on_time
+    whole_mfu = run["mean_mfu"] * run["training_seconds"] / run["wall_seconds"]
+    yield f"{whole_mfu:.1%} over the whole command, {run['start_seconds']:.0f} s of it to start", "", None
+    earliest, latest = (fraction * run["budget_seconds"] for fraction in ON_TIME)
+    is_on_time = earliest <= run["wall_seconds"] <= latest
+    yield f"ended after {run['wall_seconds']:.1f} s", f"{earliest:.0f} to {latest:.0f} s", is_on_time
 
 
 def judge_fit(run: Figures) -> Iterator[Line]:
     yield f"trained{', saved and resumed' if run['resumed'] else ''}", "resumes", run["resumed"]
     planned = f"plan: {run['planned_memory_bytes'] / 1e9:.1f} GB at {run['planned_micro_batch_size']}"
-    fits = run["planned_fit"] and run["memory_bytes"] <= MEMORY_OVER_PLAN * run["planned_memory_bytes"]
+    fits = run["planned_fit"] and run["memory_bytes"] <= run["planned_memory_bytes"]
     is_as_planned = fits and run["micro_batch_size"] == run["planned_micro_batch_size"]
     yield (
         f"{run['memory_bytes'] / 1e9:.1f} GB at micro batch {run['micro_batch_size']}",
@@ -253,6 +256,8 @@ def run_parts(bench: Bench, parts: list[str], changes: dict[str, Any], is_tiny: 
             text_bytes = TINY_TEXT_BYTES if is_tiny else BUDGET_TEXT_BYTES
             found["budget"]["kilnlm"] = bench.run_budget(keys["budget"], text_bytes, start_warm_ups)
             show(bench, "budget", found["budget"])
+            if cases:
+                print("  The other cases took some of its GPU to compile. PARTS=budget runs it alone.")
         else:
             start_warm_ups()
     for part, case in cases:
@@ -276,7 +281,10 @@ def main(words: list[str]) -> int:
     if not (is_tiny or torch.cuda.is_available()):
         sys.exit("This needs a CUDA device. With --tiny it only tries the script, and runs anywhere.")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
-    versions = {name: metadata.version(name) for name in ("torch", "transformers")}
+    try:
+        versions = {name: metadata.version(name) for name in ("torch", "transformers")}
+    except metadata.PackageNotFoundError as missing:
+        sys.exit(f"This needs {missing.name}: pip install {missing.name}")
     OUT.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=OUT) as scratch:
         bench = Bench(Path(scratch).resolve(), deadline)
