@@ -52,6 +52,20 @@ def test_layers_share_a_graph_and_evaluation_compiles_nothing(arch, changes, lin
     assert [sum(node.target is linear for node in graph.graph.nodes) for graph in graphs] == linear_calls
 
 
+def test_a_block_whose_weights_fsdp_has_cast_keeps_no_copy_of_them():
+    """FSDP frees the weights after each block. A copy would stay until the backward pass, on every rank."""
+    model = tiny_model(num_hidden_layers=1).bfloat16()
+    apply_kernels(model)
+    compilation = Compilation(model, backend="aot_eager", fullgraph=True)
+    ids, saved = random_ids(model, 1, 41), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda _: None):
+        model(ids)
+    weights = {weight.data_ptr() for weight in model.parameters()}
+    matrices = [x for x in saved if x.ndim == 2 and ids.numel() not in x.shape]
+    assert compilation.failure is None and matrices
+    assert all(x.data_ptr() in weights for x in matrices)
+
+
 def compiled_model(arch="llama", **changes):
     model = tiny_model(arch, **changes)
     apply_kernels(model)

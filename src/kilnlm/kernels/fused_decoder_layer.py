@@ -57,6 +57,9 @@ class FusedDecoderLayer(DecoderLayer):
         weights = _bypassable_weights(self)
         if weights is None:
             return super().forward(hidden, angles, documents, cache)
+        if is_half(weights["q_proj"]) and is_traced():
+            # FSDP has cast them. It frees them after this block, but could not free a joint copy.
+            return super().forward(hidden, angles, documents, cache)
         if is_half(hidden) and not is_traced():
             if not torch.is_grad_enabled():  # autocast then keeps its casts of the weights
                 return super().forward(hidden, angles, documents, cache)
