@@ -61,6 +61,20 @@ def test_an_open_file_may_be_written_again_but_not_changed(windows, tmp_path):
     assert [path.read_text() for path in shard.parent.iterdir()] == ["tokens"]
 
 
+def test_a_new_file_is_flushed_once_a_scanner_lets_it_be_opened_for_writing(windows, tmp_path):
+    refusals, real_open = [PermissionError(13, "Permission denied")], Path.open
+
+    def open_file(path, mode="r", *arguments, **options):
+        if mode == "r+b" and refusals:
+            raise refusals.pop()
+        return real_open(path, mode, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "open", open_file)
+        files.write_text(tmp_path / "new", "text")
+    assert not refusals and (tmp_path / "new").read_text() == "text"
+
+
 def test_a_change_shows_where_ctime_is_the_time_of_creation(tmp_path, monkeypatch):
     shard = tmp_path / "000000.shard"
     shard.touch()

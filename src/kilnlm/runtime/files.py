@@ -38,7 +38,7 @@ class ForeignFile(UserError):
 def flush(path: Path) -> None:
     """fsync a file, or a folder's list of names."""
     is_in_draft = any(map(ownership.is_draft, path.parents))  # which is flushed in turn, when it is published
-    sync(path, drive_cache=not is_in_draft)
+    retry_while_open(lambda: sync(path, drive_cache=not is_in_draft))
 
 
 def _rename(path: Path, to: Path, *, wait: bool = True) -> None:

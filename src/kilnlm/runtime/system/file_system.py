@@ -48,7 +48,7 @@ def can_delete_open_files() -> bool:
 
 
 def retry_while_open(action: Callable[[], object], *, wait: bool = True) -> None:
-    """Rename, replace or delete, once a virus scanner, an indexer or another job has let go of the file."""
+    """Flush, rename, replace or delete, once a virus scanner, an indexer or another job has let go of the file."""
     deadline = time.monotonic() + (_BUSY_TIMEOUT_SECONDS if wait else 0)
     while True:
         try:
