@@ -47,7 +47,7 @@ def _scalar_metrics(model: LanguageModel, ids: list[int]) -> dict[str, float]:
         metrics = model(to_device(np.array([ids]), device)).metrics
     scalars = {name: value for name, value in metrics.items() if value.ndim == 0}
     # One read for each kind, as stacking would round a count to the dtype of a mean.
-    found = {}
+    found: dict[str, float] = {}
     for kind in {(value.dtype, value.device) for value in scalars.values()}:
         alike = {name: value for name, value in scalars.items() if (value.dtype, value.device) == kind}
         found.update(zip(alike, torch.stack(list(alike.values())).tolist(), strict=True))
