@@ -97,6 +97,7 @@ def _compiler_settings(model: LanguageModel, cache_tag: str) -> list[Any]:
     from torch._functorch import config as autograd_config
     from torch._inductor import config as inductor_config
 
+    compiler_config: Any = torch.compiler.config
     # Dynamo keeps the graphs of earlier runs in this process, which a rollback reuses, and counts them too.
     graph_limit = counters["stats"]["unique_graphs"] + _MAX_GRAPHS
     settings = [
@@ -112,7 +113,7 @@ def _compiler_settings(model: LanguageModel, cache_tag: str) -> list[Any]:
         autograd_config.patch(force_non_lazy_backward_lowering=True),
         # The dropout masks of eager code: a reversible layer must draw the same ones in two different graphs.
         inductor_config.patch(fallback_random=model.recomputes),
-        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + cache_tag),
+        compiler_config.patch(cache_key_tag=compiler_config.cache_key_tag + cache_tag),
     ]
     if not isinstance(model, Llama):  # which has no dropout
         # Else, on CUDA, a recomputed block draws from generators of its own, and a resume repeats its masks.
