@@ -55,6 +55,15 @@ def test_an_unreachable_hub_is_reported_promptly(tmp_path):
     assert time.monotonic() - began < 15
 
 
+def test_a_mirror_s_bare_404_means_that_there_is_no_chat_template(hub, tmp_path, monkeypatch):
+    (snapshot := tmp_path / ("0" * 40)).mkdir()
+    load_tokenizer("bytes").save(snapshot)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
+    hub.fail("chat_template", 404, 404)
+    assert load_tokenizer("some/tokenizer").vocab_size == load_tokenizer("bytes").vocab_size
+    assert hub.faults["chat_template"] == []
+
+
 @given(st.text("bytes/.-_~:é \0\ud800", max_size=8))
 @example("bytes.")
 @example("a--b")

@@ -217,12 +217,13 @@ def _download_from_hub(name: str) -> Path:
             hub.get_hf_file_metadata(
                 hub.hf_hub_url(name, DEFAULT_TEMPLATE_FILE), timeout=_HUB_TIMEOUT_SECONDS
             )
-        except hub.errors.EntryNotFoundError:
+        except hub.errors.HfHubHTTPError:  # any answer will do: a mirror's 404 may lack the Hub's error code
             if cached and (cached / "config.json").is_file():  # nothing is missing
                 return cached
         patterns = [*TOKENIZER_FILES, "config.json", "generation_config.json"]
         folder = Path(hub.snapshot_download(name, allow_patterns=patterns))
-        with suppress(hub.errors.EntryNotFoundError):  # the cache keeps a commit in a folder of its name
+        # The cache keeps a commit in a folder of its name.
+        with suppress(hub.errors.HfHubHTTPError, hub.errors.EntryNotFoundError):
             hub.hf_hub_download(name, DEFAULT_TEMPLATE_FILE, revision=folder.name)
     except Exception as error:  # the HTTP library, and so the errors, differ between the client's releases
         if cached:
