@@ -5,8 +5,11 @@ import torch
 from running import chosen, stopped
 
 import kilnlm
-from kilnlm.planning.rules import precision
+from kilnlm.models.protocol import LanguageModel
+from kilnlm.planning.machine import Machine
+from kilnlm.planning.rules import hardware, precision
 from kilnlm.runs.folder import RunFolder
+from kilnlm.runtime import notices
 
 
 def on_a_mac(monkeypatch, *trials):
@@ -51,3 +54,17 @@ def test_a_resume_keeps_the_precision_that_the_trial_chose(tiny, monkeypatch):
 def test_bf16_on_a_gpu_that_only_emulates_it_gets_a_warning(capsys):
     kilnlm.plan("arc-100m", gpu="T4", **{"train.precision": "bf16"})
     assert "T4 is slow at bf16. train.precision fp16 would be faster" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("chip", "version", "is_warned"),
+    [("M2 Max", "2.13.0", True), ("M3", "2.13.0", False), ("M1", "2.14.1", False)],
+)
+def test_a_mac_whose_long_sums_can_be_wrong_is_named(monkeypatch, chip, version, is_warned):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    mac = replace(Machine.with_gpus("H100", 1), device_type="mps", device_name=f"Apple {chip} GPU")
+    model = LanguageModel()
+    for vocab_size in (32_000, 50_257):
+        model.vocab_size = vocab_size
+        hardware._warn_of_wrong_matmuls(mac, model)
+    assert ["50,257" in notice.text for notice in notices.collected()] == [True] * is_warned

@@ -2,10 +2,12 @@
 
 import os
 
+import torch
+
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.prefetch import even_micro_batch_size
-from kilnlm.kernels import missing_compile_tool
+from kilnlm.kernels import has_fused_loss, missing_compile_tool
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.models.registry import architecture
 from kilnlm.planning.draft import Draft
@@ -15,13 +17,14 @@ from kilnlm.planning.estimates.speed import ASSUMED_GPU_MFU, EAGER_SLOWDOWN
 from kilnlm.planning.machine import Machine
 from kilnlm.planning.rules.run_length import RunLength
 from kilnlm.planning.stored_run import StoredRun
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.startup.micro_batch import USABLE_MEMORY_FRACTION
 
 # Twice what the host needs to launch a block's forward and backward kernels; an estimate, unchecked on a GPU.
 _LAUNCH_SECONDS_PER_BLOCK = 2e-3
+_MPS_WRONG_SUM_TERMS = 32_767  # pytorch issue 195163
 _MAX_STATE_FRACTION = 0.5  # of a device's memory; the rest is for activations
 # Past these, a larger micro batch costs memory and gains no speed.
 _MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
@@ -41,6 +44,18 @@ def choose_hardware(draft: Draft, machine: Machine, model: LanguageModel, length
     draft.choose("devices", machine.local_ranks, "the ranks on this machine")
     _choose_compile(draft, machine, model, length)
     _choose_parallelism(draft, machine, memory.training_state_bytes(model, draft.config.optim))
+    _warn_of_wrong_matmuls(machine, model)
+
+
+def _warn_of_wrong_matmuls(machine: Machine, model: LanguageModel) -> None:
+    """The plain path shares this fault, so the check before step 1 cannot see it. The fused loss avoids it."""
+    is_affected = machine.device_type == "mps" and machine.device_name.startswith(("Apple M1", "Apple M2"))
+    has_long_sums = model.vocab_size >= _MPS_WRONG_SUM_TERMS and not has_fused_loss(model)
+    if is_affected and has_long_sums and torch.__version__ < "2.14":  # which compares as versions do
+        notices.warn(
+            f"On the {machine.device_name}, torch {torch.__version__} can compute wrong gradients for a vocabulary "
+            f"of {model.vocab_size:,}. Install torch 2.14 or newer, or give --train.device cpu."
+        )
 
 
 def budget_compile_seconds(draft: Draft, machine: Machine) -> float:
@@ -159,9 +174,8 @@ def _choose_cuda_graphs(draft: Draft, machine: Machine, model: LanguageModel) ->
 def _largest_micro_batch(model: LanguageModel, config: ResolvedConfig, machine: Machine) -> int:
     size = max(1, _MAX_MICRO_BATCH_TOKENS[machine.device_type] // config.train.seq_len)
     room = USABLE_MEMORY_FRACTION * machine.memory_bytes
-    if (
-        machine.device_type == "cuda"
-    ):  # where the training state nearly fills the card, half of what it leaves
+    if machine.device_type == "cuda":
+        # Where the training state nearly fills the card, half of what it leaves.
         room = max(room, (memory.peak_bytes(model, config, machine, 1) + machine.memory_bytes) / 2)
     while size > 1 and memory.peak_bytes(model, config, machine, size) > room:
         size = size * 3 // 4
