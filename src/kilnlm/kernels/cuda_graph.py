@@ -41,9 +41,8 @@ class CapturedPass:
         with torch.cuda.stream(stream):
             try:
                 run(arguments, self._scale)  # libraries set up their workspaces for this stream
-                with (
-                    _refusing_host_syncs()
-                ):  # found out here, as one inside a capture is hard to recover from
+                # Found out here, as one inside a capture is hard to recover from.
+                with _refusing_host_syncs():
                     run(arguments, self._scale)
                 with _capturing(self._graph, stream, device):
                     self._output = run(arguments, self._scale)

@@ -13,9 +13,8 @@ def older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(rope, dict):
         return {}
     keys = {}
-    if (
-        config.get("model_type") == "gemma3_text" and "sliding_attention" in rope
-    ):  # one RoPE per type of layer
+    # One RoPE per type of layer.
+    if config.get("model_type") == "gemma3_text" and "sliding_attention" in rope:
         keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         rope = rope["full_attention"]
     if any(isinstance(value, dict) for value in rope.values()):

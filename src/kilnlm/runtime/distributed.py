@@ -121,9 +121,8 @@ def _select_device(device_type: str, placement: Placement) -> torch.device:
     if device_type != "cuda":
         return torch.device(device_type)
     visible_gpus = torch.cuda.device_count()
-    if visible_gpus == 1 and (
-        placement.local_size == 1 or is_slurm_task()
-    ):  # Slurm can hide the others' GPUs
+    # Slurm can hide the others' GPUs.
+    if visible_gpus == 1 and (placement.local_size == 1 or is_slurm_task()):
         index = 0
     elif placement.local_size <= visible_gpus:
         index = placement.local_rank

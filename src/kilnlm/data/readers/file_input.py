@@ -126,9 +126,8 @@ class FileInput:
 
     def _read(self, location: Location, source: Source) -> Iterator[Record]:
         with explain_os_errors(self.name), self._open() as file:
-            if (
-                self._format is None
-            ):  # detecting on the open file spares a Hub file a second download of its start
+            # Detecting on the open file spares a Hub file a second download of its start.
+            if self._format is None:
                 self._format = detect_format(file, self.name, self.size, source)
                 if self._format.doubt:
                     stop_in_doubt(self._format.doubt, source)

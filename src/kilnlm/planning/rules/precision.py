@@ -29,9 +29,8 @@ def _fastest_in_a_trial(draft: Draft, machine: Machine, width: int, length: RunL
     """The precision and the reason for it. Each format must clearly beat the wider ones."""
     assert machine.device is not None
     gains = speedups(machine.device, width, length.seq_len, length.batch_size)
-    if (
-        draft.config.model.init_from
-    ):  # a model that was trained in bf16 may have activations beyond fp16's range
+    if draft.config.model.init_from:
+        # A model that was trained in bf16 may have activations beyond fp16's range.
         gains.pop("fp16", None)
     best, best_gain = "fp32", 1.0
     for precision in ("bf16", "fp16"):

@@ -126,9 +126,8 @@ def _tally_row_group(reader: pq.ParquetFile, index: int, first: pa.RecordBatch, 
     The footer has each column's size too, but pyarrow aborts the process if that part of it is damaged.
     """
     group = reader.metadata.row_group(index)
-    with suppress(
-        pa.ArrowException, OSError, ValueError
-    ):  # damage, which may lie in a column that is not read
+    # Damage, which may lie in a column that is not read.
+    with suppress(pa.ArrowException, OSError, ValueError):
         if 2 * first.nbytes * group.num_rows < group.total_byte_size * len(first):
             leaves = [
                 leaf.path
