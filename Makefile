@@ -27,6 +27,8 @@ test: setup
 	$(MYPY_ELSEWHERE) --platform win32 --cache-dir .mypy_cache/win32
 	$(MYPY_ELSEWHERE) --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/lint-imports --no-logo
+	@# The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source.
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Makes an environment of its own, with the oldest releases that pyproject.toml allows.

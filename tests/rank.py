@@ -1,5 +1,6 @@
 """One rank of `running.in_ranks`."""
 
+import gc
 import json
 import os
 import sys
@@ -38,3 +39,4 @@ for number, keys in enumerate(json.loads((folder / "jobs.json").read_text())):
     os.environ["KILNLM_LAUNCH"] = str(mailbox)
     with suppress(kilnlm.Stopped):
         kilnlm.train(keys)
+    gc.freeze()  # so that the next job's collection need not go through all of torch
