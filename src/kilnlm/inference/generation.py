@@ -187,9 +187,8 @@ class Decoder:
                     logits, [rng if past else spare_rng for rng, past in zip(rngs, is_past, strict=True)]
                 )
                 ids = ids.where(given[:, position] == _PAST_PROMPT, given[:, position])
-            window = torch.cat(
-                [window, ids.clamp(min=0)[:, None]], 1
-            )  # the host may see _NOT_FINITE steps later
+            # Clamped, as the host may see _NOT_FINITE only some steps later.
+            window = torch.cat([window, ids.clamp(min=0)[:, None]], 1)
             yield ids
 
     def _next_logits(self, input_ids: Tensor, kv_cache: Any) -> Tensor:
