@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import platformdirs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kilnlm.data.tokenize.cache import cache_folder
 from kilnlm.diagnostics.outcome import Outcome
-from kilnlm.kernels.cpu.library import missing_cpu_kernels
+from kilnlm.kernels.cpu.library import kernel_cache_folder, missing_cpu_kernels
 from kilnlm.runtime import console, devices
 from kilnlm.runtime.accelerators import precision_trial, rating
 from kilnlm.runtime.errors import UserError
@@ -125,7 +124,7 @@ def check_precisions(examination: Examination) -> Outcome:
 
 
 def check_caches(examination: Examination) -> Outcome:
-    folders = {"data": cache_folder(None), "kernels": platformdirs.user_cache_path("kilnlm-kernels")}
+    folders = {"data": cache_folder(None), "kernels": kernel_cache_folder()}
     parts = []
     for purpose, folder in folders.items():
         try:

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 from torch.utils.checkpoint import _StopRecomputationError
 
+from kilnlm.kernels.cpu.library import kernel_cache_folder
 from kilnlm.kernels.fused_loss import FusedHeadLoss
 from kilnlm.models.llama import Llama
 from kilnlm.models.protocol import Documents, LanguageModel
@@ -127,7 +127,7 @@ def _keep_cache_between_runs() -> None:
     torchs_default = str(Path(tempfile.gettempdir(), "torchinductor_"))
     if not os.environ.get(_CACHE_VARIABLE, torchs_default).startswith(torchs_default):
         return
-    folder = platformdirs.user_cache_path("kilnlm-kernels") / "inductor"
+    folder = kernel_cache_folder() / "inductor"
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kilnlm.models.cross_entropy import is_half
 from kilnlm.models.protocol import Documents
 from kilnlm.runtime.accelerators.sdpa import attend
 from kilnlm.runtime.arithmetic import round_up
@@ -24,7 +25,7 @@ def supports_flash_attention(q: Tensor) -> bool:
     return (
         q.is_cuda
         and not _BUILD_LACKS_FLASH
-        and q.dtype in (torch.bfloat16, torch.float16)
+        and is_half(q)
         and head_dim % _HEAD_DIM_ALIGNMENT == 0
         and head_dim <= _MAX_FLASH_HEAD_DIM
         and torch.cuda.get_device_properties(q.device).major >= 8

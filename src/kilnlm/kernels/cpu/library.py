@@ -13,9 +13,11 @@ import platformdirs
 import torch
 from torch import Tensor, nn
 
+from kilnlm.kernels.bypass import is_traced
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import first_line
 from kilnlm.runtime.files import atomic_file
+from kilnlm.runtime.ownership import KERNEL_CACHE
 from kilnlm.runtime.system import c_compiler, host
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
@@ -30,13 +32,18 @@ class MissingKernels(NamedTuple):
     is_failure: bool = False
 
 
+def kernel_cache_folder() -> Path:
+    """For these kernels, and for `torch.compile`'s."""
+    return platformdirs.user_cache_path(KERNEL_CACHE)
+
+
 def _build_and_load() -> ctypes.CDLL | MissingKernels:
     compiler = c_compiler.compile_command(Path(torch.__file__).parent / "lib")
     # Machines that share a home folder must not share code built for another CPU.
     inputs = [file.read_bytes() for file in _SOURCES], compiler, host.describe_processor()
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     # Code is kept in the user's own cache, never in a data cache that others may write to.
-    cached = platformdirs.user_cache_path("kilnlm-kernels") / f"{key}.so"
+    cached = kernel_cache_folder() / f"{key}.so"
     try:
         return ctypes.CDLL(str(cached))
     except OSError:  # not built yet, or damaged
@@ -99,7 +106,7 @@ def has_cpu_kernels() -> bool:
 
 def is_supported(*tensors: Tensor | None) -> bool:
     """Whether the C kernels can take these tensors here."""
-    if torch.compiler.is_compiling():  # the compiler cannot trace them, and fuses the torch code itself
+    if is_traced():
         return False
     for tensor in tensors:
         if tensor is None:
@@ -108,13 +115,7 @@ def is_supported(*tensors: Tensor | None) -> bool:
         is_plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
         if not (is_plain and tensor.is_cpu and tensor.dtype is torch.float32):
             return False
-    return (
-        # The kernels have no rules for `torch.func` transforms or forward-mode derivatives.
-        not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
-        and not torch.is_autocast_enabled("cpu")
-        and has_cpu_kernels()
-    )
+    return not torch.is_autocast_enabled("cpu") and has_cpu_kernels()
 
 
 def data_pointer(tensor: Tensor | None) -> ctypes.c_void_p:
