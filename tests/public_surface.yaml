@@ -4,7 +4,7 @@
 functions:
   kilnlm:
     doctor: "()"
-    evaluate: "(model, /, data=None, *, trust_remote_code=False, **keys)"
+    evaluate: "(model, /, data=None, *, stride=None, trust_remote_code=False, **keys)"
     evaluate_tasks: "(model, /, tasks, *, task_path=None, limit=None, shots=None, device='auto', trust_remote_code=False)"
     export: "(model, /, to, *, format=None, dtype='float32', verify=False, shard_size=None, trust_remote_code=False)"  # hf, unless `to` ends in .gguf
     generate: "(model, /, prompt='', **options)"
@@ -101,6 +101,7 @@ commands:
       --task-path: {default: null, example: tasks}
       --limit: {default: null, example: 10}
       --shots: {default: null, example: 5}
+      --stride: {default: null, example: 64}
   generate:
     required: [a-model]
     options:

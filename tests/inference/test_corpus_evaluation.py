@@ -29,6 +29,50 @@ def test_eval_equals_transformers_in_windows_of_the_trained_length(trained, corp
     assert scored["bits_per_byte"] == pytest.approx(nats / math.log(2) / sum(map(len, texts)), rel=1e-3)
 
 
+@pytest.mark.parametrize("stride", [1, 24, 64])
+def test_sliding_windows_score_each_token_once_as_transformers_does(trained, tmp_path, stride):
+    text = write_corpus(tmp_path / "text.jsonl", documents=4)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(trained / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(trained / "model")
+    ids = torch.tensor(
+        [one for row in rows(text) for one in (*tokenizer.encode(row["text"]), tokenizer.eos_token_id)]
+    )
+    assert len(ids) > 64 + stride
+    nats, scored_up_to = 0, 1
+    for start in range(0, len(ids), stride):
+        window = ids[None, start : start + 65]
+        new = start + window.numel() - scored_up_to
+        if new:
+            labels = window.clone()
+            labels[:, :-new] = -100
+            nats += model(window, labels=labels).loss.item() * new
+            scored_up_to += new
+    scored, plain = kilnlm.evaluate(trained, text, stride=stride), kilnlm.evaluate(trained, text)
+    assert (scored["tokens"], scored["stride"]) == (len(ids) - 1, stride)
+    assert scored["loss"] == pytest.approx(nats / (len(ids) - 1), abs=1e-5)
+    assert scored["bits_per_byte"] / scored["loss"] == pytest.approx(plain["bits_per_byte"] / plain["loss"])
+
+
+def test_a_text_shorter_than_the_window_needs_no_stride(trained, tmp_path):
+    (tmp_path / "short.txt").write_text("A few words.")
+    scores = [kilnlm.evaluate(trained, tmp_path / "short.txt", stride=stride) for stride in (None, 3)]
+    assert scores[0]["sources"] == scores[1]["sources"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"stride": 65}, "at most 64 tokens"),
+        ({"stride": 0}, "1 or more"),
+        ({"stride": "8"}, "a whole number"),
+        ({"stride": 8, "data.layout": "rows"}, "--data.layout packed"),
+    ],
+)
+def test_a_stride_that_would_leave_tokens_out_is_refused(trained, corpus, keys, message):
+    with pytest.raises(UserError, match=message):
+        kilnlm.evaluate(trained, corpus, **keys)
+
+
 def test_sources_are_scored_apart_and_weighted_by_their_tokens(trained, corpus, tmp_path):
     (tmp_path / "other.txt").write_text("Quite unlike what was trained on.")
     scored = kilnlm.evaluate(trained, [str(corpus), str(tmp_path / "other.txt")])

@@ -6,6 +6,7 @@ from kilnlm.config.keys import flatten
 from kilnlm.config.schema import Config
 from kilnlm.data.in_memory import with_data_stored
 from kilnlm.data.readers.listing_scope import listing_scope
+from kilnlm.inference.argument_types import WHOLE_NUMBER, check_types, optional
 from kilnlm.inference.corpus_evaluation import evaluate_corpus
 from kilnlm.inference.inference_model import InferenceModel, ModelOrPath
 from kilnlm.runtime import notices
@@ -27,11 +28,18 @@ def evaluate(
     /,
     data: Any = None,
     *,
+    stride: int | None = None,
     trust_remote_code: bool = False,
     **keys: Any,
 ) -> dict[str, Any]:
-    """Score all of `data`, in windows of the trained length. Returns what `kilnlm eval --json` prints."""
+    """Score all of `data`, in windows of the trained length. Returns what `kilnlm eval --json` prints.
+
+    With a `stride`, a window starts every so many tokens, and scores those that no earlier one has.
+    """
     notices.start()
+    check_types(optional(WHOLE_NUMBER), stride=stride)
+    if stride is not None and stride < 1:
+        raise UserError(f"The stride is {stride}. Give 1 or more, or leave it out.")
     if data is not None:
         keys["data"] = data
     keys = with_data_stored(flatten(keys))
@@ -47,4 +55,4 @@ def evaluate(
         )
     loaded = InferenceModel(model, device=config.train.device, trusted=trust_remote_code)
     with listing_scope():
-        return evaluate_corpus(loaded, config)
+        return evaluate_corpus(loaded, config, stride and int(stride))

@@ -92,7 +92,9 @@ def _eval(arguments: Namespace, keys: Keys) -> None:
 def _eval_data(arguments: Namespace, keys: Keys) -> None:
     if arguments.seq_len:
         keys["train.seq_len"] = arguments.seq_len
-    result = kilnlm.evaluate(arguments.model, trust_remote_code=arguments.trust_remote_code, **keys)
+    result = kilnlm.evaluate(
+        arguments.model, stride=arguments.stride, trust_remote_code=arguments.trust_remote_code, **keys
+    )
     if arguments.json:
         _print_json(result)
     else:
@@ -105,6 +107,8 @@ def _eval_tasks(arguments: Namespace, keys: Keys) -> None:
     unused = list(keys)
     if arguments.seq_len:
         unused.append("seq-len")
+    if arguments.stride is not None:
+        unused.append("stride")
     if unused:
         raise UserError(f"eval --tasks has no use for --{unused[0]}. Leave out one of the two.")
     result = kilnlm.evaluate_tasks(

@@ -175,6 +175,12 @@ def _add_model_arguments(parser: _Parser) -> None:
 def _add_eval_arguments(parser: _Parser) -> None:
     add = parser.add_argument
     add("--seq-len", metavar="N", help="the context length of each window (default: as in training)")
+    add(
+        "--stride",
+        type=whole_number,
+        metavar="N",
+        help="sliding windows, N tokens apart (default: no overlap)",
+    )
     add("--tasks", metavar="A,B", help="run these lm-evaluation-harness tasks in place of --data")
     add("--task-path", metavar="FOLDER", help="where your own task files are")
     add("--limit", type=whole_number, metavar="N", help="the most examples to score per task")

@@ -20,7 +20,7 @@ from kilnlm.data.sampling.sampler import (
     Shuffle,
     WindowShuffle,
 )
-from kilnlm.data.sampling.validation_sequences import ValidationSequences
+from kilnlm.data.sampling.validation_sequences import SlidingWindows, ValidationSequences
 from kilnlm.data.source_files import Survey, find_source_files
 from kilnlm.data.source_opener import SourceOpener
 from kilnlm.data.store.token_store import TokenStore
@@ -136,7 +136,9 @@ class Corpus:
             components = [self._concatenated_component(packer, seed)]
         return MixtureSampler(components, packer)
 
-    def validation_sets(self, seq_len: int, max_tokens: int | None) -> dict[str, ValidationSet]:
+    def validation_sets(
+        self, seq_len: int, max_tokens: int | None, stride: int | None = None
+    ) -> dict[str, ValidationSet]:
         """By the name of the source. Sources that have no validation data are left out."""
         if self._val_sources:
             stores = {source.name: source.store for source in self._val_sources}
@@ -155,7 +157,8 @@ class Corpus:
                 raise UserError(
                     f"{name} has one token, which leaves nothing to predict. Give more validation data."
                 )
-            sequences = ValidationSequences(store, packer, max_tokens, self._tokenizer)
+            arguments = (store, packer, max_tokens, self._tokenizer)
+            sequences = SlidingWindows(*arguments, stride) if stride else ValidationSequences(*arguments)
             if len(sequences) > 0:
                 sets[name] = sequences
         return sets

@@ -19,7 +19,7 @@ _DEFAULT_MICRO_BATCH_TOKENS = 4096
 _TRAINING_KEYS = ("weights", "val_fraction")  # of `data`; they choose among the tokens
 
 
-def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
+def evaluate_corpus(loaded: InferenceModel, config: Config, stride: int | None = None) -> dict[str, Any]:
     """The metrics over all sources of `config.data`, and under `sources` those of each."""
     sources = [*config.data.train, *config.data.val]
     has_text = survey(config.data.model_copy(update={"train": sources, "val": []})).needs_tokenizer
@@ -48,7 +48,7 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     scores = {}
     with open_corpus(validation, tokenizer, vocab_size=model.vocab_size) as corpus, without_tf32():
         _tell_what_is_scored(config, data, corpus, seq_len, has_text)
-        for name, validation_set in corpus.validation_sets(seq_len, config.eval.max_tokens).items():
+        for name, validation_set in corpus.validation_sets(seq_len, config.eval.max_tokens, stride).items():
             with console.progress(f"Scoring {name}") as progress, devices.autocast(world.device, precision):
                 scores[name] = score(
                     model, validation_set, world, micro_batch_size, progress, by_distance=by_distance
@@ -57,7 +57,7 @@ def evaluate_corpus(loaded: InferenceModel, config: Config) -> dict[str, Any]:
     if not total.tokens:
         raise UserError("The data holds no token to predict. Give more text.")
     by_source = {name: _as_metrics(source_score) for name, source_score in scores.items()}
-    return _as_metrics(total) | {"seq_len": seq_len, "sources": by_source}
+    return _as_metrics(total) | {"seq_len": seq_len, "stride": stride, "sources": by_source}
 
 
 def _inherit_data_keys(data: DataConfig, saved: SavedModel, marks: str) -> DataConfig:

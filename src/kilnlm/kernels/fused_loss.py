@@ -163,10 +163,10 @@ class FusedHeadLoss(HeadLoss):
             if is_half(hidden):
                 return summed_cross_entropy(lm_head(hidden), targets)
             return super().forward(lm_head, hidden, targets)
-        return _LinearCrossEntropy.apply(
-            hidden.flatten(0, -2),
-            lm_head.weight,
-            targets.long().flatten().contiguous(),
-            self.chunk_loss,
-            torch.is_grad_enabled(),
-        )
+        hidden, targets = hidden.flatten(0, -2), targets.long().flatten().contiguous()
+        needs_grad = torch.is_grad_enabled()
+        if not needs_grad and is_supported(hidden):  # a GPU would have to wait for the count
+            is_counted = targets >= 0
+            if is_counted.any():  # sliding windows count only their last tokens
+                hidden, targets = hidden[is_counted], targets[is_counted]
+        return _LinearCrossEntropy.apply(hidden, lm_head.weight, targets, self.chunk_loss, needs_grad)

@@ -21,6 +21,8 @@ from kilnlm.runtime.arithmetic import ceil_div
 Layout = Literal["packed", "rows"]
 SequenceRef = tuple[TokenStore, int]
 """A store, and the index of one of its sequences."""
+Window = tuple[TokenStore, int, int]
+"""A store, and where at most `seq_len + 1` of its tokens start and stop."""
 
 _LENGTH_SAMPLE_SIZE = 1000  # the mixing weights of stored runs depend on it
 
@@ -65,7 +67,9 @@ class SequencePacker:
         return start, min(store.num_tokens, start + stride + 1)
 
     def read_batch(self, sequences: Sequence[SequenceRef]) -> Batch:
-        windows = [(store, *self.token_range(store, index)) for store, index in sequences]
+        return self.read_windows([(store, *self.token_range(store, index)) for store, index in sequences])
+
+    def read_windows(self, windows: list[Window]) -> Batch:
         shape = (len(windows), self.seq_len + 1)
         token_ids = np.zeros(shape, np.int64)
         loss_masked = np.zeros(shape, bool)
@@ -93,9 +97,7 @@ class SequencePacker:
         segment_ids = starts_document[:, :-1].cumsum(axis=1, dtype=np.int64) if self.mask_documents else None
         return Batch(inputs, targets, lengths, segment_ids)
 
-    def _check_token_ids(
-        self, token_ids: NDArray[np.int64], windows: list[tuple[TokenStore, int, int]]
-    ) -> None:
+    def _check_token_ids(self, token_ids: NDArray[np.int64], windows: list[Window]) -> None:
         # Seen as unsigned, a negative id is huge, so one pass finds both faults.
         if len(windows) and token_ids.view(np.uint64).max() >= self.vocab_size:
             for (store, start, stop), row in zip(windows, token_ids, strict=True):
