@@ -76,7 +76,7 @@ def estimated_and_live_bytes(recipe, keys):
                 weight.grad = torch.zeros_like(weight)
         with patch("kilnlm.training.graphs.static_graphs.model_arguments", fake_arguments):
             engine.backward_micro_batch(engine._dummy_batch(train.micro_batch_size, train.seq_len), 1.0)
-        engine.optimizer.step(engine.optimizer.local_gradients(), 1.0, 1)
+        engine.optimizer.step(engine.optimizer.gradients_for_step(), 1.0, 1)
     return estimate, live.peak, train.micro_batch_size
 
 

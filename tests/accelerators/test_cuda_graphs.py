@@ -47,6 +47,7 @@ def test_replays_train_exactly_as_eager_passes_do(t4, tiny, tmp_path):
     """Through an eager warm-up, gradient accumulation, evaluations, a changing loss scale and a resume."""
     keys = tiny | {"train.steps": 6, "eval.every": 2, "train.micro_batch_size": 3}
     keys |= {"train.seq_len": 64, "train.context_warmup": 0.1, "model.num_hidden_layers": 1}
+    keys |= {"train.sampled_softmax": 24}  # whose ids must reach the graph anew for each replay
     (eager, _), _ = t4.run(train, keys | {"train.cuda_graphs": False, "out": str(tmp_path / "eager")})
     (replayed, steps), _ = t4.run(train, keys, stop_at=4)
     assert [step.launches("graph_replay") for step in steps] == [0, 2, 2, 2, 2, 2]
@@ -62,8 +63,9 @@ def compiled_graphs():
     return len(train.backend.graphs)
 
 
-def test_compiled_code_is_captured_and_checked_with_no_graph_more(h100, tiny):
-    keys = tiny | {"train.compile": True, "train.steps": 2}
+@pytest.mark.parametrize("samples", [0, 24])
+def test_compiled_code_is_captured_and_checked_with_no_graph_more(h100, tiny, samples):
+    keys = tiny | {"train.compile": True, "train.steps": 2, "train.sampled_softmax": samples}
     (run, steps), _ = h100.run(train, keys, "count_graphs")
     assert h100.run(compiled_graphs)[0] == 2  # the block, and the loss
     assert [(step.launches("graph_replay"), len(step.syncs)) for step in steps] == [(1, 1)] * 2

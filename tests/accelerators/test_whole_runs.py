@@ -39,6 +39,7 @@ MASKS = {"data.mask_documents": True}
 ACCUMULATION = {"train.micro_batch_size": 2}
 ADAMW = {"optim.name": "adamw", "optim.lr": 0.01}
 RECOMPUTE = {"train.recompute": True}
+SAMPLED = {"train.sampled_softmax": 24}
 PMNET = {
     "model.sliding_window": 8,
     "model.memory_size": 8,
@@ -55,8 +56,8 @@ BIT = {
 CUSTOM = f"{Path(__file__).parents[2]}/examples/own_model.py:ConvLM"
 ARCHITECTURES = {
     "llama": DECODER | ACCUMULATION,
-    "qwen3": DECODER | MASKS | ADAMW | RECOMPUTE | {"model.arch": "qwen3"},
-    "pmnet": DECODER | MASKS | PMNET | {"model.arch": "pmnet", "model.num_hidden_layers": 2},
+    "qwen3": DECODER | MASKS | ADAMW | RECOMPUTE | SAMPLED | {"model.arch": "qwen3"},
+    "pmnet": DECODER | MASKS | PMNET | SAMPLED | {"model.arch": "pmnet", "model.num_hidden_layers": 2},
     "bit": BIT | ADAMW | {"model.arch": "bit", "tokenizer": "bits", "model.dropout": 0},
     "hf": DECODER | ACCUMULATION | {"model.arch": "hf", "model.config": "config.json"},
     "custom": RECOMPUTE | {"model.arch": CUSTOM, "model.width": 16, "model.depth": 1},

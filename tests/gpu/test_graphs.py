@@ -47,11 +47,11 @@ def replays(monkeypatch):
     "keys",
     [
         {},
-        {"train.precision": "fp16"},
-        {"train.compile": True},
+        {"train.precision": "fp16", "train.sampled_softmax": 64},
+        {"train.compile": True, "train.sampled_softmax": 64},
         {"train.compile": True, "data.mask_documents": True},
     ],
-    ids=["replayed", "replayed in fp16", "compiled and replayed", "compiled with document masks"],
+    ids=["replayed", "sampled in fp16", "sampled, compiled and replayed", "compiled with document masks"],
 )
 def test_graphs_train_as_eager_code_does_and_nothing_falls_back(tiny, tmp_path, replays, keys):
     if keys.get("train.compile") and (missing := missing_compile_tool(torch.device("cuda"))):

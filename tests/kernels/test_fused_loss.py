@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,7 @@ from models.tiny_models import allocations
 
 from kilnlm.kernels import fused_loss
 from kilnlm.kernels.fast_layers import FastLinear
+from kilnlm.models.protocol import SampledIds
 
 
 @pytest.fixture(params=["C kernels", "torch alone"])
@@ -59,6 +62,29 @@ def test_half_precision_makes_no_float32_logits(dtype, path, monkeypatch):
         assert not any("scatter" in name for name in writers)
     else:
         assert not writers
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_sampled_softmax_is_a_full_one_without_the_other_ids(backend, dtype, is_sparse, monkeypatch):
+    monkeypatch.setattr(fused_loss, "loss_chunk_size", lambda *_: 80)  # two sequences, and then the third
+    torch.manual_seed(0)
+    head, loss = FastLinear(8, 301, bias=False), fused_loss.FusedHeadLoss()
+    loss.has_sparse_gradient = is_sparse
+    hidden = torch.randn(3, 40, 8).requires_grad_()
+    ids = torch.stack([torch.randperm(300)[:48].sort().values for _ in range(3)])
+    targets = ids.gather(1, torch.randint(44, (3, 40))).masked_fill(torch.arange(40) % 5 == 0, -100)
+    corrections = 2 * torch.rand(3, 48)
+    ids[0, 44:], corrections[0, 44:] = 300, -torch.inf
+    bias = torch.full((3, 301), -torch.inf).scatter(1, ids, corrections)
+    plain = F.cross_entropy((hidden @ head.weight.T + bias[:, None]).mT, targets, reduction="sum")
+    expected = torch.autograd.grad(3 * plain, (hidden, head.weight))
+    with torch.autocast("cpu", dtype) if dtype != torch.float32 else nullcontext():
+        fused = loss(head, hidden, targets, SampledIds(ids, corrections))
+        grad_hidden, grad_head = torch.autograd.grad(3 * fused, (hidden, head.weight))
+    assert grad_head.is_sparse == is_sparse
+    tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {"rtol": 0.02, "atol": 0.15}
+    torch.testing.assert_close((fused, grad_hidden, grad_head.to_dense()), (plain, *expected), **tolerance)
 
 
 def test_the_head_s_gradient_does_not_overflow_in_fp16():

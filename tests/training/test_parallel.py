@@ -37,6 +37,14 @@ KINDS = {
     "adamw": BASE
     | {"optim.name": "adamw", "data.layout": "rows", "train.seq_len": 80, "model.tie_word_embeddings": False},
     "muon": BASE,
+    "sampled": BASE
+    | {
+        "model.hidden_size": 64,
+        "model.num_attention_heads": 2,
+        "model.num_key_value_heads": 1,
+        "train.steps": 6,
+    }
+    | {"train.induction_init": True, "train.sampled_softmax": 24, "optim.sparse_embedding": True},
     "pmnet": BASE | {"model.arch": "pmnet", "model.memory_size": 8, "optim.name": "adamw", "train.steps": 6},
     "bit": without_shape(BASE)
     | {
@@ -71,7 +79,7 @@ JOURNEYS = {
     }.items()
 } | {
     f"{kind} sharded": (kind, [(2, "fsdp", 2), (2, "ddp", 4), (2, "fsdp", None)])
-    for kind in ("pmnet", "bit", "hf")
+    for kind in ("sampled", "pmnet", "bit", "hf")
 }
 
 
@@ -122,7 +130,7 @@ def runs(corpus, trained, tmp_path_factory):
 @pytest.mark.parametrize("name", JOURNEYS)
 def test_any_layout_gives_the_losses_of_one_process(runs, name):
     kind = JOURNEYS[name][0]
-    run, tolerance = kilnlm.resume(runs / name), 1e-3 if kind == "muon" else 1e-5
+    run, tolerance = kilnlm.resume(runs / name), 1e-3 if kind in ("muon", "sampled") else 1e-5
     for ours, alone in zip(rows(run.out / "metrics.jsonl"), rows(runs / kind / "metrics.jsonl"), strict=True):
         assert (ours["tokens"], ours["lr"]) == (alone["tokens"], alone["lr"])
         for key in alone.keys() & {"loss", "val_loss", "symbiosis"}:

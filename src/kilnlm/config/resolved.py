@@ -30,6 +30,9 @@ _FROZEN = ConfigDict(frozen=True)
 _OPTIONAL_FEATURES = (
     "train.context_warmup",
     "train.counted_tokens",
+    "train.induction_init",
+    "train.sampled_softmax",
+    "optim.sparse_embedding",
     "optim.average",
     "optim.decay_power",
     "eval.by_distance",
@@ -51,6 +54,8 @@ class ResolvedTrain(TrainConfig):
     batch_size: int
     context_warmup: float = 0.0
     counted_tokens: int = 0
+    induction_init: bool = False
+    sampled_softmax: int = 0
     micro_batch_size: int
     device: Literal["cpu", "cuda", "mps"]
     precision: Literal["fp32", "bf16", "fp16"]
@@ -72,6 +77,7 @@ class _ResolvedOptim(OptimConfig):
     lr: float
     betas: tuple[float, float]
     weight_decay: float
+    sparse_embedding: bool = False
     average: float = 0.0
     decay_power: float = 1.0
     final_lr_fraction: float

@@ -71,6 +71,12 @@ class TrainConfig(Section):
     counted_tokens: Whole | None = None
     """Bigram initialisation, for `llama` and `qwen3`: initialise the embedding from bigram counts over this
     many training tokens. 0 for random."""
+    induction_init: bool | None = None
+    """For `llama` with a tied head: start with an induction head and with attention that favours
+    recent tokens, so that the model copies from its context from step 1."""
+    sampled_softmax: Whole | None = None
+    """Sampled softmax, for `llama`, `qwen3` and `pmnet`: score each sequence against its own tokens and this many
+    drawn ids. The training loss is then an estimate; evaluation uses the full softmax. 0 for the full softmax."""
     micro_batch_size: AutoCount = Field(default=None, json_schema_extra=HARDWARE)
     """Sequences per forward and backward pass on one rank. Gradient accumulation makes up the rest of
     `batch_size`, so this changes memory and speed, but never the batch. By default it follows from the memory
@@ -122,7 +128,10 @@ class OptimConfig(Section):
     betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(parse_comma_list)] | None = None
     """AdamW's beta1 and beta2, such as `0.9,0.95`."""
     eps: Positive = 1e-8
-    """AdamW's epsilon."""
+    """AdamW's epsilon. With `train.induction_init` it is derived from the batch, unless it is given."""
+    sparse_embedding: bool | None = None
+    """Lazy AdamW: update only the rows of the embedding and the head that a step has used. It is quicker on a
+    CPU, with a sampled softmax over a large vocabulary."""
     weight_decay: Real | None = None
     """Decoupled weight decay: under `muon`, that of the hidden matrices. Norm weights and biases get none."""
     adam_weight_decay: Real | None = None

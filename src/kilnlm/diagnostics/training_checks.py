@@ -22,6 +22,7 @@ from kilnlm.diagnostics.machine_checks import Examination
 from kilnlm.diagnostics.outcome import Outcome
 from kilnlm.kernels import missing_compile_tool
 from kilnlm.models.protocol import count_parameters
+from kilnlm.models.built_in import training_flops_per_token
 from kilnlm.planning.data_probe import EstimatedData
 from kilnlm.planning.estimates.speed import measure_speed
 from kilnlm.planning.machine import Machine
@@ -184,7 +185,7 @@ def check_speed(examination: Examination) -> Outcome:
         peak_flops, source = machine.rating.peak_flops, machine.rating.source
     else:
         peak_flops, source = measure_speed(machine, engine.config, train.threads).peak_flops, "measured"
-    mfu = speed * engine.model.flops_per_token(train.seq_len) / peak_flops
+    mfu = speed * training_flops_per_token(engine.model, train.seq_len, train.sampled_softmax) / peak_flops
     is_compiled = train.compile and not engine.graphs.compile_failure
     return Outcome(
         True,

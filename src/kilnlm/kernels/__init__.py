@@ -6,7 +6,7 @@ from kilnlm.kernels.cpu.library import has_cpu_kernels
 from kilnlm.kernels.cpu.matmul import matmul
 from kilnlm.kernels.cuda_graph import CapturedPass, Pass
 from kilnlm.kernels.fused_loss import has_fused_loss, loss_chunk_size
-from kilnlm.kernels.module_swap import apply_kernels, plain_path
+from kilnlm.kernels.module_swap import apply_kernels, plain_path, use_sparse_gradients
 
 __all__ = [
     "CapturedPass",
@@ -19,4 +19,5 @@ __all__ = [
     "matmul",
     "missing_compile_tool",
     "plain_path",
+    "use_sparse_gradients",
 ]

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kilnlm.models.protocol import Output
 
@@ -29,8 +30,8 @@ class CapturedPass:
     ) -> None:
         """Raises a RuntimeError where `run` cannot be captured. Either way it leaves gradients to be cleared."""
         self._graph = torch.cuda.CUDAGraph()
-        self._arguments = {name: value.clone() for name, value in arguments.items() if value is not None}
-        arguments = arguments | self._arguments
+        arguments = tree_map_only(Tensor, Tensor.clone, arguments)
+        self._fixed_inputs = _tensors_of(arguments)
         self._scale = torch.ones((), device=device)
         self._gradients = [(parameter, torch.empty_like(parameter)) for parameter in parameters]
         self._attach_gradients()
@@ -51,8 +52,8 @@ class CapturedPass:
 
     def __call__(self, arguments: dict[str, Any], scale: float) -> Output:
         """The next call overwrites the tensors that this one returns."""
-        for name, fixed in self._arguments.items():
-            fixed.copy_(arguments[name])
+        for fixed, value in zip(self._fixed_inputs, _tensors_of(arguments), strict=True):
+            fixed.copy_(value)
         self._scale.fill_(scale)
         self._attach_gradients()
         self._graph.replay()
@@ -69,6 +70,10 @@ class CapturedPass:
             parameter.grad = gradient
         if cleared:
             torch._foreach_zero_(cleared)
+
+
+def _tensors_of(arguments: dict[str, Any]) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if leaf is not None]
 
 
 @contextmanager

@@ -4,10 +4,12 @@ The logits, [tokens, vocab_size], are by far the largest activation of a small m
 token's logits is softmax(logits) - one_hot(target), which needs nothing from the backward pass except a scalar
 factor. So each chunk's gradients are found during the forward pass, and its logits are then overwritten by the
 next chunk's. Nothing is computed twice. Liger Kernel (Hsu et al., arXiv 2410.10989) does the same on GPUs.
+
+Under a sampled softmax each sequence has a small head of its own, gathered from the rows of the whole one.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +23,7 @@ from kilnlm.kernels.fast_layers import FastLinear
 from kilnlm.kernels.half_precision import to_compute_dtype
 from kilnlm.models.built_in import DecoderWithHead, HeadLoss
 from kilnlm.models.cross_entropy import half_cross_entropy_with_gradient, is_half, summed_cross_entropy
-from kilnlm.models.protocol import LanguageModel
+from kilnlm.models.protocol import LanguageModel, SampledIds
 
 # Logits per chunk.
 _CHUNK_LOGITS = {
@@ -117,15 +119,62 @@ class _LinearCrossEntropy(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight, is_counted = ctx.gradients
-        del ctx.gradients  # so that autograd takes the buffer over, and does not copy it
-        if is_half(grad_hidden):
-            grad_hidden.mul_((grad_loss * is_counted).to(grad_hidden.dtype))
-            grad_weight = grad_weight[: ctx.vocab_size].mul_(grad_loss * _HALF_HEADROOM)
-        else:
-            grad_hidden.mul_(grad_loss)
-            grad_weight.mul_(grad_loss)
-        return grad_hidden, grad_weight, None, None, None
+        grad_hidden, grad_weight = _scaled_gradients(ctx, grad_loss)
+        return (
+            grad_hidden,
+            grad_weight[: ctx.vocab_size] if is_half(grad_hidden) else grad_weight,
+            None,
+            None,
+            None,
+        )
+
+
+class _SampledCrossEntropy(Function):
+    """`hidden` is [batch, seq_len, width], and `heads` [batch, candidates, width]. A chunk holds whole sequences."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, heads: Tensor, corrections: Tensor, targets: Tensor, chunk_loss: ChunkLoss
+    ) -> Tensor:
+        device = hidden.device.type
+        heads = to_compute_dtype(heads)
+        hidden = hidden.to(heads.dtype)
+        sequences, seq_len, _ = hidden.shape
+        corrections = corrections.to(heads.dtype)[:, None].expand(-1, seq_len, -1)
+        chunk_size = max(1, loss_chunk_size(heads.shape[1], device) // seq_len)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        grad_hidden = hidden.new_empty(hidden.shape)
+        grad_heads = heads.new_empty(heads.shape, dtype=torch.float32)
+        is_counted = (targets >= 0)[..., None]
+        ctx.gradients = (grad_hidden, grad_heads, is_counted)
+        with torch.autocast(device, enabled=False):
+            for start in range(0, sequences, chunk_size):
+                part = slice(start, start + chunk_size)
+                logits = matmul(hidden[part], heads[part].mT, corrections[part])
+                loss, grad_logits = chunk_loss(logits.flatten(0, 1), targets[part].flatten())
+                grad_logits = grad_logits.view(logits.shape)
+                total += loss
+                _write_hidden_gradient(grad_hidden[part], grad_logits, heads[part])
+                _add_head_gradient(
+                    grad_heads[part], grad_logits, hidden[part], is_counted[part], is_first=True
+                )
+                del logits, grad_logits
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return *_scaled_gradients(ctx, grad_loss), None, None, None
+
+
+def _scaled_gradients(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the hidden states and of the head, from those that the forward pass found."""
+    grad_hidden, grad_head, is_counted = ctx.gradients
+    del ctx.gradients  # so that autograd takes the buffer over, and does not copy it
+    if is_half(grad_hidden):
+        grad_hidden.mul_((grad_loss * is_counted).to(grad_hidden.dtype))
+        return grad_hidden, grad_head.mul_(grad_loss * _HALF_HEADROOM)
+    return grad_hidden.mul_(grad_loss), grad_head.mul_(grad_loss)
 
 
 def _write_hidden_gradient(out: Tensor, grad_logits: Tensor, weight: Tensor) -> None:
@@ -135,7 +184,7 @@ def _write_hidden_gradient(out: Tensor, grad_logits: Tensor, weight: Tensor) -> 
     # Before torch 2.14, a matmul on macOS 14 never writes to a slice (pytorch pull request 193385), and one on an
     # M1 or M2 reads past its operands when it sums 32,767 terms or more (pytorch issue 195163).
     slices = zip(
-        grad_logits.split(_MPS_VOCABULARY_SLICE, 1), weight.split(_MPS_VOCABULARY_SLICE), strict=True
+        grad_logits.split(_MPS_VOCABULARY_SLICE, -1), weight.split(_MPS_VOCABULARY_SLICE, -2), strict=True
     )
     out.copy_(torch.stack([columns @ rows for columns, rows in slices]).sum(0))
 
@@ -144,10 +193,13 @@ def _add_head_gradient(
     total: Tensor, grad_logits: Tensor, hidden: Tensor, is_counted: Tensor, is_first: bool
 ) -> None:
     """Add a chunk's part to the float32 `total`. The first overwrites it, which saves filling it with zeros."""
-    if not is_half(hidden):
-        matmul(grad_logits.T, hidden, None if is_first else total, out=total)
+    # On a Mac, `total` may be a slice, which `_write_hidden_gradient` says more of.
+    if not is_half(hidden) and not (total.is_mps and total.ndim == 3):
+        matmul(grad_logits.mT, hidden, None if is_first else total, out=total)
         return
-    part = grad_logits.T @ (hidden * (is_counted.to(hidden.dtype) / _HALF_HEADROOM))
+    if is_half(hidden):
+        hidden = hidden * (is_counted.to(hidden.dtype) / _HALF_HEADROOM)
+    part = grad_logits.mT @ hidden
     if is_first:
         total.copy_(part)
     else:
@@ -158,11 +210,20 @@ class FusedHeadLoss(HeadLoss):
     chunk_loss: ChunkLoss = staticmethod(cross_entropy_with_gradient)
     """An attribute so that `Compilation` can replace it: it is the one part that gains from compilation."""
 
-    def forward(self, lm_head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+    has_sparse_gradient = False
+    """Under a sampled softmax, the head's gradient then holds only the rows that were used."""
+
+    def forward(
+        self, lm_head: nn.Module, hidden: Tensor, targets: Tensor, sampled: SampledIds | None = None
+    ) -> Tensor:
         if not can_bypass(lm_head, FastLinear):
-            if is_half(hidden):
+            if is_half(hidden) and not sampled:
                 return summed_cross_entropy(lm_head(hidden), targets)
-            return super().forward(lm_head, hidden, targets)
+            return super().forward(lm_head, hidden, targets, sampled)
+        if sampled:
+            heads = F.embedding(sampled.ids, cast(Tensor, lm_head.weight), sparse=self.has_sparse_gradient)
+            indices = sampled.index_of(targets)
+            return _SampledCrossEntropy.apply(hidden, heads, sampled.corrections, indices, self.chunk_loss)
         hidden, targets = hidden.flatten(0, -2), targets.long().flatten().contiguous()
         needs_grad = torch.is_grad_enabled()
         if not needs_grad and is_supported(hidden):  # a GPU would have to wait for the count

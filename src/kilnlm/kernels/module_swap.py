@@ -49,6 +49,15 @@ def apply_kernels(model: LanguageModel) -> None:
             module.__class__ = _fuse_subclass(cls)
 
 
+def use_sparse_gradients(model: nn.Module) -> None:
+    """For the embedding and a sampled softmax's head. A dense gradient takes several passes over all the rows."""
+    for module in model.modules():
+        if isinstance(module, FastEmbedding):
+            module.sparse = module.num_embeddings == model.vocab_size
+        elif isinstance(module, FusedHeadLoss):
+            module.has_sparse_gradient = True
+
+
 @contextmanager
 def plain_path(model: nn.Module) -> Iterator[None]:
     """Run the model's own code for a while. A fused layer does so by itself once its submodules are plain."""

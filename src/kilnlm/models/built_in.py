@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kilnlm.data.sampling.batch import IGNORE_INDEX
+from kilnlm.data.sampling.candidates import scored_ids
 from kilnlm.models.layers import DecoderSizes
-from kilnlm.models.protocol import LanguageModel, Output
+from kilnlm.models.protocol import FLOPS_PER_PARAMETER, LanguageModel, Output, SampledIds
 
 
 @dataclass
@@ -48,10 +49,18 @@ class HeadLoss(nn.Module):
     It is handed the head, not the logits, so that a fused kernel can take its place.
     """
 
-    def forward(self, lm_head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = lm_head(hidden).flatten(0, -2).float()
+    def forward(
+        self, lm_head: nn.Module, hidden: Tensor, targets: Tensor, sampled: SampledIds | None = None
+    ) -> Tensor:
+        logits = lm_head(hidden).float()
+        if sampled:
+            ids = sampled.ids[:, None].expand(-1, hidden.shape[1], -1)
+            logits = logits.gather(2, ids) + sampled.corrections[:, None]
+            targets = sampled.index_of(targets)
         targets = targets.long().flatten()
-        return F.cross_entropy(logits, targets.masked_fill(targets < 0, IGNORE_INDEX), reduction="sum")
+        return F.cross_entropy(
+            logits.flatten(0, -2), targets.masked_fill(targets < 0, IGNORE_INDEX), reduction="sum"
+        )
 
 
 class DecoderWithHead(BuiltInModel):
@@ -66,7 +75,18 @@ class DecoderWithHead(BuiltInModel):
             self.lm_head.weight = decoder.get_parameter("embed_tokens.weight")
         self.head_loss = HeadLoss()
 
-    def logits_or_loss(self, hidden: Tensor, targets: Tensor | None) -> Output:
+    def logits_or_loss(self, hidden: Tensor, targets: Tensor | None, sampled: SampledIds | None) -> Output:
         if targets is None:
             return Output(logits=self.lm_head(hidden))
-        return Output(loss=self.head_loss(self.lm_head, hidden, targets))
+        return Output(loss=self.head_loss(self.lm_head, hidden, targets, sampled))
+
+
+def training_flops_per_token(model: LanguageModel, seq_len: int, samples: int) -> float:
+    """`flops_per_token`, less what a sampled softmax with so many `samples` saves."""
+    unscored = model.vocab_size - scored_ids(model.vocab_size, seq_len, samples)
+    return model.flops_per_token(seq_len) - FLOPS_PER_PARAMETER * unscored * model.width
+
+
+def full_softmax_cost(model: LanguageModel, seq_len: int, samples: int) -> float:
+    """The FLOPs of a pass with the full softmax, as in evaluation, over those of one in training."""
+    return model.flops_per_token(seq_len) / training_flops_per_token(model, seq_len, samples)

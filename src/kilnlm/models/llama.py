@@ -14,7 +14,14 @@ from kilnlm.models.attention import CausalAttention
 from kilnlm.models.built_in import DecoderWithHead, reject_unsupported_arguments
 from kilnlm.models.kv_cache import KVCache
 from kilnlm.models.layers import MLP, Attention, DecoderSizes, RMSNorm, empty_embedding
-from kilnlm.models.protocol import ATTENTION_FLOPS, FLOPS_PER_PARAMETER, AttentionPattern, Documents, Output
+from kilnlm.models.protocol import (
+    ATTENTION_FLOPS,
+    FLOPS_PER_PARAMETER,
+    AttentionPattern,
+    Documents,
+    Output,
+    SampledIds,
+)
 from kilnlm.models.rope import RopeAngles, Rotary
 
 # The default initialisation. These scales were tuned on short runs; `initializer_range` replaces them all.
@@ -86,10 +93,11 @@ class Llama(DecoderWithHead):
         lengths: Tensor | None = None,
         documents: Documents | None = None,
         cache: list[KVCache] | None = None,
+        sampled: SampledIds | None = None,
         **unsupported: None,
     ) -> Output:
         reject_unsupported_arguments(unsupported)
-        return self.logits_or_loss(self.model(input_ids, documents, cache), targets)
+        return self.logits_or_loss(self.model(input_ids, documents, cache), targets, sampled)
 
     def new_cache(self) -> list[KVCache]:
         return [KVCache() for _ in range(self.shape.num_hidden_layers)]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kilnlm.data.sampling.batch import Batch
+from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.runtime.accelerators.transfers import to_device
 
 Role = Literal["matrix", "embedding", "head", "other"]
@@ -43,6 +43,17 @@ class Documents(NamedTuple):
     def positions(self) -> Tensor:
         """[batch, seq_len]: position ids that start again at 0 in each document."""
         return torch.arange(self.first.shape[1], device=self.first.device) - self.first
+
+
+class SampledIds(NamedTuple):
+    """`Candidates` on the device."""
+
+    ids: Tensor
+    corrections: Tensor
+
+    def index_of(self, targets: Tensor) -> Tensor:
+        """Each target's place among its sequence's ids. One that is not counted stays negative."""
+        return torch.searchsorted(self.ids, targets.contiguous()).where(targets >= 0, IGNORE_INDEX)
 
 
 class AttentionPattern(NamedTuple):
@@ -188,9 +199,13 @@ def model_arguments(batch: Batch, device: torch.device) -> dict[str, Any]:
         documents = Documents(
             to_device(first.astype(np.int32), device), to_device(offsets.astype(np.int32), device)
         )
-    return {
+    arguments: dict[str, Any] = {
         "input_ids": to_device(batch.inputs, device),
         "targets": to_device(batch.targets, device),
         "lengths": to_device(batch.lengths, device),
         "documents": documents,
     }
+    if batch.candidates:  # only for the built-in decoders
+        ids, corrections = (to_device(np.ascontiguousarray(array), device) for array in batch.candidates)
+        arguments["sampled"] = SampledIds(ids, corrections)
+    return arguments

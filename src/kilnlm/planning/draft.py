@@ -40,6 +40,11 @@ class Draft:
         section, name = self._locate(key)
         return name in section.model_fields_set and getattr(section, name) not in (None, "auto")
 
+    def is_named(self, key: str) -> bool:
+        """Set, or left open by a null."""
+        section, name = self._locate(key)
+        return name in section.model_fields_set
+
     def _locate(self, key: str) -> tuple[Section, str]:
         section, _, name = key.rpartition(".")
         if not section:

@@ -11,6 +11,7 @@ from functools import partial
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
 from kilnlm.config.schema import Config
+from kilnlm.models.built_in import full_softmax_cost, training_flops_per_token
 from kilnlm.models.protocol import count_parameters
 from kilnlm.planning.branching import branch_config
 from kilnlm.planning.data_probe import DataProbe
@@ -75,8 +76,10 @@ def resolve(
         tokens = run_length.expected_tokens(draft, corpus_size)
     model = model_size.choose_model(draft, tokens)
     seq_len = model_size.choose_seq_len(draft, model, corpus_size)
+    samples = hyperparameters.choose_softmax(draft, model, tokens, seq_len, is_new_run=is_new_run)
     if budget:
-        tokens = budget.affordable_tokens(model, seq_len, corpus_size)
+        flops_per_token = training_flops_per_token(model, seq_len, samples)
+        tokens = budget.affordable_tokens(model.width, flops_per_token, corpus_size)
 
     # 5. The batch, the steps, and the optimizer's settings for them.
     length = run_length.choose_batch_and_steps(
@@ -84,10 +87,11 @@ def resolve(
     )
     if config.branch_from and is_new_run and given.train.context_warmup is None:
         hyperparameters.continue_seq_len_warmup(draft, probe.sampler(config, seq_len), length)
-    hyperparameters.choose_optimizer(draft, model, length, is_new_run=is_new_run)
+    hyperparameters.choose_optimizer(draft, model, length, machine.device_type, is_new_run=is_new_run)
 
     # 6. Evaluation and the export.
-    validation_tokens = validation.choose_evaluation(draft, probe, length, machine.device_type)
+    scoring_cost = full_softmax_cost(model, seq_len, samples)
+    validation_tokens = validation.choose_evaluation(draft, probe, length, scoring_cost, machine.device_type)
 
     # 7. The hardware keys, which never change what a step sees.
     precision.choose_precision(draft, machine, model.width, length)

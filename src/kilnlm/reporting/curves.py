@@ -86,7 +86,10 @@ def _draw_panel(axes: "Axes", metric: str, histories: Sequence[History]) -> None
     else:
         axes.text(0.5, 0.5, "nothing logged", ha="center", color="#78716c", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
-    axes.set_title(_TITLES[metric], loc="left", fontweight="bold", y=1.0)
+    title = _TITLES[metric]
+    if metric == "loss" and any(history.config["train.sampled_softmax"] for history in histories):
+        title += " (sampled softmax estimate)"
+    axes.set_title(title, loc="left", fontweight="bold", y=1.0)
     axes.grid(color="#e7e5e4")
 
 

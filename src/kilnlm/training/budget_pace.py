@@ -97,7 +97,7 @@ class BudgetPace(Pace):
         batch_size: int,
         expected_steps: int,
         eval_every: int | str,
-        validation_sequences: int,
+        validation_sequences: float,
         shutdown_seconds: float,
         on_replan: Callable[[State], None],
     ) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
-from kilnlm.kernels import apply_kernels
+from kilnlm.kernels import apply_kernels, use_sparse_gradients
 from kilnlm.models.build import build_model, stored_tensors
 from kilnlm.models.protocol import CROSS_ENTROPY_SUM, Output
 from kilnlm.runs.checkpoint_saver import TensorShard
@@ -28,6 +28,7 @@ from kilnlm.training.graphs.static_graphs import StaticGraphs
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
 from kilnlm.training.parallel import ParallelLayout, apply_activation_checkpointing
+from kilnlm.training.startup.token_counts import candidate_sampler
 from kilnlm.training.state import State, StepResult
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
@@ -46,12 +47,18 @@ class Engine:
         self.model = build_model(config.model, seed, self.layout.shard_or_move_fn(self.precision))
         if config.train.kernels:
             apply_kernels(self.model)
+            is_lazy = config.optim.sparse_embedding and config.train.sampled_softmax
+            if (
+                is_lazy and world.size == 1 and world.device.type == "cpu"
+            ):  # collectives and graphs need dense ones
+                use_sparse_gradients(self.model)
         if config.train.recompute and not self.model.recomputes:
             apply_activation_checkpointing(self.model)
         self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
         self._gradients: dict[str, Tensor] = {}
         self.graphs = StaticGraphs(self.model, world)
+        self._trial_candidates = candidate_sampler(config, self.model.vocab_size, None)
 
         self.tensors = {"weights": stored_tensors(self.model), "optimizer": self.optimizer.state}
         if checkpoint:
@@ -87,7 +94,9 @@ class Engine:
             # Dropout follows the position in the data, so a resume needs no generator state.
             devices.seed_dropout(world.device, zlib.crc32(f"{self.config.seed} {positions.start}".encode()))
             with self.layout.gradient_sync(self._module, enabled=index == len(micro_batches) - 1):
-                output = self.backward_micro_batch(self.graphs.trimmed(batch), backward_scale)
+                output = self.backward_micro_batch(
+                    self.graphs.trimmed(self.with_candidates(batch)), backward_scale
+                )
             assert output.loss is not None
             metrics = dict(output.metrics)
             sums["loss"] += output.loss
@@ -99,7 +108,7 @@ class Engine:
             for name, value in metrics.items():
                 sums[_METRIC + name] += value * len(positions)
 
-        self._gradients = self.optimizer.local_gradients()
+        self._gradients = self.optimizer.gradients_for_step()
         gradients = [gradient for gradient in self._gradients.values() if gradient.numel()]
         sums["squared_norm"] = (
             torch.stack(torch._foreach_norm(gradients)).square().sum() / self.layout.replicas
@@ -153,7 +162,13 @@ class Engine:
 
         Every rank must call it, and each gets the mean over the ranks.
         """
-        return self.graphs.run(self._run_pass, batch, backward_scale)
+        return self.graphs.run(self._run_pass, self.with_candidates(batch), backward_scale)
+
+    def with_candidates(self, batch: Batch) -> Batch:
+        """Under a sampled softmax, gives a trial's batch one draw for all its sequences. A run's has its own."""
+        if self._trial_candidates is None or batch.candidates:
+            return batch
+        return self._trial_candidates.attach(batch, np.zeros_like(batch.lengths))
 
     def _run_pass(self, arguments: dict[str, Any], scale: float | Tensor) -> Output:
         with devices.autocast(self.world.device, self.precision):
@@ -186,7 +201,7 @@ class Engine:
     def _dummy_batch(self, batch_size: int, seq_len: int) -> Batch:
         ids = np.arange(batch_size * seq_len).reshape(batch_size, seq_len) % self.model.vocab_size
         documents = np.zeros_like(ids) if self.config.data.mask_documents else None
-        return Batch(ids, ids, np.full(batch_size, seq_len), documents)
+        return self.with_candidates(Batch(ids, ids, np.full(batch_size, seq_len), documents))
 
     @contextmanager
     def restoring_gradients_and_buffers(self) -> Iterator[None]:

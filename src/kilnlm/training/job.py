@@ -29,7 +29,7 @@ from kilnlm.runtime.files import atomic_folder
 from kilnlm.training.engine import Engine
 from kilnlm.training.recovery import RolledBack, restore_latest
 from kilnlm.training.startup.branch_state import branch_state
-from kilnlm.training.startup.embedding_init import init_embedding_from_bigrams
+from kilnlm.training.startup.embedding_init import init_from_counts
 from kilnlm.training.startup.fallback import FellBack, plainer_keys, record_fallback, recorded_fallback
 from kilnlm.training.startup.fast_path_check import Verdict, check_fast_path, check_preparation
 from kilnlm.training.startup.micro_batch import RebuildWithMicroBatch, fitting_micro_batch_size
@@ -98,10 +98,10 @@ class Job:
 
     def _build_and_train(self, checkpoint: Checkpoint | None, state: State) -> None:
         engine = Engine(self.config, self.world, checkpoint)
-        if checkpoint is None and self.config.train.counted_tokens:
+        if checkpoint is None and (self.config.train.counted_tokens or self.config.train.induction_init):
             # It learns from the data, so it counts as training time.
             started = time.perf_counter()
-            init_embedding_from_bigrams(engine, self.data.sampler)
+            init_from_counts(engine, self.data.sampler)
             state.seconds += time.perf_counter() - started
         if self._has_unchecked_path(is_prepared=False):  # first, or the preflight would blame the model
             self._fall_back_on_fault(partial(check_fast_path, engine, training=False), is_prepared=False)

@@ -11,6 +11,7 @@ from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.prefetch import MicroBatch, Prefetcher
 from kilnlm.inference.evaluation import Score, score, total_cross_entropy
 from kilnlm.inference.samples import greedy_samples
+from kilnlm.models.built_in import full_softmax_cost
 from kilnlm.runs.folder import RunFolder
 from kilnlm.training.budget_pace import BudgetPace
 from kilnlm.training.checkpointer import Checkpointer
@@ -21,6 +22,7 @@ from kilnlm.training.monitoring.metrics_logger import MetricsLogger
 from kilnlm.training.optim.schedules import lr_factor, warmup_seq_len
 from kilnlm.training.pace import FixedPace, Pace, StreamPace
 from kilnlm.training.recovery import RolledBack, record_rollback, skip_rolled_back_data
+from kilnlm.training.startup.token_counts import candidate_sampler
 from kilnlm.training.state import State, StepResult
 from kilnlm.training.stopping import Stopper
 from kilnlm.training.timing import IntervalTimer, shutdown_seconds
@@ -46,8 +48,11 @@ class Trainer:
         self.state = state
         self.world = world = engine.world
         self.rollbacks = world.on_rank_zero(partial(run.events_of, "rollback"))
+        started = time.perf_counter()
+        candidates = candidate_sampler(config, engine.model.vocab_size, data.sampler)
+        state.seconds += time.perf_counter() - started
         self.prefetcher = stack.enter_context(
-            closing(Prefetcher(data.sampler, world, config.train.micro_batch_size))
+            closing(Prefetcher(data.sampler, world, config.train.micro_batch_size, candidates))
         )
         self.checkpointer = stack.enter_context(closing(Checkpointer(run, config, engine, data.tokenizer)))
         self.logger = MetricsLogger(run, config, engine, data.sampler, state, stack)
@@ -161,6 +166,7 @@ class Trainer:
         config, train, sampler = self.config, self.config.train, self.data.sampler
         if config.budget:
             checkpoint_bytes = self.checkpointer.bytes_per_rank * self.world.size
+            scoring_cost = full_softmax_cost(self.engine.model, train.seq_len, train.sampled_softmax)
             return BudgetPace(
                 self.state,
                 sampler,
@@ -168,7 +174,7 @@ class Trainer:
                 batch_size=train.batch_size,
                 expected_steps=expected_steps,
                 eval_every=config.eval.every,
-                validation_sequences=sum(len(one) for one in self.data.validation_sets.values()),
+                validation_sequences=scoring_cost * sum(map(len, self.data.validation_sets.values())),
                 shutdown_seconds=self.world.on_rank_zero(partial(shutdown_seconds, checkpoint_bytes)),
                 on_replan=self.logger.replanned,
             )

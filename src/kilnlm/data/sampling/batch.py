@@ -2,13 +2,32 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kilnlm.runtime.arithmetic import round_up
+
 IGNORE_INDEX = -100
 """The target that is left out of the loss, as in torch's cross-entropy and in transformers."""
+CANDIDATE_MULTIPLE = 16  # whole tiles of a matmul
+
+
+class Candidates(NamedTuple):
+    """The ids that a sampled softmax scores. Both are [batch, candidates]."""
+
+    ids: NDArray[np.int64]
+    """Ascending, with each of the sequence's targets among them."""
+    corrections: NDArray[np.float32]
+    """Added to the logits. -inf where `ids` is padded, on the right."""
+
+    def trimmed(self) -> "Candidates":
+        width = round_up(int(np.isfinite(self.corrections).sum(1).max(initial=1)), CANDIDATE_MULTIPLE)
+        return Candidates(self.ids[:, :width], self.corrections[:, :width])
+
+    def repeated(self, times: int) -> "Candidates":
+        return Candidates(self.ids.repeat(times, 0), self.corrections.repeat(times, 0))
 
 
 @dataclass(frozen=True)
@@ -23,12 +42,15 @@ class Batch:
     """[batch]: the inputs that are not padding. 0 for a sequence that only fills up a batch."""
     documents: NDArray[np.int64] | None = None
     """[batch, seq_len], under document masking: the number of each token's document in its sequence."""
+    candidates: Candidates | None = None
+    """For training with a sampled softmax."""
 
     def trimmed(self) -> "Batch":
         """Without the positions that are padding in every sequence."""
         seq_len = self.lengths.max(initial=1)
         documents = None if self.documents is None else self.documents[:, :seq_len]
-        return Batch(self.inputs[:, :seq_len], self.targets[:, :seq_len], self.lengths, documents)
+        candidates = self.candidates and self.candidates.trimmed()
+        return Batch(self.inputs[:, :seq_len], self.targets[:, :seq_len], self.lengths, documents, candidates)
 
     def split_sequences(self, length: int) -> "Batch":
         """For sequence-length warm-up: the same tokens in sequences of `length`, a divisor of seq_len."""
@@ -38,7 +60,9 @@ class Batch:
         starts = np.arange(0, seq_len, length)
         lengths = (self.lengths[:, None] - starts).clip(0, length).ravel()
         documents = None if self.documents is None else self.documents.reshape(-1, length)
-        return Batch(self.inputs.reshape(-1, length), self.targets.reshape(-1, length), lengths, documents)
+        candidates = self.candidates and self.candidates.repeated(len(starts))
+        inputs, targets = self.inputs.reshape(-1, length), self.targets.reshape(-1, length)
+        return Batch(inputs, targets, lengths, documents, candidates)
 
 
 class Sampler(Protocol):

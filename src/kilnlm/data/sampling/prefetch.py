@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch, Sampler, split_range
+from kilnlm.data.sampling.candidates import CandidateSampler
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
 
@@ -57,7 +58,14 @@ def _pad_to(batch: Batch, size: int) -> Batch:
 class Prefetcher:
     """Reads the next step's micro batches on a thread, while this step computes."""
 
-    def __init__(self, sampler: Sampler, world: World, micro_batch_size: int) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        world: World,
+        micro_batch_size: int,
+        candidates: CandidateSampler | None = None,
+    ) -> None:
+        self._candidates = candidates
         self._sampler = sampler
         self._world = world
         self._micro_batch_size = micro_batch_size
@@ -65,7 +73,13 @@ class Prefetcher:
         self._prefetched: dict[range, Future[list[MicroBatch]]] = {}
 
     def read(self, positions: range) -> list[MicroBatch]:
-        return list(micro_batches(self._sampler.batch, positions, self._world, self._micro_batch_size))
+        read = micro_batches(self._sampler.batch, positions, self._world, self._micro_batch_size)
+        if self._candidates is None:
+            return list(read)
+        return [
+            MicroBatch(where, self._candidates.attach(batch, where.start + np.arange(len(batch.lengths))))
+            for where, batch in read
+        ]
 
     def take(self, positions: range, *, prefetch_next: bool) -> list[MicroBatch]:
         """A batch is a pure function of its positions, so a wrong guess at the next ones only wastes a read."""

@@ -20,6 +20,7 @@ from kilnlm.models.protocol import (
     Documents,
     Output,
     Role,
+    SampledIds,
 )
 from kilnlm.models.rope import RopeAngles, Rotary
 from kilnlm.runtime.arithmetic import ceil_div
@@ -174,12 +175,13 @@ class PMNet(DecoderWithHead):
         lengths: Tensor | None = None,
         documents: Documents | None = None,
         cache: list[LayerCache] | None = None,
+        sampled: SampledIds | None = None,
         **unsupported: None,
     ) -> Output:
         """Without targets, `metrics["routes"]` [levels, batch, seq_len] gives each token's node at each level."""
         reject_unsupported_arguments(unsupported)
         hidden, routes = self.model(input_ids, lengths, documents, cache)
-        output = self.logits_or_loss(hidden, targets)
+        output = self.logits_or_loss(hidden, targets, sampled)
         if targets is None:
             return output._replace(metrics={"routes": torch.stack(routes)})
         return output

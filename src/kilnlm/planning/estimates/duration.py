@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from kilnlm.config.resolved import Resolution, ResolvedConfig
 from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.batch import Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
+from kilnlm.models.built_in import full_softmax_cost, training_flops_per_token
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.planning.estimates import memory
 from kilnlm.planning.estimates.speed import EAGER_SLOWDOWN, measure_speed
@@ -47,7 +49,8 @@ def estimate_duration(
     train = config.train
     micro_batch_tokens = train.micro_batch_size * train.seq_len
     speed = measure_speed(machine, config, train.threads)
-    seconds_per_token = model.flops_per_token(train.seq_len) / speed.training_flops(model.width)
+    flops_at = partial(training_flops_per_token, model, samples=train.sampled_softmax)
+    seconds_per_token = flops_at(train.seq_len) / speed.training_flops(model.width)
     optimizer_seconds = 0.0
 
     is_quick = seconds_per_token * micro_batch_tokens * machine.ranks < _MAX_TIMED_STEP_SECONDS
@@ -61,8 +64,8 @@ def estimate_duration(
         seconds_per_token *= 1 + _FORWARD_FRACTION
 
     # The sequence-length warm-up spares some of the attention.
-    flops = [model.flops_per_token(warmup_seq_len(train, progress)) for progress in np.linspace(0, 1, 50)]
-    relative_cost = float(np.mean(flops)) / model.flops_per_token(train.seq_len)
+    flops = [flops_at(warmup_seq_len(train, progress)) for progress in np.linspace(0, 1, 50)]
+    relative_cost = float(np.mean(flops)) / flops_at(train.seq_len)
     batch_tokens = round_up(train.batch_size, machine.ranks) * train.seq_len
     training = steps * (batch_tokens * seconds_per_token * relative_cost + optimizer_seconds)
 
@@ -70,7 +73,8 @@ def estimate_duration(
         _DECODE_SECONDS_PER_BLOCK * len(model.blocks()) + _DECODE_COST_IN_TRAINED_TOKENS * seconds_per_token
     )
     sampling = len(config.log.prompts) * config.log.sample_tokens * decoding
-    evaluation = resolution.validation_tokens * seconds_per_token * _FORWARD_FRACTION + sampling
+    scoring_cost = _FORWARD_FRACTION * full_softmax_cost(model, train.seq_len, train.sampled_softmax)
+    evaluation = resolution.validation_tokens * seconds_per_token * scoring_cost + sampling
 
     total = training + times_due(config.eval.every, steps, training) * evaluation
     total += _STARTUP_MICRO_BATCHES * micro_batch_tokens * seconds_per_token

@@ -8,6 +8,7 @@ import torch
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
 from kilnlm.config.schema import OptimConfig
+from kilnlm.data.sampling.candidates import candidate_count
 from kilnlm.kernels import has_cpu_kernels, has_fused_loss, loss_chunk_size
 from kilnlm.models.protocol import LanguageModel, count_parameters
 from kilnlm.planning.machine import Machine
@@ -129,7 +130,10 @@ def _activation_bytes(
     total = tokens * (saved + working + value_bytes * head_values)
     if on_cpu:
         total *= _HEAP_SLACK
-    return total + _logits_bytes(model, config, tokens, is_lean)
+    if train.sampled_softmax:  # each sequence's rows of the head, and their gradient
+        rows = micro_batch_size * candidate_count(train.sampled_softmax, train.seq_len)
+        total += 2 * torch.float32.itemsize * rows * model.width
+    return total + _logits_bytes(model, config, tokens, is_lean)  # evaluation needs them all
 
 
 def _bytes_per_activation(model: LanguageModel, config: ResolvedConfig) -> float:

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from kilnlm.config.values import parse_duration
+from kilnlm.data.sampling.candidates import scored_ids
 from kilnlm.data.source_files import BYTES_PER_TOKEN
 from kilnlm.planning.data_probe import TOKENIZED_BYTES_PER_SECOND, CorpusSize
 from kilnlm.planning.draft import Draft
-from kilnlm.planning.rules import scaling
+from kilnlm.planning.rules import scaling, short_runs
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.budget_pace import MAX_EPOCHS
 
 if TYPE_CHECKING:  # `prepare` runs without torch, unless it is given a budget
-    from kilnlm.models.protocol import LanguageModel
     from kilnlm.planning.estimates.speed import Speed
 
 _TRAINING_FRACTION = 0.92  # of the time left; the rest is evaluation, checkpoints and the report
@@ -67,9 +67,9 @@ class Budget:
             scaling.choose_width(draft, width, reason)
         return tokens
 
-    def affordable_tokens(self, model: "LanguageModel", seq_len: int, corpus: CorpusSize) -> float:
+    def affordable_tokens(self, width: int, flops_per_token: float, corpus: CorpusSize) -> float:
         """From the real model's FLOPs."""
-        tokens = self._flops_left(model.width) / model.flops_per_token(seq_len)
+        tokens = self._flops_left(width) / flops_per_token
         if corpus.is_exact and corpus.tokens and tokens > MAX_EPOCHS * corpus.tokens:
             console.say(
                 f"The data is small for this budget, so the run ends early, after {MAX_EPOCHS} epochs."
@@ -101,9 +101,10 @@ class Budget:
         depth = draft.shape.num_hidden_layers or scaling.default_depth(width)
         seq_len = draft.config.train.seq_len or scaling.default_seq_len(width)
         # 6 FLOPs for each weight, and 12 for each attended position and channel (PaLM, arXiv 2204.02311, appendix B).
-        weights = scaling.non_embedding_parameters(width, depth) + width * vocab_size
-        flops_per_token = 6 * weights + 12 * depth * width * seq_len
-        return self._flops_left(width) / flops_per_token
+        body = 6 * scaling.non_embedding_parameters(width, depth) + 12 * depth * width * seq_len
+        head, flops = 6 * width * vocab_size, self._flops_left(width)
+        samples = short_runs.softmax_samples(draft, flops / body, vocab_size, seq_len, head / (body + head))
+        return flops / (body + 6 * width * scored_ids(vocab_size, seq_len, samples))
 
     def _flops_left(self, width: int) -> float:
         total = parse_duration(self.duration)

@@ -8,6 +8,7 @@ from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.prefetch import even_micro_batch_size
 from kilnlm.kernels import has_fused_loss, missing_compile_tool
+from kilnlm.models.built_in import training_flops_per_token
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.models.registry import architecture
 from kilnlm.planning.draft import Draft
@@ -71,7 +72,7 @@ def _choose_compile(draft: Draft, machine: Machine, model: LanguageModel, length
     if draft.config.budget:
         eager_seconds = parse_duration(draft.config.budget)
     else:
-        eager_seconds = EAGER_SLOWDOWN * _gpu_seconds(machine, model, length.seq_len, length.tokens)
+        eager_seconds = EAGER_SLOWDOWN * _gpu_seconds(draft, machine, model, length.seq_len, length.tokens)
         eager_seconds /= machine.ranks
     draft.choose("train.compile", *_should_compile(machine, eager_seconds))
 
@@ -88,11 +89,12 @@ def _should_compile(machine: Machine, eager_seconds: float) -> tuple[bool, str]:
     return True, "the run is long enough to repay it"
 
 
-def _gpu_seconds(machine: Machine, model: LanguageModel, seq_len: int, tokens: int) -> float:
+def _gpu_seconds(draft: Draft, machine: Machine, model: LanguageModel, seq_len: int, tokens: int) -> float:
     """For one rank's forward and backward passes over these tokens, once compiled. 0 off CUDA."""
     if machine.device_type != "cuda" or machine.rating is None:
         return 0
-    return tokens * model.flops_per_token(seq_len) / (ASSUMED_GPU_MFU * machine.rating.peak_flops)
+    flops_per_token = training_flops_per_token(model, seq_len, draft.config.train.sampled_softmax or 0)
+    return tokens * flops_per_token / (ASSUMED_GPU_MFU * machine.rating.peak_flops)
 
 
 def _choose_parallelism(draft: Draft, machine: Machine, state_bytes: int) -> None:
@@ -160,7 +162,7 @@ def _choose_cuda_graphs(draft: Draft, machine: Machine, model: LanguageModel) ->
         return
 
     sequences = even_micro_batch_size(train.batch_size, train.micro_batch_size)
-    seconds = _gpu_seconds(machine, model, train.seq_len, sequences * train.seq_len)
+    seconds = _gpu_seconds(draft, machine, model, train.seq_len, sequences * train.seq_len)
     if seconds > _LAUNCH_SECONDS_PER_BLOCK * len(model.blocks()):
         draft.choose(key, False, "a micro batch keeps the GPU busy without them")
     elif not architecture(config.model.arch).is_llama:  # a replay skips whatever a model does in Python

@@ -7,10 +7,14 @@ Llamas of 130M to 1.2B parameters (Wen et al., 2025, arXiv 2509.02046). docs/per
 import math
 from pathlib import Path
 
+from kilnlm.config.schema import Config
 from kilnlm.data.sampling.batch import Sampler
-from kilnlm.models.protocol import LanguageModel, count_parameters
+from kilnlm.data.sampling.candidates import scored_ids
+from kilnlm.kernels import has_fused_loss
+from kilnlm.models.protocol import FLOPS_PER_PARAMETER, LanguageModel, count_parameters
 from kilnlm.models.registry import architecture
 from kilnlm.planning.draft import Draft, round_significant
+from kilnlm.planning.rules import short_runs
 from kilnlm.planning.rules.run_length import RunLength
 from kilnlm.planning.rules.scaling import PowerLaw
 from kilnlm.runs.checkpoints import Checkpoint
@@ -18,6 +22,7 @@ from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.optim.schedules import ONE_CYCLE_FINAL_FRACTION
 from kilnlm.training.startup.branch_state import branch_progress, branch_too_short, stored_config
+from kilnlm.training.startup.induction_init import obstacle_to_induction
 from kilnlm.training.state import State
 
 _PRETRAINED_LR_FRACTION = 0.05  # of the learning rate from scratch
@@ -54,33 +59,72 @@ _EPOCHS_WITHOUT_OVERFITTING = 1.5
 _DECAY_PER_REPEATED_EPOCH = 1.45  # lr x weight decay, summed over the run; tuned on Tiny Shakespeare
 _MAX_DECAY_PER_STEP = 0.02
 
-# Three methods that were measured on short runs of our Llama alone.
-_SHORT_RUN_TOKENS = 5e7
-_EMA_FRACTION = 0.08
-_MAX_BIGRAM_TOKENS = 2e6
-_BIGRAM_TOKENS_PER_RUN_TOKEN = 4
-_SEQ_LEN_WARMUP_TOKENS = 1e6
-_MAX_SEQ_LEN_WARMUP = 0.5
+# With the induction initialisation, a short run does best with these.
+_INDUCTION_EMBEDDING_LR_FRACTION = 0.6  # a higher rate wears the circuit's channels away
+_INDUCTION_EPS_TIMES_BATCH_TOKENS = (
+    0.08  # below the gradient of one target, and above that of an id that is not one
+)
+_INDUCTION_MOMENTUM = 0.8
+_INDUCTION_MOMENTUM_BELOW_STEPS = 400
+
+# Lazy AdamW pays on a CPU where a step uses few of the embedding's rows.
+_MAX_ROWS_USED_FOR_SPARSE_EMBEDDING = 0.4
 
 
-def choose_optimizer(draft: Draft, model: LanguageModel, length: RunLength, *, is_new_run: bool) -> None:
+def choose_softmax(
+    draft: Draft, model: LanguageModel, tokens: float, seq_len: int, *, is_new_run: bool
+) -> int:
+    """Returns the ids that are drawn for each sequence, or 0 for the full softmax."""
+    key = "train.sampled_softmax"
+    head_fraction = FLOPS_PER_PARAMETER * model.vocab_size * model.width / model.flops_per_token(seq_len)
+    if is_new_run and (
+        samples := short_runs.softmax_samples(draft, tokens, model.vocab_size, seq_len, head_fraction)
+    ):
+        draft.choose(key, samples, f"the full softmax would take {head_fraction:.0%} of the FLOPs")
+    samples = draft.config.train.sampled_softmax or 0
+    if samples and not has_fused_loss(model):
+        raise UserError(f"{key} is for the architectures llama, qwen3 and pmnet. Leave it out.")
+    if samples >= model.vocab_size:
+        raise UserError(
+            f"{key} is {samples:,}, but there are only {model.vocab_size:,} ids. Lower it, or give 0."
+        )
+    return samples
+
+
+def choose_optimizer(
+    draft: Draft, model: LanguageModel, length: RunLength, device_type: str, *, is_new_run: bool
+) -> None:
     config = draft.config
-    is_pretrained = bool(config.model.init_from)
-    lr_scale = _PRETRAINED_LR_FRACTION if is_pretrained else 1
+    obstacle = obstacle_to_induction(model)
+    if is_new_run:  # where a stored config leaves these methods null, they were off, and they stay off
+        short_runs.choose_short_run_methods(draft, length.tokens, suits_induction=not obstacle)
+        _choose_sparse_embedding(draft, model, length, device_type)
+    if not config.branch_from:
+        _refuse_idle_initialisation(config, obstacle)
+
+    lr_scale = _PRETRAINED_LR_FRACTION if config.model.init_from else 1
     if config.optim.name == "muon":
         _choose_muon(draft, model, length, lr_scale)
     else:
         _choose_adamw(draft, model.width, length.batch_tokens, lr_scale)
+    _choose_schedule(draft, length.steps, needs_warmup=not short_runs.is_tuned(config))
 
-    is_llama = architecture(config.model.arch).is_llama
-    is_tuned = config.optim.name == "muon" and is_llama and not is_pretrained
-    is_short = length.tokens < _SHORT_RUN_TOKENS and config.optim.schedule == "wsd"
-    # Where a stored config leaves these methods null, they were off, and they stay off.
-    if is_tuned and is_short and is_new_run and not config.branch_from:
-        _choose_short_run_methods(draft, length.tokens)
-    if config.train.counted_tokens and not config.branch_from and (is_pretrained or not is_llama):
+
+def _refuse_idle_initialisation(config: Config, obstacle_to_induction: str | None) -> None:
+    is_pretrained = bool(config.model.init_from)
+    if config.train.counted_tokens and (is_pretrained or not architecture(config.model.arch).is_llama):
         raise UserError("train.counted_tokens is for a Llama or Qwen3 from scratch. Leave it out.")
-    _choose_schedule(draft, length.steps, needs_warmup=not is_tuned)
+    obstacle = "a model from scratch" if is_pretrained else obstacle_to_induction
+    if config.train.induction_init and obstacle:
+        raise UserError(f"train.induction_init needs {obstacle}. Leave it out.")
+
+
+def _choose_sparse_embedding(draft: Draft, model: LanguageModel, length: RunLength, device_type: str) -> None:
+    key, samples = "optim.sparse_embedding", draft.config.train.sampled_softmax
+    if samples and device_type == "cpu" and short_runs.may_turn_on(draft, key):
+        most_rows = length.batch_size * scored_ids(model.vocab_size, length.seq_len, samples)
+        if most_rows <= _MAX_ROWS_USED_FOR_SPARSE_EMBEDDING * model.vocab_size:
+            draft.choose(key, True, "a step uses few of the embedding's rows")
 
 
 def _choose_adamw(draft: Draft, width: int, batch_tokens: int, lr_scale: float) -> None:
@@ -101,9 +145,17 @@ def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale
     lr = lr_scale * min(small_model_lr, large_model_lr, _MAX_MUON_LR)
     lr = draft.choose("optim.lr", round_significant(lr), "from the model's size and the batch")
     adam_lr = lr_scale * _EMBEDDING_LR * min(1, _EMBEDDING_BY_PARAMETERS(parameters))
+    momentum = next(value for limit, value in _MOMENTUM_BELOW_PARAMETERS.items() if parameters < limit)
+    if draft.config.train.induction_init:
+        adam_lr *= short_runs.faded(_INDUCTION_EMBEDDING_LR_FRACTION, 1, length.tokens)
+        eps = short_runs.faded(
+            _INDUCTION_EPS_TIMES_BATCH_TOKENS / batch_tokens, draft.config.optim.eps, length.tokens
+        )
+        draft.choose("optim.eps", round_significant(eps), "keeps ids that are seldom targets from drifting")
+        if length.steps < _INDUCTION_MOMENTUM_BELOW_STEPS:
+            draft.choose("optim.momentum", _INDUCTION_MOMENTUM, "for a run of few steps")
     adam_lr = draft.choose("optim.adam_lr", round_significant(adam_lr), "from the model's size")
 
-    momentum = next(value for limit, value in _MOMENTUM_BELOW_PARAMETERS.items() if parameters < limit)
     draft.choose("optim.momentum", momentum, "from the model's size")
     betas = (0.6, 0.995) if batch_tokens < _LARGE_BATCH_TOKENS else (0.8, 0.98)
     draft.choose("optim.betas", betas, "from the batch")
@@ -126,26 +178,6 @@ def _choose_weight_decay(draft: Draft, key: str, lr: float, length: RunLength) -
         decay = max(decay, min(decay_per_step / lr, _MAX_WEIGHT_DECAY))
         reason = "the data repeats"
     draft.choose(key, round(decay, 2), reason)
-
-
-def _choose_short_run_methods(draft: Draft, tokens: int) -> None:
-    config = draft.config
-    ema_fraction = draft.choose(
-        "optim.average", _EMA_FRACTION, "an EMA of the weights evens out small batches"
-    )
-    if ema_fraction:
-        draft.choose("optim.decay_power", 0.5, "the EMA allows a high learning rate for longer")
-    if config.data.layout == "rows":
-        return
-    if not draft.shape.initializer_range and not config.data.stream:
-        bigram_tokens = round_significant(min(_MAX_BIGRAM_TOKENS, _BIGRAM_TOKENS_PER_RUN_TOKEN * tokens))
-        draft.choose(
-            "train.counted_tokens",
-            int(bigram_tokens),
-            "bigram initialisation of the embedding, for a short run",
-        )
-    fraction = round_significant(min(_MAX_SEQ_LEN_WARMUP, _SEQ_LEN_WARMUP_TOKENS / tokens))
-    draft.choose("train.context_warmup", fraction, "sequence-length warm-up, for a short run")
 
 
 def _choose_schedule(draft: Draft, steps: int, needs_warmup: bool) -> None:

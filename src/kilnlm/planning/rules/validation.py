@@ -28,15 +28,19 @@ _PROMPT_WORDS = 4
 _MAX_PROMPT_CHARS = 40
 
 
-def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength, device_type: str) -> int:
-    """Returns the tokens that each evaluation scores."""
+def choose_evaluation(
+    draft: Draft, probe: DataProbe, length: RunLength, scoring_cost: float, device_type: str
+) -> int:
+    """Returns the tokens that each evaluation scores. The full softmax has `scoring_cost` times training's FLOPs."""
     config = draft.config
     max_tokens = draft.choose(
-        "eval.max_tokens", _tokens_to_score(draft, length), "enough for a steady figure"
+        "eval.max_tokens", _tokens_to_score(draft, length, scoring_cost), "enough for a steady figure"
     )
     validation = probe.measure_validation(length.seq_len, max_tokens)
 
-    affordable = math.ceil(_TRAINED_TOKENS_PER_SCORED_TOKEN * validation.tokens / length.batch_tokens)
+    affordable = math.ceil(
+        _TRAINED_TOKENS_PER_SCORED_TOKEN * scoring_cost * validation.tokens / length.batch_tokens
+    )
     evaluations: float = _MAX_EVALUATIONS
     if config.budget and device_type != "cpu":
         evaluations = min(evaluations, parse_duration(config.budget) / _MIN_GPU_INTERVAL_SECONDS)
@@ -56,10 +60,10 @@ def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength, device_
     return validation.tokens
 
 
-def _tokens_to_score(draft: Draft, length: RunLength) -> int:
+def _tokens_to_score(draft: Draft, length: RunLength, scoring_cost: float) -> int:
     minimum: float = _MIN_TOKENS
     if draft.config.budget:
-        affordable = length.target_tokens / _RUN_TOKENS_PER_SCORED_TOKEN_UNDER_BUDGET
+        affordable = length.target_tokens / _RUN_TOKENS_PER_SCORED_TOKEN_UNDER_BUDGET / scoring_cost
         minimum = min(minimum, max(_MIN_TOKENS_UNDER_BUDGET, affordable))
     tokens = max(length.tokens / _RUN_TOKENS_PER_SCORED_TOKEN, minimum)
     return int(round_significant(min(tokens, _MAX_TOKENS)))

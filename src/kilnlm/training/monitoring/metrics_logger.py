@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.inference.evaluation import Score, combine_scores, perplexity
+from kilnlm.models.built_in import training_flops_per_token
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
 from kilnlm.runtime import console, devices
@@ -46,7 +47,9 @@ class MetricsLogger:
         self._since_start = _Throughput(state)
         self._since_last_row = _Throughput(state)
         self._lr = 0.0
-        self._flops_per_token = engine.model.flops_per_token(config.train.seq_len)
+        train = config.train
+        self._loss_is_estimate = train.sampled_softmax > 0
+        self._flops_per_token = training_flops_per_token(engine.model, train.seq_len, train.sampled_softmax)
         self._rating = run.record().rating if world.is_rank_zero else None
 
     def after_step(self, state: State, positions: range, result: StepResult, lr: float) -> None:
@@ -58,7 +61,8 @@ class MetricsLogger:
         total_steps = self._total_steps or state.planned_steps
         step = f"step {state.step}/{total_steps}" if total_steps else f"step {state.step}"
         speed = console.format_count(self._since_start.tokens_per_second(state))
-        self._show_progress(state.progress, f"{step}  loss {result.loss:.3f}  {speed} tokens/s")
+        loss = "estimated loss" if self._loss_is_estimate else "loss"
+        self._show_progress(state.progress, f"{step}  {loss} {result.loss:.3f}  {speed} tokens/s")
 
     def replanned(self, state: State) -> None:
         if self._world.is_rank_zero:
@@ -86,6 +90,8 @@ class MetricsLogger:
             "waited_seconds": state.waited,
             "memory_bytes": devices.peak_memory(self._world.device),
         }
+        if self._loss_is_estimate:
+            row["loss_is_estimate"] = True
         if self._rating:
             row["mfu"] = speed * self._flops_per_token / (self._rating.peak_flops * self._world.size)
         row |= result.metrics

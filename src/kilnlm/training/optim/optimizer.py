@@ -4,6 +4,7 @@ This is no `torch.optim.Optimizer`, whose first use imports the compiler and tak
 """
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class Optimizer:
         self._muon_names: list[str] = []
         self._decayed_names: list[str] = []
         self._undecayed_names: list[str] = []
+        self._used_rows: dict[str, Tensor] = {}
+        """Under lazy AdamW, the rows of each embedding that this step has a gradient for."""
         self.state: dict[str, Tensor] = {}
         """Sharded as the parameters are. The keys are stored in checkpoints."""
         roles = model.roles()
@@ -35,6 +38,9 @@ class Optimizer:
             if config.name == "muon" and roles[name] == "matrix":
                 self._muon_names.append(name)
                 slots = ["momentum"]
+            elif config.sparse_embedding and parameter.ndim == 2 and len(parameter) == model.vocab_size:
+                self._used_rows[name] = torch.arange(0)
+                slots = ["exp_avg", "exp_avg_sq"]
             else:
                 group = self._undecayed_names if roles[name] == "other" else self._decayed_names
                 group.append(name)
@@ -52,6 +58,20 @@ class Optimizer:
             for name, parameter in self.parameters.items()
         }
 
+    def gradients_for_step(self) -> dict[str, Tensor]:
+        """`local_gradients`, with an embedding under lazy AdamW cut down to the rows that are not zero."""
+        gradients = self.local_gradients()
+        for name in self._used_rows:
+            gradient = gradients[name]
+            values = gradient
+            if gradient.is_sparse:
+                gradient = gradient.coalesce()
+                values = gradient.values()
+            used = values.any(1).nonzero()[:, 0]
+            self._used_rows[name] = gradient.indices()[0, used] if gradient.is_sparse else used
+            gradients[name] = values.index_select(0, used)
+        return gradients
+
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -63,8 +83,15 @@ class Optimizer:
             lr, weight_decay = config.adam_lr, config.adam_weight_decay
         else:
             lr, weight_decay = config.lr, config.weight_decay
-        self._adamw_step(self._decayed_names, gradients, lr_factor * lr, weight_decay, step_count)
-        self._adamw_step(self._undecayed_names, gradients, lr_factor * lr, 0.0, step_count)
+        adamw_step = partial(self._adamw_step, gradients=gradients, lr=lr_factor * lr, step_count=step_count)
+        adamw_step(self._decayed_names, self._shards, weight_decay=weight_decay)
+        adamw_step(self._undecayed_names, self._shards, weight_decay=0.0)
+        for name, rows in self._used_rows.items():
+            keys = (name, f"{name}.exp_avg", f"{name}.exp_avg_sq")
+            gathered = {key: self._shards[key].index_select(0, rows) for key in keys}
+            adamw_step([name], gathered, weight_decay=weight_decay)
+            for key, values in gathered.items():
+                self._shards[key].index_copy_(0, rows, values)
         if config.name == "muon" and self._muon_names:
             self._muon_step(config, gradients, lr_factor * config.lr)
 
@@ -81,7 +108,13 @@ class Optimizer:
         return [self._shards[name + slot] for name in names]
 
     def _adamw_step(
-        self, names: list[str], gradients: dict[str, Tensor], lr: float, weight_decay: float, step_count: int
+        self,
+        names: list[str],
+        tensors: dict[str, Tensor],
+        gradients: dict[str, Tensor],
+        lr: float,
+        weight_decay: float,
+        step_count: int,
     ) -> None:
         names = [name for name in names if gradients[name].numel()]  # a small tensor leaves some shards empty
         if not names:
@@ -89,10 +122,10 @@ class Optimizer:
         beta1, beta2 = self._config.betas
         step = torch.full((), step_count, dtype=torch.float32, device=self._layout.world.device)
         torch._fused_adamw_(
-            self._local(names),
+            [tensors[name] for name in names],
             [gradients[name].contiguous() for name in names],
-            self._local(names, ".exp_avg"),
-            self._local(names, ".exp_avg_sq"),
+            [tensors[f"{name}.exp_avg"] for name in names],
+            [tensors[f"{name}.exp_avg_sq"] for name in names],
             [],  # AMSGrad's maxima
             [step] * len(names),
             lr=lr,

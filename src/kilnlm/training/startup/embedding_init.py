@@ -8,16 +8,16 @@ takes a fraction of a second.
 import math
 import warnings
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kilnlm.data.sampling.batch import Sampler, split_range
-from kilnlm.runtime.arithmetic import ceil_div
+from kilnlm.data.sampling.batch import Sampler
+from kilnlm.models.llama import Llama
 from kilnlm.training.engine import Engine
+from kilnlm.training.startup.induction_init import RESERVED_CHANNELS, Change, write_induction_head
+from kilnlm.training.startup.token_counts import count_bigrams, first_batches
 
-_SEQUENCES_PER_READ = 256
 # Tuned on short runs.
 _VECTOR_NORM = 2.2
 _RANDOM_INIT_KEPT = 0.3  # keeps rare tokens apart
@@ -25,25 +25,44 @@ _CONTEXT_WEIGHT_POWER = 0.25  # frequent neighbours are better evidence
 _SELF_LOGIT_FRACTION = 0.7
 
 
-def init_embedding_from_bigrams(engine: Engine, sampler: Sampler) -> None:
+def init_from_counts(engine: Engine, sampler: Sampler) -> None:
     """For Llama and Qwen3. Rank 0 computes, on one thread, so that every layout starts from the same values."""
     config, weights = engine.config, engine.tensors["weights"]
-    embedding = weights["model.embed_tokens.weight"]
-    vocab_size, width = embedding.shape
-    # At most an epoch, or of a stream its first shuffle window.
-    available = sampler.sequences_per_epoch or max(1, config.data.shuffle_window // config.train.seq_len)
-    positions = range(min(available, ceil_div(config.train.counted_tokens, config.train.seq_len)))
+    vocab_size, width = weights["model.embed_tokens.weight"].shape
+    vector_size = width - RESERVED_CHANNELS if config.train.induction_init else width
+
+    def count() -> tuple[Tensor, Tensor]:
+        if not config.train.counted_tokens:
+            return torch.zeros(vocab_size, vector_size), torch.zeros(vocab_size)
+        batches = first_batches(config, sampler, config.train.counted_tokens)
+        left, right, counts = map(torch.from_numpy, count_bigrams(batches, vocab_size))
+        token_counts = torch.zeros(vocab_size).index_add_(0, right, counts.float())
+        return _word_vectors(left, right, counts.float(), vocab_size, vector_size, config.seed), token_counts
+
+    def apply(name: str, change: Change) -> None:
+        rows, shard = engine.layout.local_shard(weights[name])
+        kept, added = (values.expand(weights[name].shape) for values in change)
+        if rows is not None:
+            kept, added = kept[rows.start : rows.stop], added[rows.start : rows.stop]
+        shard.mul_(kept.to(shard.device)).add_(added.to(shard.device))
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        vectors = engine.world.on_rank_zero(
-            lambda: _word_vectors(sampler, positions, vocab_size, width, config.seed)
-        )
+        vectors, token_counts = engine.world.on_rank_zero(count)
+        if config.train.induction_init:
+            assert isinstance(engine.model, Llama)
+            write_induction_head(engine.model, vectors, token_counts, config.seed, apply)
+        else:
+            _write_word_vectors(engine, vectors)
     finally:
         torch.set_num_threads(threads)
 
-    rows, shard = engine.layout.local_shard(embedding)
+
+def _write_word_vectors(engine: Engine, vectors: Tensor) -> None:
+    weights = engine.tensors["weights"]
+    vocab_size, width = vectors.shape
+    rows, shard = engine.layout.local_shard(weights["model.embed_tokens.weight"])
     if rows is not None:
         vectors = vectors[rows.start : rows.stop]
     shard.mul_(_RANDOM_INIT_KEPT).add_(vectors.to(shard.device), alpha=_VECTOR_NORM)
@@ -54,19 +73,10 @@ def init_embedding_from_bigrams(engine: Engine, sampler: Sampler) -> None:
         norm_weight.fill_(_SELF_LOGIT_FRACTION * math.log(vocab_size) / (_VECTOR_NORM * math.sqrt(width)))
 
 
-def _count_bigrams(sampler: Sampler, positions: range, vocab_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The left id, the right id and the count of each distinct bigram."""
-    codes = []
-    for chunk in split_range(positions, _SEQUENCES_PER_READ):
-        batch = sampler.batch(chunk)
-        codes.append((batch.inputs * vocab_size + batch.targets)[batch.targets >= 0])
-    distinct, counts = map(torch.from_numpy, np.unique(np.concatenate(codes), return_counts=True))
-    return distinct // vocab_size, distinct % vocab_size, counts.float()
-
-
-def _word_vectors(sampler: Sampler, positions: range, vocab_size: int, width: int, seed: int) -> Tensor:
-    """[vocab_size, width], with unit rows. A token that never occurs gets zeros."""
-    left, right, counts = _count_bigrams(sampler, positions, vocab_size)
+def _word_vectors(
+    left: Tensor, right: Tensor, counts: Tensor, vocab_size: int, width: int, seed: int
+) -> Tensor:
+    """[vocab_size, width], with unit rows, from the counts of bigrams. A token that never occurs gets zeros."""
     totals = torch.ones(vocab_size).index_add_(0, left, counts)  # add-one smoothing
     # log(1 + p(a, b) / p(a) p(b)): a PMI that is zero for bigrams never seen, and so sparse.
     pmi = (counts * totals.sum() / totals[left] / totals[right]).log1p()

@@ -78,7 +78,7 @@ def _plain_backward(engine: Engine, model: nn.Module, batch: Batch, noisy: bool)
             sequences, seq_len = batch.inputs.shape
             batch = _padded(batch, sequences, min(2 * seq_len, train.seq_len))
         devices.seed_dropout(device, 2 if noisy else 1)
-        loss = model(**model_arguments(batch, device)).loss
+        loss = model(**model_arguments(engine.with_candidates(batch), device)).loss
         loss.backward()
     return loss.detach()
 
@@ -101,7 +101,8 @@ def _padded(batch: Batch, sequences: int, seq_len: int) -> Batch:
 
 
 def _sketch_pass(engine: Engine, loss: Tensor, backward_scale: float) -> PassSketch:
-    sketches = torch.stack([sketch(gradient) for gradient in engine.optimizer.local_gradients().values()])
+    gradients = engine.optimizer.local_gradients().values()
+    sketches = torch.stack([sketch(gradient.to_dense()) for gradient in gradients])
     return PassSketch(loss.item(), sketches.cpu() / backward_scale)
 
 

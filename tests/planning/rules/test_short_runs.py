@@ -1,0 +1,68 @@
+from itertools import pairwise
+
+import pytest
+import yaml
+from running import chosen
+
+import kilnlm
+
+SMALL = {"model.hidden_size": 128, "model.num_hidden_layers": 4, "gpu": "H100"}
+NEW_KEYS = {"train.sampled_softmax", "train.induction_init", "optim.sparse_embedding"}
+
+
+def test_the_methods_fade_without_a_step():
+    plans = [chosen(**SMALL, **{"train.tokens": int(5e6 * 1.5**power)}) for power in range(13)]
+    for key, default, first, last in [
+        ("optim.average", 0, 0.08, 0),
+        ("optim.decay_power", 1, 0.5, 1),
+        ("optim.adam_lr", None, 0.018, 0.03),
+    ]:
+        values = [plan.get(key, default) for plan in plans]
+        assert (values[0], values[-1]) == (first, last)
+        assert all(0 <= (after - before) / (last - first) < 0.2 for before, after in pairwise(values))
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_sampled"),
+    [
+        ({"model.vocab_size": 50_257, "train.tokens": 10**6}, True),
+        ({"model.vocab_size": 1024, "train.tokens": 10**6}, False),
+        ({"model.vocab_size": 50_257, "train.tokens": 10**6, "optim.name": "adamw"}, False),
+        (
+            {
+                "model.vocab_size": 50_257,
+                "train.tokens": 10**9,
+                "model.hidden_size": 768,
+                "model.num_hidden_layers": 12,
+            },
+            False,
+        ),
+        ({"model.vocab_size": 151_936, "train.tokens": 10**9, "model.hidden_size": 384}, True),
+    ],
+)
+def test_the_softmax_is_sampled_where_the_head_is_much_of_the_step(keys, is_sampled):
+    values = chosen(**SMALL | keys)
+    assert ("train.sampled_softmax" in values) == is_sampled
+    assert "optim.sparse_embedding" not in values  # it would make a GPU wait
+
+
+@pytest.mark.parametrize("recipe", kilnlm.recipes())
+def test_the_recipes_get_none_of_them(recipe):
+    assert not NEW_KEYS & chosen(recipe, gpu="H100").keys()
+
+
+def test_a_config_from_before_a_key_trains_as_it_did(tiny, tmp_path):
+    wide = {
+        "model.vocab_size": 4096,
+        "model.hidden_size": 64,
+        "model.num_attention_heads": 2,
+        "train.steps": 1,
+    }
+    run = kilnlm.train(tiny | wide | {"train.batch_size": 1})
+    stored = yaml.safe_load((run.out / "config.yaml").read_text())
+    for section, name in (key.split(".") for key in NEW_KEYS):
+        assert stored[section].pop(name)
+    (tmp_path / "old.yaml").write_text(yaml.safe_dump(stored))
+    again = kilnlm.train(tmp_path / "old.yaml", out=tmp_path / "again")
+    stored = yaml.safe_load((again.out / "config.yaml").read_text())
+    assert not any(stored[section][name] for section, name in (key.split(".") for key in NEW_KEYS))
