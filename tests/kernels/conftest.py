@@ -30,7 +30,6 @@ def gemm_kernel(c_kernels):
 def gemm_at_any_size(monkeypatch):
     """Even tiny matmuls take the GEMM kernel, on any processor for which it is built."""
     monkeypatch.setattr(matmul, "_MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(matmul, "_MIN_ROWS_PER_THREAD", 0)
     monkeypatch.setattr(matmul, "_gemm_beats_torch", matmul.has_gemm_kernel)
 
 

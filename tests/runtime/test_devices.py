@@ -16,7 +16,11 @@ def test_a_container_s_memory_limit_is_divided_among_its_ranks(system_files):
 
 
 def test_a_cpu_computes_in_bf16_only_with_matrix_units(system_files):
-    for flags, precision in (("avx2 avx512_bf16", "fp32"), ("avx2 amx_bf16", "bf16")):
+    for flags, precision in (
+        ("avx2 avx512f", "fp32"),
+        ("avx2 avx512_bf16", "bf16"),
+        ("avx2 amx_bf16", "bf16"),
+    ):
         system_files["/proc/cpuinfo"] = f"flags : {flags}"
         assert devices.fast_precision(CPU) == precision
 

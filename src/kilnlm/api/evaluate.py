@@ -11,6 +11,7 @@ from kilnlm.inference.corpus_evaluation import evaluate_corpus
 from kilnlm.inference.inference_model import InferenceModel, ModelOrPath
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.system.shared_cores import sharing_cores
 
 _KEYS_BESIDE_DATA = (
     "tokenizer",
@@ -54,5 +55,5 @@ def evaluate(
             "There is no data to score. Give --data and a file, a folder, a glob or a Hub data set."
         )
     loaded = InferenceModel(model, device=config.train.device, trusted=trust_remote_code)
-    with listing_scope():
+    with listing_scope(), sharing_cores():
         return evaluate_corpus(loaded, config, stride and int(stride))

@@ -61,6 +61,7 @@ class ResolvedTrain(TrainConfig):
     precision: Literal["fp32", "bf16", "fp16"]
     compile: bool
     cuda_graphs: bool
+    custom_gemm: bool
     parallel: Literal["ddp", "fsdp", "hsdp"]
     threads: int
 
@@ -144,8 +145,9 @@ class ResolvedConfig(Config):
         keys = {
             key: value for key, value in keys.items() if value is not None or key not in _OPTIONAL_FEATURES
         }
-        if keys["train.cuda_graphs"] == "auto":  # as it is off CUDA, and in a run from before the key
-            keys["train.cuda_graphs"] = False
+        for key in ("train.cuda_graphs", "train.custom_gemm"):
+            if keys[key] == "auto":  # as it is on another kind of device, and in a run from before the key
+                keys[key] = False
         keys["format_version"] = FORMAT_VERSION
         return cls(**keys)
 

@@ -85,7 +85,8 @@ class TrainConfig(Section):
     """`auto` takes CUDA, else MPS, else the CPU."""
     precision: Precision = Field(default="auto", json_schema_extra=HARDWARE)
     """Mixed precision: the dtype of compute, while the weights and the optimizer state stay float32. `auto`
-    takes bf16 where it is fast, fp16 with loss scaling on older GPUs, and else fp32."""
+    takes bf16 where it is fast, fp16 with loss scaling on older GPUs, and else fp32. On a Mac, and on a CPU with
+    bf16 instructions, a timed trial decides."""
     compile: bool | Literal["auto"] = Field(default="auto", json_schema_extra=HARDWARE)
     """Apply `torch.compile` to each block. `auto` does so on CUDA when the run is long enough to repay it,
     which it is from about two minutes. What fails to compile runs eagerly, with a notice."""
@@ -96,6 +97,9 @@ class TrainConfig(Section):
     """Use the fast paths: fused layers and loss, FlashAttention, TF32. `false` runs the model's plain code with
     math attention, which is slower and needs more memory. The check before step 1 turns it off where the fast
     paths give wrong results."""
+    custom_gemm: bool | Literal["auto"] = Field(default="auto", json_schema_extra=HARDWARE)
+    """On a CPU with AVX2, multiply matrices with kilnlm's own GEMM kernel and not with torch's. `auto` takes the
+    faster in a timed trial."""
     recompute: bool = Field(default=False, json_schema_extra=HARDWARE)
     """Activation (gradient) checkpointing: recompute each block's activations in the backward pass. Less
     memory, for about a third more compute."""

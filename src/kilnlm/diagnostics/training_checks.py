@@ -21,8 +21,8 @@ from kilnlm.diagnostics.collectives import check_ranks
 from kilnlm.diagnostics.machine_checks import Examination
 from kilnlm.diagnostics.outcome import Outcome
 from kilnlm.kernels import missing_compile_tool
-from kilnlm.models.protocol import count_parameters
 from kilnlm.models.built_in import training_flops_per_token
+from kilnlm.models.protocol import count_parameters
 from kilnlm.planning.data_probe import EstimatedData
 from kilnlm.planning.estimates.speed import measure_speed
 from kilnlm.planning.machine import Machine

@@ -17,6 +17,7 @@ from kilnlm.runs.saved_config import as_id_list
 from kilnlm.runs.saved_model import find_model
 from kilnlm.runtime import devices, notices
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.system import host
 from kilnlm.tokenizers import Tokenizer
 
 ModelOrPath = str | Path | nn.Module
@@ -28,6 +29,9 @@ class InferenceModel:
 
     def __init__(self, model: ModelOrPath, *, device: str, trusted: bool) -> None:
         check_types(_MODEL, model=model)
+        # torch counts the host's cores, whatever a container's quota is.
+        if (threads := host.within_cpu_quota(torch.get_num_threads())) < torch.get_num_threads():
+            torch.set_num_threads(threads)
         self._module = None
         if isinstance(model, nn.Module):
             self._module = LoadedModule(model)

@@ -53,6 +53,7 @@ def resolve(
 
     # 2. What a time budget buys on this machine.
     threads = hardware.choose_threads(draft, machine)
+    hardware.choose_gemm(draft, machine, threads)
     budget = None
     if config.budget:
         speed = world.on_rank_zero(partial(measure_speed, machine, config, threads))

@@ -30,8 +30,10 @@ def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -
     is_same_hardware = hardware == stored.record.hardware
     if flags_changed or not is_same_hardware:
         # No rule chooses activation checkpointing, so it stays where a branch or a model brought it.
-        # The precision follows from the hardware alone, and a second timed trial might choose another.
-        kept = {"train.recompute", "train.precision"} if is_same_hardware else {"train.recompute"}
+        # The others follow from the hardware alone, and a second timed trial might choose otherwise.
+        kept = {"train.recompute"}
+        if is_same_hardware:
+            kept |= {"train.precision", "train.custom_gemm"}
         for key in hardware_keys:
             if key not in kept or key in given_before or key in given_now:
                 del keys[key]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
-from kilnlm.kernels import apply_kernels, use_sparse_gradients
+from kilnlm.kernels import apply_kernels, select_gemm, use_sparse_gradients
 from kilnlm.models.build import build_model, stored_tensors
 from kilnlm.models.protocol import CROSS_ENTROPY_SUM, Output
 from kilnlm.runs.checkpoint_saver import TensorShard
@@ -45,6 +45,7 @@ class Engine:
 
         seed = None if checkpoint else config.seed  # weights that will be loaded need no initialisation
         self.model = build_model(config.model, seed, self.layout.shard_or_move_fn(self.precision))
+        select_gemm(config.train.custom_gemm)
         if config.train.kernels:
             apply_kernels(self.model)
             is_lazy = config.optim.sparse_embedding and config.train.sampled_softmax

@@ -26,6 +26,7 @@ from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.distributed import World
 from kilnlm.runtime.errors import KilnError, first_line
 from kilnlm.runtime.files import atomic_folder
+from kilnlm.runtime.system.shared_cores import sharing_cores
 from kilnlm.training.engine import Engine
 from kilnlm.training.recovery import RolledBack, restore_latest
 from kilnlm.training.startup.branch_state import branch_state
@@ -69,7 +70,10 @@ class Job:
         spent_by_earlier_commands = state.spent
         while True:
             try:
-                with nullcontext() if self.config.train.kernels else plain_arithmetic():
+                with (
+                    nullcontext() if self.config.train.kernels else plain_arithmetic(),
+                    sharing_cores() if self.world.device.type == "cpu" else nullcontext(),
+                ):
                     self._build_and_train(checkpoint, state)
                 return state
             except (RolledBack, FellBack, RebuildWithMicroBatch):

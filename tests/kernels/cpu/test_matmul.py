@@ -4,10 +4,14 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from running import stopped
 from torch._subclasses import FakeTensorMode
 
+import kilnlm
 from kilnlm.kernels import fast_layers
+from kilnlm.kernels.cpu import library, matmul
 from kilnlm.kernels.cpu.matmul import custom_gemm
+from kilnlm.runs.folder import RunFolder
 from kilnlm.training.optim.muon import newton_schulz
 
 pytestmark = pytest.mark.usefixtures("gemm_kernel")
@@ -52,7 +56,7 @@ def test_the_number_of_threads_changes_no_bit(batch):
     a, b, found = torch.randn(*batch, 301, 700), torch.randn(*batch, 700, 530), []
     usual = torch.get_num_threads()
     try:
-        for threads in (1, 2, 3):
+        for threads in (1, 2, 3, 8, 32):
             torch.set_num_threads(threads)
             found.append(custom_gemm(a, b, None, None, 1, 1))
     finally:
@@ -96,3 +100,31 @@ def test_muon_orthogonalises_alike_with_the_kernel(request, kernel_calls):
     request.getfixturevalue("gemm_at_any_size")
     torch.testing.assert_close(newton_schulz(gradients, torch.float32, 5), plain, rtol=0, atol=1e-4)
     assert kernel_calls["batched_gemm"]
+
+
+@pytest.mark.parametrize(("speedup", "is_custom"), [(1.3, True), (1.02, False)])
+def test_a_run_keeps_the_matmul_that_won_the_trial(
+    tiny, tmp_path, monkeypatch, kernel_calls, speedup, is_custom
+):
+    def on_a_new_machine(folder, speedup):
+        monkeypatch.setattr(library, "kernel_cache_folder", lambda: tmp_path / folder / "kilnlm-kernels")
+        library.kernel_cache_folder().mkdir(parents=True, exist_ok=True)
+        monkeypatch.setattr(matmul, "_time_against_torch", lambda: speedup)
+        monkeypatch.setattr(
+            "kilnlm.planning.rules.hardware.custom_gemm_is_faster", matmul.custom_gemm_is_faster.__wrapped__
+        )
+
+    monkeypatch.setattr(matmul, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(matmul, "_is_custom_gemm_on", None)
+    on_a_new_machine("first", speedup)
+    stopped(tiny, 1)
+    on_a_new_machine("first", 2.2 - speedup)  # the trial would go the other way, but its result is kept
+    assert matmul.custom_gemm_is_faster.__wrapped__(torch.get_num_threads()) == is_custom
+    on_a_new_machine("second", 2.2 - speedup)
+    kernel_calls.clear()
+    run = kilnlm.train(tiny | {"train.steps": 12, "train.micro_batch_size": 3})
+    assert RunFolder(run.out).config().train.custom_gemm == is_custom == bool(kernel_calls["batched_gemm"])
+
+
+def test_the_trial_times_both(kernel_calls):
+    assert matmul._time_against_torch() > 0 and kernel_calls["batched_gemm"]

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from models.tiny_models import allocations
 from running import chosen, stopped
 
 import kilnlm
@@ -49,6 +50,21 @@ def test_a_resume_keeps_the_precision_that_the_trial_chose(tiny, monkeypatch):
     stopped(tiny, 1)
     stopped(tiny | {"train.micro_batch_size": 3}, 2)  # this opens the other hardware keys
     assert RunFolder(tiny["out"]).config().train.precision == "bf16"
+
+
+@pytest.mark.parametrize(("slow", "expected"), [("fp32", "bf16"), ("bf16", "fp32")])
+def test_a_cpu_with_bf16_instructions_takes_what_a_real_layer_is_faster_in(tiny, monkeypatch, slow, expected):
+    def seconds_by_dtype(step):
+        with allocations() as made:
+            step()
+        ran_in = "bf16" if any(dtype == torch.bfloat16 for _, dtype, _ in made) else "fp32"
+        return 1 + (ran_in == slow)
+
+    monkeypatch.setattr("kilnlm.runtime.system.host.has_fast_bf16", lambda: True)
+    monkeypatch.setattr(precision, "seconds_per_call", seconds_by_dtype)
+    monkeypatch.setattr(precision, "_MIN_CPU_BF16_WIDTH", 32)
+    monkeypatch.setattr(precision, "_TRIAL_TOKENS", 32)
+    assert RunFolder(kilnlm.train(tiny | {"train.steps": 1}).out).config().train.precision == expected
 
 
 def test_bf16_on_a_gpu_that_only_emulates_it_gets_a_warning(capsys):

@@ -16,6 +16,7 @@ from kilnlm.data.tokenize.chunks import Chunk
 from kilnlm.data.tokenize.long_text import split_long_text
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.system import host
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.base import BulkEncoder
 
@@ -67,7 +68,7 @@ class ChunkEncoder:
         self, chunks: Iterator[Chunk], source_name: str
     ) -> Generator[tuple[Chunk, ChunkTokens]]:
         """In order. Chunks are encoded in the background while the next ones are read."""
-        num_threads = min(self._workers or os.cpu_count() or 1, _MAX_CHUNKS_IN_FLIGHT)
+        num_threads = min(self._workers or host.within_cpu_quota(os.cpu_count() or 1), _MAX_CHUNKS_IN_FLIGHT)
         in_flight: deque[tuple[Chunk, Future[ChunkTokens]]] = deque()
         with ThreadPoolExecutor(num_threads, "kilnlm-encode") as pool:
             for chunk in chunks:

@@ -4,7 +4,7 @@
  * their names. Blocks of A and B that fit the CPU caches are packed into panels, in the order in which a micro-kernel
  * reads them. The micro-kernel keeps an MR x NR tile of C in registers while it runs along the depth.
  *
- * The threads share one packed block of B, and take blocks of A's rows as they fall idle, so a slow core holds no other
+ * The threads share one packed block of B, and take blocks of C as they fall idle, so a slow core holds no other
  * up. The depth is never divided among threads, so their number changes no bit of the result.
  */
 #include "simd.h"
@@ -26,6 +26,7 @@ enum {
     PREFETCH_COLUMNS = 8,      /* how far ahead of its packing a column-major A is fetched */
     MAX_PACKING_COLUMNS = 256, /* of B, in one thread's task */
     TASKS_PER_THREAD = 8,      /* blocks of rows, so that the threads finish at about the same time */
+    MIN_TASKS_PER_THREAD = 2,  /* where the rows give fewer, the columns are divided too */
 };
 
 /* A batch of matrices. Either row_stride or column_stride is 1. */
@@ -219,8 +220,8 @@ static void macro_kernel(const Gemm *g, const float *packed_b, size first_row, s
         }
 }
 
-/* The matrices at `index` in the batch. */
-static void single_gemm(Gemm gemm, size index, size threads) {
+/* The matrices at `index` in the batch. Returns the tasks into which a block of B is divided. */
+static size single_gemm(Gemm gemm, size index, size threads) {
     float *packed_b = packed_b_buffer; /* the calling thread's, which its team shares */
     const Gemm *g = &gemm;
     gemm.a.data += index * gemm.a.batch_stride;
@@ -230,8 +231,11 @@ static void single_gemm(Gemm gemm, size index, size threads) {
     /* The block of B that is packed at a time. A narrow one is several KC deep, so the threads meet less often. */
     size nc = min_size(round_up(g->n, NR), L3_FLOATS / KC);
     size block_depth = L3_FLOATS / nc / KC * KC;
-    size task_columns = min_size(MAX_PACKING_COLUMNS, round_up(nc / threads + 1, NR));
+    size packing_columns = min_size(MAX_PACKING_COLUMNS, round_up(nc / threads + 1, NR));
     size task_rows = threads == 1 ? MC : min_size(MC, round_up(g->m / (TASKS_PER_THREAD * threads) + 1, 2 * MR));
+    size row_tasks = ceil_div(g->m, task_rows);
+    size column_tasks = threads == 1 ? 1 : ceil_div(MIN_TASKS_PER_THREAD * threads, row_tasks);
+    size task_columns = round_up(ceil_div(nc, column_tasks), NR);
 #pragma omp parallel num_threads(threads)
     for (size first_column = 0; first_column < g->n; first_column += nc)
         for (size first_k = 0; first_k < g->k; first_k += block_depth) {
@@ -239,27 +243,36 @@ static void single_gemm(Gemm gemm, size index, size threads) {
             size end_k = min_size(first_k + block_depth, g->k);
 #pragma omp for collapse(2)
             for (size k = first_k; k < end_k; k += KC)
-                for (size j = 0; j < columns; j += task_columns) {
+                for (size j = 0; j < columns; j += packing_columns) {
                     size depth = min_size(KC, end_k - k);
                     pack_b(packed_b + (k - first_k) * nc + j * round_up(depth, UNROLL),
                            g->b.data + k * g->b.row_stride + (first_column + j) * g->b.column_stride,
-                           g->b.row_stride, g->b.column_stride, depth, min_size(task_columns, columns - j));
+                           g->b.row_stride, g->b.column_stride, depth, min_size(packing_columns, columns - j));
                 }
-#pragma omp for schedule(dynamic)
+#pragma omp for collapse(2) schedule(dynamic)
             for (size row = 0; row < g->m; row += task_rows)
-                for (size k = first_k; k < end_k; k += KC)
-                    macro_kernel(g, packed_b + (k - first_k) * nc, row, min_size(task_rows, g->m - row), first_column,
-                                 columns, k);
+                for (size j = 0; j < columns; j += task_columns)
+                    for (size k = first_k; k < end_k; k += KC) {
+                        size padded_depth = round_up(min_size(KC, end_k - k), UNROLL);
+                        macro_kernel(g, packed_b + (k - first_k) * nc + j * padded_depth, row,
+                                     min_size(task_rows, g->m - row), first_column + j,
+                                     min_size(task_columns, columns - j), k);
+                    }
         }
+    return row_tasks * ceil_div(nc, task_columns);
 }
 
-/* In a large batch each thread takes whole matrices, and so never waits for another. */
-void batched_gemm(const Gemm *gemm, size threads) {
-    if (gemm->batch < 2 * threads) {
-        for (size i = 0; i < gemm->batch; i++) single_gemm(*gemm, i, threads);
-        return;
+/* Where the batch divides well, each thread takes whole matrices, and so never waits for another.
+ * Returns the tasks that can run at the same time.
+ */
+size batched_gemm(const Gemm *gemm, size threads) {
+    if (gemm->batch < MIN_TASKS_PER_THREAD * threads && gemm->batch != threads) {
+        size tasks = 0;
+        for (size i = 0; i < gemm->batch; i++) tasks = single_gemm(*gemm, i, threads);
+        return tasks;
     }
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (size i = 0; i < gemm->batch; i++) single_gemm(*gemm, i, 1);
+    return gemm->batch;
 }
 #endif

@@ -37,13 +37,16 @@ def kernel_cache_folder() -> Path:
     return platformdirs.user_cache_path(KERNEL_CACHE)
 
 
+def cached_file(suffix: str, *depends_on: object) -> Path:
+    """For what follows from these kernels and this processor, as machines may share a home folder."""
+    inputs = [file.read_bytes() for file in _SOURCES], depends_on, host.describe_processor()
+    # Code is kept in the user's own cache, never in a data cache that others may write to.
+    return kernel_cache_folder() / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}{suffix}"
+
+
 def _build_and_load() -> ctypes.CDLL | MissingKernels:
     compiler = c_compiler.compile_command(Path(torch.__file__).parent / "lib")
-    # Machines that share a home folder must not share code built for another CPU.
-    inputs = [file.read_bytes() for file in _SOURCES], compiler, host.describe_processor()
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-    # Code is kept in the user's own cache, never in a data cache that others may write to.
-    cached = kernel_cache_folder() / f"{key}.so"
+    cached = cached_file(".so", compiler)
     try:
         return ctypes.CDLL(str(cached))
     except OSError:  # not built yet, or damaged

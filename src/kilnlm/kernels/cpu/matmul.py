@@ -3,17 +3,26 @@
 import ctypes
 import functools
 import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from kilnlm.kernels.cpu.library import call_kernel, is_supported, load_library
-from kilnlm.runtime.system.host import describe_processor
+from kilnlm.kernels.cpu.library import cached_file, call_kernel, is_supported, load_library
+from kilnlm.runtime.files import write_text
 
 _GEMM_STRUCT = struct.Struct("Pqqq" * 4 + "qqqqdd")  # `Gemm` in gemm.c
 _MIN_ROWS = 32  # with fewer, packing the other operand costs more than using it
 _MIN_MULTIPLICATIONS = 2**25  # with fewer, the call costs more than the kernel saves
-_MIN_ROWS_PER_THREAD = 12  # the kernel divides only rows among its threads, 2 * MR at least
+
+# The trial takes the three matmuls of a linear layer's forward and backward pass.
+_TRIAL_TOKENS, _TRIAL_INPUTS, _TRIAL_OUTPUTS = 1024, 256, 704
+_TRIAL_ROUNDS = 5
+_CLEAR_GAIN = 1.05
+
+_is_custom_gemm_on: bool | None = None  # as a run's config says; else by the trial
 
 
 def has_gemm_kernel() -> bool:
@@ -21,18 +30,62 @@ def has_gemm_kernel() -> bool:
     return hasattr(load_library(), "batched_gemm")
 
 
+def select_gemm(is_custom: bool) -> None:
+    """For this process, from now on."""
+    global _is_custom_gemm_on
+    _is_custom_gemm_on = is_custom and has_gemm_kernel()
+
+
 @functools.cache
+def custom_gemm_is_faster(threads: int) -> bool:
+    """By a timed trial. Its result is kept, so that runs on one machine round alike even where the two are level."""
+    if not has_gemm_kernel():
+        return False
+    kept = cached_file(".matmul", torch.__version__, threads)
+    with suppress(OSError, ValueError):
+        return float(kept.read_text("utf-8")) >= _CLEAR_GAIN
+    usual_threads = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        speedup = _time_against_torch()
+    finally:
+        torch.set_num_threads(usual_threads)
+    with suppress(OSError):
+        write_text(kept, str(speedup))
+    return speedup >= _CLEAR_GAIN
+
+
+def _time_against_torch() -> float:
+    """The two take turns, and each one's best round counts: noise only ever slows a round."""
+    x, grad = torch.ones(_TRIAL_TOKENS, _TRIAL_INPUTS), torch.ones(_TRIAL_TOKENS, _TRIAL_OUTPUTS)
+    weight = torch.ones(_TRIAL_OUTPUTS, _TRIAL_INPUTS)
+    matmuls = [(a, b, a @ b) for a, b in ((x, weight.T), (grad, weight), (grad.T, x))]
+
+    def seconds(multiply: Callable[..., Tensor]) -> float:
+        started = time.perf_counter()
+        for a, b, out in matmuls:
+            multiply(a, b, out=out)
+        return time.perf_counter() - started
+
+    ours = functools.partial(custom_gemm, addend=None, alpha=1, beta=1)
+    torchs_times, our_times = zip(
+        *[(seconds(torch.mm), seconds(ours)) for _ in range(_TRIAL_ROUNDS)], strict=True
+    )
+    return min(torchs_times) / min(our_times)
+
+
 def _gemm_beats_torch() -> bool:
-    """torch multiplies with Intel's MKL, which keeps its best code for Intel's processors."""
-    return has_gemm_kernel() and "AuthenticAMD" in describe_processor() and torch.backends.mkl.is_available()
+    return (
+        custom_gemm_is_faster(torch.get_num_threads()) if _is_custom_gemm_on is None else _is_custom_gemm_on
+    )
 
 
 def use_custom_gemm(rows: int, multiplications: int, *tensors: Tensor | None) -> bool:
     """Whether the kernel supports these tensors, and is the faster for a result with so many rows."""
     return (
         multiplications >= _MIN_MULTIPLICATIONS
+        and rows >= _MIN_ROWS
         and is_supported(*tensors)
-        and rows >= max(_MIN_ROWS, _MIN_ROWS_PER_THREAD * torch.get_num_threads())
         and _gemm_beats_torch()
     )
 

@@ -28,7 +28,8 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 #define VEC(pointer) (*(vec *)(pointer)) /* the vector at an address, which need not be aligned */
 
 INLINE size min_size(size a, size b) { return a < b ? a : b; }
-INLINE size round_up(size n, size multiple) { return (n + multiple - 1) / multiple * multiple; }
+INLINE size ceil_div(size n, size divisor) { return (n + divisor - 1) / divisor; }
+INLINE size round_up(size n, size multiple) { return ceil_div(n, multiple) * multiple; }
 INLINE vec broadcast(float x) { return x - (vec){0}; }
 INLINE vec where(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec vec_max(vec a, vec b) { return where(a > b, a, b); }

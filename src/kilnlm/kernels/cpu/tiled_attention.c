@@ -7,6 +7,9 @@
  *
  * Scores are held as [key][query], so each SIMD lane is one query and the softmax needs no horizontal reduction.
  * Keys that no query of a tile can see, in its future or in an earlier document, are skipped.
+ *
+ * A thread takes a head of a sequence. Where a small batch has fewer of those than there are threads, each is divided
+ * into parts, which take its tiles in turn. Both passes return their number of tasks.
  */
 #include "simd.h"
 
@@ -142,12 +145,19 @@ INLINE vec apply_mask(vec scores, const Tile *tile, size key, int lane) {
     return where(visible, scores, broadcast(-INFINITY));
 }
 
-void attention_forward(const Attention *a, size threads) {
+static size parts_per_head(const Attention *a, size heads, size threads) {
+    if (a->batch == 0) return 1;
+    return min_size(ceil_div(threads, a->batch * heads), ceil_div(a->seq_len, KEY_BLOCK));
+}
+
+size attention_forward(const Attention *a, size threads) {
     size padded_len = round_up(a->seq_len, TILE);
     size padded_dim = round_up(a->head_dim, TILE);
+    size parts = parts_per_head(a, a->heads, threads);
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (size b = 0; b < a->batch; b++)
-        for (size head = 0; head < a->heads; head++) {
+        for (size task = 0; task < a->heads * parts; task++) {
+            size head = task / parts, part = task % parts;
             float *k = a->scratch + omp_get_thread_num() * attention_scratch_size(a->seq_len, a->head_dim);
             float *v = k + padded_len * padded_dim;
             float *q = v + padded_len * padded_dim;
@@ -156,7 +166,7 @@ void attention_forward(const Attention *a, size threads) {
             float *scores = attended + TILE * padded_dim;
             float sums[TILE], maxima[TILE];
             pack_keys_and_values(a, b, head / (a->heads / a->kv_heads), k, v, padded_len, padded_dim);
-            for (size start = 0; start < a->seq_len; start += TILE) {
+            for (size start = part * TILE; start < a->seq_len; start += parts * TILE) {
                 Tile tile = pack_queries(a, b, head, start, q, q_transposed, padded_dim);
                 size keys = start + TILE - tile.keys_from;
 
@@ -193,16 +203,21 @@ void attention_forward(const Attention *a, size threads) {
                 }
             }
         }
+    return a->batch * a->heads * parts;
 }
 
-/* One thread takes a KV head with all its query heads, so dK and dV are summed in a fixed order, with no atomics. */
-void attention_backward(const Attention *a, const float *grad_out, float *grad_qkv, size threads) {
+/* A task has a KV head with all its query heads. It finds dQ of its own tiles, and dK and dV of its own blocks of keys,
+ * so each is summed in a fixed order, with no atomics. Two parts may thus compute the same probabilities.
+ */
+size attention_backward(const Attention *a, const float *grad_out, float *grad_qkv, size threads) {
     size padded_len = round_up(a->seq_len, TILE);
     size padded_dim = round_up(a->head_dim, TILE);
     size group_size = a->heads / a->kv_heads;
+    size parts = parts_per_head(a, a->kv_heads, threads);
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (size b = 0; b < a->batch; b++)
-        for (size kv_head = 0; kv_head < a->kv_heads; kv_head++) {
+        for (size task = 0; task < a->kv_heads * parts; task++) {
+            size kv_head = task / parts, part = task % parts;
             float *k = a->scratch + omp_get_thread_num() * attention_scratch_size(a->seq_len, a->head_dim);
             float *v = k + padded_len * padded_dim;
             float *dk = v + padded_len * padded_dim;
@@ -231,8 +246,11 @@ void attention_backward(const Attention *a, const float *grad_out, float *grad_q
                     }
                     transpose(dout_transposed, dout, a->head_dim, padded_dim);
 
-                    for (size key = tile.keys_from; key < start + TILE; key += KEY_BLOCK) {
-                        size keys = min_size(KEY_BLOCK, start + TILE - key);
+                    int has_queries = start / TILE % parts == part;
+                    for (size key = tile.keys_from; key < start + TILE; key = round_up(key + 1, KEY_BLOCK)) {
+                        int has_keys = key / KEY_BLOCK % parts == part;
+                        if (!has_queries && !has_keys) continue;
+                        size keys = min_size(round_up(key + 1, KEY_BLOCK), start + TILE) - key;
                         size offset = key * padded_dim;
                         /* P = exp(Q K^T - logsumexp), dP = dO V^T, and dS = P (dP - delta) */
                         tile_matmul(p, k + offset, padded_dim, 1, q_transposed, keys, a->head_dim, TILE, 0);
@@ -245,19 +263,24 @@ void attention_backward(const Attention *a, const float *grad_out, float *grad_q
                                 VEC(ds + i) = VEC(p + i) * (VEC(ds + i) - VEC(delta + lane));
                             }
                         /* dV += P^T dO, dK += dS^T Q, and dQ += dS K */
-                        tile_matmul(dv + offset, p, TILE, 1, dout, keys, TILE, padded_dim, 1);
-                        tile_matmul(dk + offset, ds, TILE, 1, q, keys, TILE, padded_dim, 1);
-                        tile_matmul(dq, ds, 1, TILE, k + offset, TILE, keys, padded_dim, key > tile.keys_from);
+                        if (has_keys) {
+                            tile_matmul(dv + offset, p, TILE, 1, dout, keys, TILE, padded_dim, 1);
+                            tile_matmul(dk + offset, ds, TILE, 1, q, keys, TILE, padded_dim, 1);
+                        }
+                        if (has_queries)
+                            tile_matmul(dq, ds, 1, TILE, k + offset, TILE, keys, padded_dim, key > tile.keys_from);
                     }
-                    for (size i = 0; i < tile.count; i++)
+                    for (size i = 0; has_queries && i < tile.count; i++)
                         rotate(grad_qkv + qkv_offset(a, b, start + i, head), dq + i * padded_dim, a, b, start + i,
                                ROTATE_BACK, 1 / sqrtf(a->head_dim));
                 }
             for (size t = 0; t < a->seq_len; t++) {
+                if (t / KEY_BLOCK % parts != part) continue;
                 rotate(grad_qkv + qkv_offset(a, b, t, a->heads + kv_head), dk + t * padded_dim, a, b, t,
                        ROTATE_BACK, 1);
                 copy_scaled(grad_qkv + qkv_offset(a, b, t, a->heads + a->kv_heads + kv_head), dv + t * padded_dim,
                             a->head_dim, 1);
             }
         }
+    return a->batch * a->kv_heads * parts;
 }

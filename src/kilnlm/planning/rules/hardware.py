@@ -7,7 +7,7 @@ import torch
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.prefetch import even_micro_batch_size
-from kilnlm.kernels import has_fused_loss, missing_compile_tool
+from kilnlm.kernels import custom_gemm_is_faster, has_fused_loss, missing_compile_tool, select_gemm
 from kilnlm.models.built_in import training_flops_per_token
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.models.registry import architecture
@@ -38,6 +38,16 @@ def choose_threads(draft: Draft, machine: Machine) -> int:
     return draft.choose(
         "train.threads", max(1, machine.cores // machine.local_ranks), "the cores of each rank"
     )
+
+
+def choose_gemm(draft: Draft, machine: Machine, threads: int) -> None:
+    """Before anything is timed, as it changes the machine's speed."""
+    key = "train.custom_gemm"
+    if machine.device_type != "cpu":
+        return
+    if not draft.is_set(key):
+        draft.choose(key, custom_gemm_is_faster(threads), "the faster matmul in a timed trial")
+    select_gemm(draft.config.train.custom_gemm is True)
 
 
 def choose_hardware(draft: Draft, machine: Machine, model: LanguageModel, length: RunLength) -> None:

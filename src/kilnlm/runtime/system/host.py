@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import psutil
 
@@ -52,11 +52,24 @@ def cores() -> int:
         return max(1, count - _apple_efficiency_cores())
     if sys.platform == "linux":
         count = min(count, len(os.sched_getaffinity(0)))
-    # cgroup v2 gives "QUOTA PERIOD", with a quota of "max" for no limit.
-    quota, _, period = _read_system_file("/sys/fs/cgroup/cpu.max").partition(" ")
-    if quota.isdigit():
-        count = min(count, max(1, int(quota) // int(period)))
-    return count
+    return within_cpu_quota(count)
+
+
+def within_cpu_quota(threads: int) -> int:
+    """More threads than a container's quota would use it up early in each period, and then all be paused."""
+    # A line of this file is "ID:CONTROLLERS:GROUP". The quota of each group above the process's own binds it too.
+    groups = {PurePosixPath("/")}
+    for line in _read_system_file("/proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            groups |= {PurePosixPath(name), *PurePosixPath(name).parents}
+    for group in groups:
+        v2, v1 = (PurePosixPath(f"{root}{group}") for root in ("/sys/fs/cgroup", "/sys/fs/cgroup/cpu"))
+        for files in ([v2 / "cpu.max"], [v1 / "cpu.cfs_quota_us", v1 / "cpu.cfs_period_us"]):
+            quota, _, period = " ".join(_read_system_file(str(file)).strip() for file in files).partition(" ")
+            if quota.isdigit():  # "max" or -1 for no limit
+                threads = min(threads, max(1, int(quota) // int(period)))
+    return threads
 
 
 def processor_name() -> str:
@@ -82,7 +95,8 @@ def describe_processor() -> str:
 
 
 def has_fast_bf16() -> bool:
-    return "amx_bf16" in _read_system_file("/proc/cpuinfo")
+    """Whether the processor has instructions for bf16 matmuls. Only timing tells whether a step gains."""
+    return not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(describe_processor().split())
 
 
 def free_memory() -> int:
