@@ -217,6 +217,10 @@ config_keys:
     train.epochs: {default: null, kind: identity}
     train.context_warmup: {default: null, kind: identity}
     train.counted_tokens: {default: null, kind: identity}
+    train.induction_init: {default: null, kind: identity}
+    train.sampled_softmax: {default: null, kind: identity}
+    train.custom_gemm: {default: auto, kind: hardware}
+    optim.sparse_embedding: {default: null, kind: identity}
     train.micro_batch_size: {default: null, kind: hardware}
     train.device: {default: auto, kind: hardware, choices: [auto, cpu, cuda, mps]}
     train.precision: {default: auto, kind: hardware, choices: [auto, fp32, bf16, fp16]}

@@ -84,7 +84,7 @@ def test_a_config_with_an_open_key_cannot_be_frozen(trained, key):
 def test_a_resume_is_not_moved_by_rules_that_have_changed(tiny, monkeypatch):
     """As when a later release tunes the defaults, or a budget's new estimate would count as a short run."""
     with monkeypatch.context() as earlier:
-        earlier.setattr("kilnlm.planning.rules.hyperparameters._SHORT_RUN_TOKENS", 0)
+        earlier.setattr("kilnlm.planning.rules.short_runs.strength", lambda tokens: 0)
         earlier.setattr("kilnlm.planning.rules.hyperparameters._MAX_MUON_LR", 0.005)
         stopped(tiny, 4)
     before = RunFolder(tiny["out"]).config()
@@ -94,7 +94,7 @@ def test_a_resume_is_not_moved_by_rules_that_have_changed(tiny, monkeypatch):
 
 
 def test_features_that_a_run_left_off_are_open_when_its_config_is_a_recipe(tiny):
-    stopped(tiny | {"train.steps": 10**6}, 1)
+    stopped(tiny | {"train.steps": 10**7}, 1)
     shorter = chosen(Path(tiny["out"], "config.yaml"), train={"steps": 8})
     assert shorter["train.context_warmup"] == 0.5 and shorter["train.counted_tokens"] > 0
 

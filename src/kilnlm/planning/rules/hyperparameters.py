@@ -64,6 +64,7 @@ _INDUCTION_EMBEDDING_LR_FRACTION = 0.6  # a higher rate wears the circuit's chan
 _INDUCTION_EPS_TIMES_BATCH_TOKENS = (
     0.08  # below the gradient of one target, and above that of an id that is not one
 )
+_INDUCTION_EMBEDDING_DECAY_FACTOR = 2  # on repeated data
 _INDUCTION_MOMENTUM = 0.8
 _INDUCTION_MOMENTUM_BELOW_STEPS = 400
 
@@ -165,7 +166,8 @@ def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale
         draft.choose("optim.ns_steps", 3, "fewer Newton-Schulz iterations, for a small batch")
 
     _choose_weight_decay(draft, "optim.weight_decay", lr, length)
-    _choose_weight_decay(draft, "optim.adam_weight_decay", adam_lr, length)
+    embedding_factor = _INDUCTION_EMBEDDING_DECAY_FACTOR if draft.config.train.induction_init else 1
+    _choose_weight_decay(draft, "optim.adam_weight_decay", adam_lr / embedding_factor, length)
 
 
 def _choose_weight_decay(draft: Draft, key: str, lr: float, length: RunLength) -> None:

@@ -46,7 +46,7 @@ _RATIO_BY_TOKENS = PowerLaw(1e6, 0.2)
 # Depth follows width^0.7 / 7.5, which gives 14 layers at width 768 and 45 at 4096.
 _DEPTH_EXPONENT = 0.7
 _DEPTH_DIVISOR = 7.5
-_MIN_WIDTH_PER_LAYER = 40
+_MIN_WIDTH_PER_LAYER = 32
 _MIN_DEPTH = 2
 
 _HEAD_DIM_MULTIPLE = 8  # fused attention kernels need it

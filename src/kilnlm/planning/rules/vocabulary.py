@@ -1,10 +1,12 @@
 """The tokenizer and the vocabulary size."""
 
 import math
+from typing import NamedTuple
 
 from kilnlm.data.corpus import Survey
 from kilnlm.planning.data_probe import CountedData, DataProbe, bpe_size
 from kilnlm.planning.draft import Draft
+from kilnlm.planning.rules import short_runs
 from kilnlm.planning.rules.architecture import Origin, adopt_architecture, choose_remote_code
 from kilnlm.planning.rules.budget import Budget
 from kilnlm.planning.rules.inheritance import (
@@ -19,9 +21,19 @@ from kilnlm.tokenizers.comparison import report_departure_from_file
 
 _MIN_BPE_SIZE = 512
 _MAX_BPE_SIZE = 32_768
-# A run of D tokens gets the vocabulary of at most 64 D bytes of text, however much text there is.
-_TEXT_BYTES_PER_RUN_TOKEN = 64
 _LARGE_CORPUS_BYTES = 10**10  # assumed where nothing is known
+
+
+class _SizeLaw(NamedTuple):
+    at_one_megabyte: float
+    exponent: float
+    text_bytes_per_run_token: float
+    """A run of D tokens gets the vocabulary of at most so many times D bytes, however much text there is."""
+
+
+# Under the full softmax each id costs time. Under a sampled one it costs little, and a token then holds more text.
+_FULL_SOFTMAX_LAW = _SizeLaw(1000, 0.5, 64)
+_SAMPLED_SOFTMAX_LAW = _SizeLaw(4096, 0.8, 16)
 
 
 def choose_vocabulary(
@@ -64,23 +76,24 @@ def _choose_tokenizer(
         budget.stream_if_large(draft, survey.text_bytes)
 
     run_tokens = budget.rough_tokens(draft) if budget else config.train.tokens
-    text_bytes, described = _text_to_learn_from(survey.text_bytes if survey else None, run_tokens)
-    # A token needs many occurrences to be learnt, so the vocabulary grows only as the square root of the text.
-    size = 2 ** round(math.log2(math.sqrt(text_bytes)))
+    may_sample = short_runs.is_tuned(config) and config.train.sampled_softmax != 0
+    law = _SAMPLED_SOFTMAX_LAW if may_sample else _FULL_SOFTMAX_LAW
+    text_bytes, described = _text_to_learn_from(survey.text_bytes if survey else None, run_tokens, law)
+    size = 2 ** round(math.log2(law.at_one_megabyte * (text_bytes / 1e6) ** law.exponent))
     size = min(max(size, _MIN_BPE_SIZE), _MAX_BPE_SIZE)
     if model_vocab_size := draft.shape.vocab_size or base_vocab_size:
         size = min(size, model_vocab_size)
     draft.choose("tokenizer", f"bpe:{size}" if size > MIN_BPE_VOCAB_SIZE else "bytes", f"for {described}")
 
 
-def _text_to_learn_from(text_bytes: int | None, run_tokens: float | None) -> tuple[float, str]:
+def _text_to_learn_from(text_bytes: int | None, run_tokens: float | None, law: _SizeLaw) -> tuple[float, str]:
     """In bytes, and in words."""
     limits: list[tuple[float, str]] = []
     if text_bytes:
         limits.append((text_bytes, f"about {console.format_bytes(text_bytes)} of text"))
     if run_tokens:
         limits.append(
-            (_TEXT_BYTES_PER_RUN_TOKEN * run_tokens, f"about {console.format_count(run_tokens)} tokens")
+            (law.text_bytes_per_run_token * run_tokens, f"about {console.format_count(run_tokens)} tokens")
         )
     return min(limits, default=(_LARGE_CORPUS_BYTES, "a large corpus"))
 
