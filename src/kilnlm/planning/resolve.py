@@ -76,7 +76,7 @@ def resolve(
     else:
         tokens = run_length.expected_tokens(draft, corpus_size)
     model = model_size.choose_model(draft, tokens)
-    seq_len = model_size.choose_seq_len(draft, model, corpus_size)
+    seq_len = model_size.choose_seq_len(draft, model, corpus_size, tokens)
     samples = hyperparameters.choose_softmax(draft, model, tokens, seq_len, is_new_run=is_new_run)
     if budget:
         flops_per_token = training_flops_per_token(model, seq_len, samples)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
+from kilnlm.data.sampling.candidates import CandidateSampler
 from kilnlm.data.sampling.prefetch import MicroBatch
 from kilnlm.kernels import apply_kernels, select_gemm, use_sparse_gradients
 from kilnlm.models.build import build_model, stored_tensors
@@ -28,7 +29,6 @@ from kilnlm.training.graphs.static_graphs import StaticGraphs
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
 from kilnlm.training.parallel import ParallelLayout, apply_activation_checkpointing
-from kilnlm.training.startup.token_counts import candidate_sampler
 from kilnlm.training.state import State, StepResult
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
@@ -59,7 +59,10 @@ class Engine:
         self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
         self._gradients: dict[str, Tensor] = {}
         self.graphs = StaticGraphs(self.model, world)
-        self._trial_candidates = candidate_sampler(config, self.model.vocab_size, None)
+        self._trial_candidates = None
+        if samples := config.train.sampled_softmax:
+            no_counts = np.zeros(self.model.vocab_size, np.int64)
+            self._trial_candidates = CandidateSampler(no_counts, samples, config.train.seq_len, config.seed)
 
         self.tensors = {"weights": stored_tensors(self.model), "optimizer": self.optimizer.state}
         if checkpoint:

@@ -6,7 +6,7 @@ from kilnlm.models.build import build_on_meta
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.planning.data_probe import CorpusSize
 from kilnlm.planning.draft import Draft
-from kilnlm.planning.rules import scaling
+from kilnlm.planning.rules import scaling, short_runs
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 
@@ -14,6 +14,9 @@ from kilnlm.runtime.errors import UserError
 _FFN_RATIO = 8 / 3
 _UNTIED_FROM_WIDTH = 1024  # below this, an untied head would be a large part of the parameters
 _MAX_UNPACKED_SEQ_LEN = 8192
+# From so many tokens on, even a narrow model gains more by copying from a longer context than its attention costs.
+_TOKENS_FOR_COPYING = 3e6
+_COPYING_SEQ_LEN = 512
 _MIN_SEQ_LEN = 8
 _MIN_SEQUENCES = 4  # that a small corpus must make, where no batch size is given
 
@@ -69,9 +72,9 @@ def _default_head_dim(width: int) -> int:
     return 64 if width < 1024 else 128
 
 
-def choose_seq_len(draft: Draft, model: LanguageModel, corpus: CorpusSize) -> int:
+def choose_seq_len(draft: Draft, model: LanguageModel, corpus: CorpusSize, tokens: float) -> int:
     config, limit = draft.config, model.max_length
-    seq_len = draft.choose("train.seq_len", *_default_seq_len(draft, model, corpus))
+    seq_len = draft.choose("train.seq_len", *_default_seq_len(draft, model, corpus, tokens))
     if limit and seq_len > limit:
         raise UserError(
             f"train.seq_len is {seq_len}, but the model takes at most {limit} positions. Lower it."
@@ -83,13 +86,17 @@ def choose_seq_len(draft: Draft, model: LanguageModel, corpus: CorpusSize) -> in
     return seq_len
 
 
-def _default_seq_len(draft: Draft, model: LanguageModel, corpus: CorpusSize) -> tuple[int, str]:
+def _default_seq_len(
+    draft: Draft, model: LanguageModel, corpus: CorpusSize, tokens: float
+) -> tuple[int, str]:
     """The length and the reason for it."""
     limit = model.max_length
     if limit and draft.config.model.arch == "bit":
         seq_len, reason = limit, "the model's longest input"
     else:
         seq_len, reason = scaling.default_seq_len(model.width), "from the width"
+        if short_runs.is_tuned(draft.config) and tokens >= _TOKENS_FOR_COPYING and seq_len < _COPYING_SEQ_LEN:
+            seq_len, reason = _COPYING_SEQ_LEN, "a run of this length learns to use it"
 
     if corpus.longest_sequence:
         inputs = max(corpus.longest_sequence - 1, 1)  # the last token is only a target

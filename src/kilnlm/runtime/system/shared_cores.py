@@ -68,9 +68,8 @@ def _seconds_waited() -> dict[str, float]:
 @contextmanager
 def without_spinning(threads: int) -> Iterator[None]:
     """A team lasts as long as the thread that started it."""
-    assert sys.platform == "linux"
     is_started, is_done = threading.Event(), threading.Event()
-    team_size = max(2, len(os.sched_getaffinity(0)) - threads + 2)  # its first thread does not count
+    team_size = max(2, (os.cpu_count() or 1) - threads + 2)  # its first thread does not count
 
     def keep_team() -> None:
         with suppress(AttributeError):  # a build of torch without OpenMP

@@ -29,14 +29,12 @@ def count_bigrams(batches: Iterator[Batch], vocab_size: int) -> tuple[NDArray[np
     return distinct // vocab_size, distinct % vocab_size, counts
 
 
-def candidate_sampler(
-    config: ResolvedConfig, vocab_size: int, sampler: Sampler | None
-) -> CandidateSampler | None:
-    """None for the full softmax. Without a `sampler` all ids are equally likely, which serves for trial passes."""
+def candidate_sampler(config: ResolvedConfig, vocab_size: int, sampler: Sampler) -> CandidateSampler | None:
+    """None for the full softmax."""
     train = config.train
     if not train.sampled_softmax:
         return None
     counts = np.zeros(vocab_size, np.int64)
-    for batch in first_batches(config, sampler, _UNIGRAM_TOKENS) if sampler else ():
+    for batch in first_batches(config, sampler, _UNIGRAM_TOKENS):
         counts += np.bincount(batch.targets[batch.targets >= 0], minlength=vocab_size)
     return CandidateSampler(counts, train.sampled_softmax, train.seq_len, config.seed)
