@@ -37,6 +37,7 @@ lower-bounds:
 
 bench: setup
 	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/machine.py
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/budget.py

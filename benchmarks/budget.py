@@ -1,4 +1,4 @@
-"""Budgets and plans: python benchmarks/budget.py [20s] [3m] [5m] [sweep] [plans]"""
+"""Budgets and plans: python benchmarks/budget.py [20s] [1m] [3m] [wikitext] [sweep] [plans]"""
 
 import math
 import shutil
@@ -11,6 +11,8 @@ from kilnlm.config.values import parse_duration
 
 NANOGPT = "nanoGPT publishes 2.71 for its CPU run, and 2.12 on an A100"
 SWEEP_BUDGET = "20s"
+WIKITEXT_TEST_WORDS = 245_569  # with an end mark for each line, as is usual
+LSTMS = "GluonNLP publishes 101.6 for an LSTM of 200 units, and 86.9 for one of 650"
 
 
 def described(run: dict) -> str:
@@ -32,6 +34,21 @@ def shakespeare(budget: str, folder: Path) -> None:
     )
     print(f"  {described(run)} ({run['wall'] / parse_duration(budget):.1%} of the allowance)")
     shutil.copy(out / "report.html", OUT / f"{out.name}.html")
+
+
+def wikitext(folder: Path) -> None:
+    """With an empty cache."""
+    out, text, test = (
+        folder / "wikitext",
+        real_data("wikitext-2/train.txt.gz"),
+        real_data("wikitext-2/test.txt.gz"),
+    )
+    run = train({"data": text, "budget": "10m", "out": out, "data.cache_dir": folder / "cache-wikitext"})
+    score = measure("-m", "kilnlm", "eval", out, "--data", test, "--stride", 64, "--json")
+    perplexity = math.exp(score["loss"] * score["tokens"] / WIKITEXT_TEST_WORDS)
+    print(
+        f"WikiText-2, --budget 10m: test perplexity {perplexity:.1f} per word ({LSTMS})\n  {described(run)}"
+    )
 
 
 def sweep(folder: Path) -> None:
@@ -84,6 +101,6 @@ def plans(folder: Path) -> None:
 
 if __name__ == "__main__":
     main(
-        {budget: partial(shakespeare, budget) for budget in ("20s", "3m", "5m")}
-        | {"sweep": sweep, "plans": plans}
+        {budget: partial(shakespeare, budget) for budget in ("20s", "1m", "3m")}
+        | {"wikitext": wikitext, "sweep": sweep, "plans": plans}
     )

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -183,6 +183,12 @@ def stepper(engine: Any) -> Callable[[], None]:
         engine.optimizer_step(state, result, 0.1, 0)
 
     return step
+
+
+def spread(values: Iterable[float], form: str = ".2f") -> str:
+    """The median of repeated measurements, and their range."""
+    values = list(values)
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def timed(step: Callable[[], Any], count: int, warm_up: int = 1) -> list[float]:

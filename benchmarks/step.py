@@ -20,6 +20,7 @@ from common import (
     options,
     random_ids,
     shape,
+    spread,
     stepper,
     timed,
     train,
@@ -38,22 +39,34 @@ CASES = {
     "wide vocabulary": Case(shape(50304, 256, 704, 4, 4, 4), 512, 8, 2),
     "125M": Case(shape(32000, 768, 2048, 12, 12, 4, tied=False), 1024, 2, 2),
 }
+# What a short run of the small shape gets.
+DEFAULTS = {
+    "optim.name": "muon",
+    "train.batch_size": 4,
+    "train.sampled_softmax": 512,
+    "model.initializer_range": None,
+}
 ROUNDS = 3
 LARGE_MATRIX = 2048
 GENERATED_TOKENS = 200
 
 
-def plain_loop(model: Any, logits_of: Callable[[Any], Any], name: str) -> dict[str, Any]:
+def plain_loop(
+    model: Any, logits_of: Callable[[Any], Any], name: str, compiled: bool = False
+) -> dict[str, Any]:
     import torch
 
     case = CASES[name]
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     ids = torch.randint(case.sizes["vocab_size"], (case.batch_size, case.seq_len + 1))
 
+    def mean_loss(ids: Any) -> Any:
+        return torch.nn.functional.cross_entropy(logits_of(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+
+    loss_of = torch.compile(mean_loss) if compiled else mean_loss
+
     def step() -> None:
-        torch.nn.functional.cross_entropy(
-            logits_of(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()
-        ).backward()
+        loss_of(ids).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -61,11 +74,16 @@ def plain_loop(model: Any, logits_of: Callable[[Any], Any], name: str) -> dict[s
     return {"times": timed(step, case.steps_per_round)}
 
 
-def transformers(name: str) -> dict[str, Any]:
+def transformers(name: str, compiled: bool = False) -> dict[str, Any]:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     model = LlamaForCausalLM(LlamaConfig(**CASES[name].sizes))
-    return plain_loop(model, lambda ids: model(ids, use_cache=False).logits, name)
+    return plain_loop(model, lambda ids: model(ids, use_cache=False).logits, name, compiled)
+
+
+def compiled(name: str) -> dict[str, Any]:
+    """transformers under `torch.compile`. The first step, which compiles, is not timed."""
+    return transformers(name, compiled=True)
 
 
 def litgpt(name: str) -> dict[str, Any]:
@@ -110,21 +128,24 @@ def kilnlm(name: str) -> dict[str, Any]:
 
 
 def peers(folder: Path) -> None:
-    contenders = [transformers, litgpt, kilnlm]
+    contenders = [transformers, compiled, litgpt, kilnlm]
     if not importlib.util.find_spec("litgpt"):
         contenders.remove(litgpt)
     print("\nAdamW, float32, the same shape and batch; each in its own process, in turn")
     for name, case in CASES.items():
         rounds = [{contender: in_child(contender, name) for contender in contenders} for _ in range(ROUNDS)]
-        speeds, peaks = {}, {}
         for contender in contenders:
-            runs = [results[contender] for results in rounds]
-            step_seconds = median(seconds for run in runs for seconds in run["times"])
-            speed = speeds[contender] = case.seq_len * case.batch_size / step_seconds
-            peak = peaks[contender] = max(run["peak"] for run in runs)
+            seconds = [median(results[contender]["times"]) for results in rounds]
+            ratios = [
+                median(results[transformers]["times"]) / one
+                for results, one in zip(rounds, seconds, strict=True)
+            ]
+            peak, usual_peak = (
+                max(results[one]["peak"] for results in rounds) for one in (contender, transformers)
+            )
             print(
-                f"  {name:<16}{contender.__name__:<13}{speed:8,.0f} tokens/s {speed / speeds[transformers]:5.2f}x"
-                f"{peak / 1e9:7.2f} GB {peak / peaks[transformers]:5.2f}x"
+                f"  {name:<16}{contender.__name__:<13}{case.seq_len * case.batch_size / median(seconds):8,.0f} "
+                f"tokens/s, {spread(ratios)}x;{peak / 1e9:6.2f} GB, {peak / usual_peak:.2f}x"
             )
 
 
@@ -183,11 +204,10 @@ def operators(name: str, keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def profile(folder: Path) -> None:
-    defaults = {"optim.name": "muon", "train.batch_size": 6, "model.initializer_range": None}
-    for name, keys in (("small", defaults), *((name, {}) for name in CASES)):
+    for name, keys in (("small", DEFAULTS), *((name, {}) for name in CASES)):
         found = in_child(operators, name, keys)
         fractions = found["fractions"] | {"the rest": 1 - sum(found["fractions"].values())}
-        print(f"\n{name}{', Muon at batch 6' if keys else ''}")
+        print(f"\n{name}{', the defaults' if keys else ''}")
         print(f"  {', '.join(f'{part} {fraction:.0%}' for part, fraction in fractions.items())}")
         rates = (rate / 1e9 for rate in found["rates"])
         print("  GFLOP/s: the step's matmuls {:.0f}; a large one {:.0f}, or by torch {:.0f}".format(*rates))

@@ -57,7 +57,8 @@ def evaluate_corpus(loaded: InferenceModel, config: Config, stride: int | None =
     if not total.tokens:
         raise UserError("The data holds no token to predict. Give more text.")
     by_source = {name: _as_metrics(source_score) for name, source_score in scores.items()}
-    return _as_metrics(total) | {"seq_len": seq_len, "stride": stride, "sources": by_source}
+    window = {"seq_len": seq_len, "stride": stride} if stride else {"seq_len": seq_len}
+    return _as_metrics(total) | window | {"sources": by_source}
 
 
 def _inherit_data_keys(data: DataConfig, saved: SavedModel, marks: str) -> DataConfig:
