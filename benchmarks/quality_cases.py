@@ -92,7 +92,7 @@ CASES = {
         grid={1: [1e-3, 4e-3], 2: [1e-3, 2e-3, 4e-3, 7e-3, 1.2e-2], 3: [7e-3], 4: [2e-3, 4e-3, 8e-3]},
         batch_size=2,
         lr=7e-3,
-        first_try=50_000,
+        first_try=62_000,
     ),
     "wider": Case(
         manual,
