@@ -120,13 +120,9 @@ class _LinearCrossEntropy(Function):
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = _scaled_gradients(ctx, grad_loss)
-        return (
-            grad_hidden,
-            grad_weight[: ctx.vocab_size] if is_half(grad_hidden) else grad_weight,
-            None,
-            None,
-            None,
-        )
+        if len(grad_weight) > ctx.vocab_size:  # padded
+            grad_weight = grad_weight[: ctx.vocab_size]
+        return grad_hidden, grad_weight, None, None, None
 
 
 class _SampledCrossEntropy(Function):
@@ -228,6 +224,6 @@ class FusedHeadLoss(HeadLoss):
         needs_grad = torch.is_grad_enabled()
         if not needs_grad and is_supported(hidden):  # a GPU would have to wait for the count
             is_counted = targets >= 0
-            if is_counted.any():  # sliding windows count only their last tokens
+            if 0 < is_counted.sum() < len(targets):  # sliding windows count only their last tokens
                 hidden, targets = hidden[is_counted], targets[is_counted]
         return _LinearCrossEntropy.apply(hidden, lm_head.weight, targets, self.chunk_loss, needs_grad)

@@ -49,9 +49,8 @@ class Engine:
         if config.train.kernels:
             apply_kernels(self.model)
             is_lazy = config.optim.sparse_embedding and config.train.sampled_softmax
-            if (
-                is_lazy and world.size == 1 and world.device.type == "cpu"
-            ):  # collectives and graphs need dense ones
+            # Collectives and CUDA graphs need dense gradients.
+            if is_lazy and world.size == 1 and world.device.type == "cpu":
                 use_sparse_gradients(self.model)
         if config.train.recompute and not self.model.recomputes:
             apply_activation_checkpointing(self.model)
