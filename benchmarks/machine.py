@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -14,6 +15,7 @@ BUSY_PROCESSES = (1, 2, 4)
 TIMED_STEPS = 60
 ROUNDS = 3
 MATMULS = ("torch", "custom", "numpy")
+IDLE_SECONDS = 0.15  # until OpenBLAS's threads stop spinning
 
 
 def tokens_per_second(keys: dict[str, Any], busy_processes: int) -> float:
@@ -56,21 +58,26 @@ def numpy_gemm(a: Any, b: Any, addend: Any, out: Any, alpha: float, beta: float)
     return torch.add(addend if beta == 1 else beta * addend, product, alpha=alpha, out=out)
 
 
-def step_times(name: str, keys: dict[str, Any], multiply: str) -> dict[str, Any]:
+def step_times(name: str, keys: dict[str, Any]) -> dict[str, float]:
+    """The matmuls take turns in one process, so that the machine's drift falls on all alike."""
     from kilnlm.kernels.cpu import matmul
 
-    if multiply == "numpy":
-        matmul.custom_gemm = numpy_gemm
-    engine = engine_for(keys_of(name) | keys | {"train.custom_gemm": multiply != "torch"})
-    return {"seconds": median(timed(stepper(engine), CASES[name].steps_per_round))}
+    step, ours = stepper(engine_for(keys_of(name) | keys)), matmul.custom_gemm
+    step()
+    times: dict[str, list[float]] = {one: [] for one in MATMULS}
+    for _ in range(CASES[name].steps_per_round):
+        for one in MATMULS:
+            matmul.select_gemm(one != "torch")
+            matmul.custom_gemm = numpy_gemm if one == "numpy" else ours
+            time.sleep(IDLE_SECONDS)
+            times[one] += timed(step, 3 if keys else 1, warm_up=0)
+    return {one: median(times[one]) for one in MATMULS}
 
 
 def matmuls(folder: Path) -> None:
     print("\nThe speed of whole steps, over that with torch's matmul")
     for name, keys in (("small", DEFAULTS), *((name, {}) for name in CASES)):
-        rounds = [
-            {one: in_child(step_times, name, keys, one)["seconds"] for one in MATMULS} for _ in range(ROUNDS)
-        ]
+        rounds = [in_child(step_times, name, keys) for _ in range(ROUNDS)]
         ratios = [f"{one} {spread(row['torch'] / row[one] for row in rounds)}" for one in MATMULS[1:]]
         print(f"  {name}{', the defaults' if keys else ''}: {'; '.join(ratios)}")
 

@@ -4,6 +4,7 @@ python benchmarks/quality.py [docs] [wikitext] [wider] [gpt2] [long]     the mea
 python benchmarks/quality.py tune-docs ...                               the search for a baseline's batch and rate
 """
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -44,22 +45,27 @@ def our_run(name: str, files: dict[str, Path], seed: int, tokens: int, folder: P
     }
 
 
-def race(name: str, files: dict[str, Path], seed: int, folder: Path) -> dict[str, Any]:
-    """The baseline's steps are timed on both sides of kilnlm's run, so that the machine's drift falls on both alike."""
+def run_to_loss(name: str, files: dict[str, Path], seed: int, loss: float, folder: Path) -> dict[str, Any]:
+    tokens = CASES[name].first_try
+    while (ours := our_run(name, files, seed, tokens, folder))["loss"] > loss:
+        print(f"          {tokens:,} tokens fall short, at {ours['loss']:.3f}")
+        tokens = int(tokens * (1.03 + 3 * (ours["loss"] - loss)))
+    return ours
+
+
+def race(name: str, files: dict[str, Path], folder: Path) -> Iterator[dict[str, Any]]:
+    """For each seed. The baseline's steps are timed on both sides of kilnlm's runs, against the machine's drift."""
 
     def time_baseline() -> list[float]:
         timing = partial(in_child, baseline_seconds, name, files)
         return [timing(compiled, BASELINE_TIMED_SECONDS)["seconds"] for compiled in (False, True)]
 
-    theirs, tokens = in_child(baseline_loss, name, files, seed), CASES[name].first_try
+    baselines = [in_child(baseline_loss, name, files, seed) for seed in range(SEEDS)]
     after = time_baseline()
-    while True:
-        before, ours, after = after, our_run(name, files, seed, tokens, folder), time_baseline()
-        if ours["loss"] <= theirs["loss"]:
-            eager, compiled = map(fmean, zip(before, after, strict=True))
-            return {"ours": ours, "theirs": theirs, "eager": eager, "compiled": compiled}
-        print(f"          {tokens:,} tokens fall short, at {ours['loss']:.3f}")
-        tokens = int(tokens * (1.03 + 3 * (ours["loss"] - theirs["loss"])))
+    for seed, theirs in enumerate(baselines):
+        before, ours, after = after, run_to_loss(name, files, seed, theirs["loss"], folder), time_baseline()
+        eager, compiled = map(fmean, zip(before, after, strict=True))
+        yield {"ours": ours, "theirs": theirs, "eager": eager, "compiled": compiled}
 
 
 def plot(name: str, races: list[dict[str, Any]]) -> None:
@@ -83,8 +89,8 @@ def compare(name: str, folder: Path) -> None:
     print(
         f"\n{name}: the baseline takes {case.tokens:,} tokens, at batch {case.batch_size} and rate {case.lr}"
     )
-    for seed in range(SEEDS):
-        races.append(one := race(name, files, seed, folder))
+    for seed, one in enumerate(race(name, files, folder)):
+        races.append(one)
         ours = one["ours"]
         print(
             f"  seed {seed}: baseline {one['theirs']['loss']:.3f} in {one['eager']:.1f} s, or {one['compiled']:.1f} s "

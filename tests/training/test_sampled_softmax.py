@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from running import losses, rows, same_weights, stopped, weights
+from running import engine_for, losses, rows, same_weights, stopped, weights
 
 import kilnlm
 
@@ -55,6 +55,13 @@ def test_lazy_adamw_moves_the_rows_that_a_step_uses_as_adamw_does_and_no_others(
     assert 24 <= has_moved.sum() <= 24 + 33
     torch.testing.assert_close(lazy[has_moved], dense[has_moved])
     assert (dense != start).any(1).all()  # by weight decay
+
+
+def test_a_matrix_that_happens_to_have_a_row_for_each_id_is_not_lazy(tiny):
+    shape = {"model.vocab_size": 320, "model.intermediate_size": 320}
+    engine = engine_for(tiny | SAMPLED | shape | {"optim.name": "adamw"})
+    gradients = engine.optimizer.gradients_for_step()  # all zero
+    assert [name for name, gradient in gradients.items() if not len(gradient)] == [EMBEDDING]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def resolve(
 
     # 2. What a time budget buys on this machine.
     threads = hardware.choose_threads(draft, machine)
-    hardware.choose_gemm(draft, machine, threads)
+    hardware.choose_gemm(draft, machine)
     budget = None
     if config.budget:
         speed = world.on_rank_zero(partial(measure_speed, machine, config, threads))
@@ -92,7 +92,7 @@ def resolve(
 
     # 6. Evaluation and the export.
     scoring_cost = full_softmax_cost(model, seq_len, samples)
-    validation_tokens = validation.choose_evaluation(draft, probe, length, scoring_cost, machine.device_type)
+    validation_tokens = validation.choose_evaluation(draft, probe, length, scoring_cost)
 
     # 7. The hardware keys, which never change what a step sees.
     precision.choose_precision(draft, machine, model.width, length)

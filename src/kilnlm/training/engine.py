@@ -165,7 +165,7 @@ class Engine:
 
         Every rank must call it, and each gets the mean over the ranks.
         """
-        return self.graphs.run(self._run_pass, self.with_candidates(batch), backward_scale)
+        return self.graphs.run(self._run_pass, batch, backward_scale)
 
     def with_candidates(self, batch: Batch) -> Batch:
         """Under a sampled softmax, gives a trial's batch one draw for all its sequences. A run's has its own."""

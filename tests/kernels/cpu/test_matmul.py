@@ -1,3 +1,4 @@
+import time
 from functools import partial
 
 import pytest
@@ -102,7 +103,7 @@ def test_muon_orthogonalises_alike_with_the_kernel(request, kernel_calls):
     assert kernel_calls["batched_gemm"]
 
 
-@pytest.mark.parametrize(("speedup", "is_custom"), [(1.3, True), (1.02, False)])
+@pytest.mark.parametrize(("speedup", "is_custom"), [(1.3, True), (0.9, False)])
 def test_a_run_keeps_the_matmul_that_won_the_trial(
     tiny, tmp_path, monkeypatch, kernel_calls, speedup, is_custom
 ):
@@ -118,13 +119,19 @@ def test_a_run_keeps_the_matmul_that_won_the_trial(
     monkeypatch.setattr(matmul, "_is_custom_gemm_on", None)
     on_a_new_machine("first", speedup)
     stopped(tiny, 1)
-    on_a_new_machine("first", 2.2 - speedup)  # the trial would go the other way, but its result is kept
-    assert matmul.custom_gemm_is_faster.__wrapped__(torch.get_num_threads()) == is_custom
-    on_a_new_machine("second", 2.2 - speedup)
+    on_a_new_machine("first", 1 / speedup)  # the trial would go the other way, but its result is kept
+    assert matmul.custom_gemm_is_faster.__wrapped__() == is_custom
+    on_a_new_machine("second", 1 / speedup)
     kernel_calls.clear()
     run = kilnlm.train(tiny | {"train.steps": 12, "train.micro_batch_size": 3})
     assert RunFolder(run.out).config().train.custom_gemm == is_custom == bool(kernel_calls["batched_gemm"])
 
 
-def test_the_trial_times_both(kernel_calls):
-    assert matmul._time_against_torch() > 0 and kernel_calls["batched_gemm"]
+def test_time_lost_to_other_programs_does_not_decide_the_trial(monkeypatch):
+    def preempted(*arguments, plain=matmul.custom_gemm, **options):
+        time.sleep(0.02)
+        return plain(*arguments, **options)
+
+    monkeypatch.setattr(matmul, "custom_gemm", preempted)
+    monkeypatch.setattr(matmul, "_TRIAL_TOKENS", 32)
+    assert matmul._time_against_torch() > 0.15  # by the clock it would be about 0.03

@@ -46,6 +46,17 @@ def test_the_softmax_is_sampled_where_the_head_is_much_of_the_step(keys, is_samp
     assert "optim.sparse_embedding" not in values  # it would make a GPU wait
 
 
+def test_repeated_data_gets_lower_rates_and_a_longer_average(tmp_path):
+    (tmp_path / "ids.bin").write_bytes(bytes(2 * 300_000))
+    keys = SMALL | {"data": str(tmp_path / "ids.bin"), "data.token_dtype": "uint16", "model.vocab_size": 4096}
+    keys |= {"train.batch_size": 6, "train.seq_len": 256, "data.val_fraction": 0}
+    rates = [
+        [chosen(**keys, **{"train.epochs": epochs})[f"optim.{key}"] for key in ("lr", "adam_lr", "average")]
+        for epochs in (1, 3, 20)
+    ]
+    assert rates == [[0.016, 0.018, 0.08], [0.011, 0.012, 0.12], [0.0088, 0.0099, 0.12]]
+
+
 @pytest.mark.parametrize("recipe", kilnlm.recipes())
 def test_the_recipes_get_none_of_them(recipe):
     assert not NEW_KEYS & chosen(recipe, gpu="H100").keys()

@@ -18,9 +18,8 @@ _MIN_ROWS = 32  # with fewer, packing the other operand costs more than using it
 _MIN_MULTIPLICATIONS = 2**25  # with fewer, the call costs more than the kernel saves
 
 # The trial takes the three matmuls of a linear layer's forward and backward pass.
-_TRIAL_TOKENS, _TRIAL_INPUTS, _TRIAL_OUTPUTS = 1024, 256, 704
-_TRIAL_ROUNDS = 5
-_CLEAR_GAIN = 1.05
+_TRIAL_TOKENS, _TRIAL_INPUTS, _TRIAL_OUTPUTS = 1024, 512, 1408
+_TRIAL_ROUNDS = 3
 
 _is_custom_gemm_on: bool | None = None  # as a run's config says; else by the trial
 
@@ -37,35 +36,38 @@ def select_gemm(is_custom: bool) -> None:
 
 
 @functools.cache
-def custom_gemm_is_faster(threads: int) -> bool:
+def custom_gemm_is_faster() -> bool:
     """By a timed trial. Its result is kept, so that runs on one machine round alike even where the two are level."""
     if not has_gemm_kernel():
         return False
-    kept = cached_file(".matmul", torch.__version__, threads)
+    kept = cached_file(".matmul", torch.__version__)
     with suppress(OSError, ValueError):
-        return float(kept.read_text("utf-8")) >= _CLEAR_GAIN
+        return float(kept.read_text("utf-8")) > 1
     usual_threads = torch.get_num_threads()
-    torch.set_num_threads(threads)
+    torch.set_num_threads(1)
     try:
         speedup = _time_against_torch()
     finally:
         torch.set_num_threads(usual_threads)
     with suppress(OSError):
         write_text(kept, str(speedup))
-    return speedup >= _CLEAR_GAIN
+    return speedup > 1
 
 
 def _time_against_torch() -> float:
-    """The two take turns, and each one's best round counts: noise only ever slows a round."""
+    """By one thread's CPU time, which other programs cannot skew as they do that of threads waiting for each other.
+
+    The two take turns, and each one's best round counts: noise only ever slows a round.
+    """
     x, grad = torch.ones(_TRIAL_TOKENS, _TRIAL_INPUTS), torch.ones(_TRIAL_TOKENS, _TRIAL_OUTPUTS)
     weight = torch.ones(_TRIAL_OUTPUTS, _TRIAL_INPUTS)
     matmuls = [(a, b, a @ b) for a, b in ((x, weight.T), (grad, weight), (grad.T, x))]
 
     def seconds(multiply: Callable[..., Tensor]) -> float:
-        started = time.perf_counter()
+        started = time.thread_time()
         for a, b, out in matmuls:
             multiply(a, b, out=out)
-        return time.perf_counter() - started
+        return time.thread_time() - started
 
     ours = functools.partial(custom_gemm, addend=None, alpha=1, beta=1)
     torchs_times, our_times = zip(
@@ -75,9 +77,7 @@ def _time_against_torch() -> float:
 
 
 def _gemm_beats_torch() -> bool:
-    return (
-        custom_gemm_is_faster(torch.get_num_threads()) if _is_custom_gemm_on is None else _is_custom_gemm_on
-    )
+    return custom_gemm_is_faster() if _is_custom_gemm_on is None else _is_custom_gemm_on
 
 
 def use_custom_gemm(rows: int, multiplications: int, *tensors: Tensor | None) -> bool:

@@ -40,13 +40,13 @@ def choose_threads(draft: Draft, machine: Machine) -> int:
     )
 
 
-def choose_gemm(draft: Draft, machine: Machine, threads: int) -> None:
+def choose_gemm(draft: Draft, machine: Machine) -> None:
     """Before anything is timed, as it changes the machine's speed."""
     key = "train.custom_gemm"
     if machine.device_type != "cpu":
         return
     if not draft.is_set(key):
-        draft.choose(key, custom_gemm_is_faster(threads), "the faster matmul in a timed trial")
+        draft.choose(key, custom_gemm_is_faster(), "the faster matmul in a timed trial")
     select_gemm(draft.config.train.custom_gemm is True)
 
 

@@ -55,15 +55,13 @@ _TOKENS_PER_WIDTH_FOR_5_ITERATIONS = 32
 _FULL_WEIGHT_DECAY = 0.1
 _FULL_WEIGHT_DECAY_STEPS = 4000
 _MAX_WEIGHT_DECAY = 2.0
-_EPOCHS_WITHOUT_OVERFITTING = 1.5
 _DECAY_PER_REPEATED_EPOCH = 1.45  # lr x weight decay, summed over the run; tuned on Tiny Shakespeare
 _MAX_DECAY_PER_STEP = 0.02
 
 # With the induction initialisation, a short run does best with these.
 _INDUCTION_EMBEDDING_LR_FRACTION = 0.6  # a higher rate wears the circuit's channels away
-_INDUCTION_EPS_TIMES_BATCH_TOKENS = (
-    0.08  # below the gradient of one target, and above that of an id that is not one
-)
+# Below the gradient of one target, and above that of an id that is not one.
+_INDUCTION_EPS_TIMES_BATCH_TOKENS = 0.08
 _INDUCTION_EMBEDDING_DECAY_FACTOR = 2  # on repeated data
 _INDUCTION_MOMENTUM = 0.8
 _INDUCTION_MOMENTUM_BELOW_STEPS = 400
@@ -98,7 +96,7 @@ def choose_optimizer(
     config = draft.config
     obstacle = obstacle_to_induction(model)
     if is_new_run:  # where a stored config leaves these methods null, they were off, and they stay off
-        short_runs.choose_short_run_methods(draft, length.tokens, suits_induction=not obstacle)
+        short_runs.choose_short_run_methods(draft, length.tokens, length.epochs, suits_induction=not obstacle)
         _choose_sparse_embedding(draft, model, length, device_type)
     if not config.branch_from:
         _refuse_idle_initialisation(config, obstacle)
@@ -143,8 +141,11 @@ def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale
     large_model_lr = (
         _MUON_LR * _LARGE_MUON_BY_PARAMETERS(parameters) * min(1, _LARGE_MUON_BY_BATCH(batch_tokens))
     )
+    repeat_factor = short_runs.repeat_factor(draft.config, length.tokens, length.epochs)
+    lr_scale *= repeat_factor
     lr = lr_scale * min(small_model_lr, large_model_lr, _MAX_MUON_LR)
-    lr = draft.choose("optim.lr", round_significant(lr), "from the model's size and the batch")
+    repeats = ", lower as the data repeats" if repeat_factor < 1 else ""
+    lr = draft.choose("optim.lr", round_significant(lr), f"from the model's size and the batch{repeats}")
     adam_lr = lr_scale * _EMBEDDING_LR * min(1, _EMBEDDING_BY_PARAMETERS(parameters))
     momentum = next(value for limit, value in _MOMENTUM_BELOW_PARAMETERS.items() if parameters < limit)
     if draft.config.train.induction_init:
@@ -155,7 +156,7 @@ def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale
         draft.choose("optim.eps", round_significant(eps), "keeps ids that are seldom targets from drifting")
         if length.steps < _INDUCTION_MOMENTUM_BELOW_STEPS:
             draft.choose("optim.momentum", _INDUCTION_MOMENTUM, "for a run of few steps")
-    adam_lr = draft.choose("optim.adam_lr", round_significant(adam_lr), "from the model's size")
+    adam_lr = draft.choose("optim.adam_lr", round_significant(adam_lr), f"from the model's size{repeats}")
 
     draft.choose("optim.momentum", momentum, "from the model's size")
     betas = (0.6, 0.995) if batch_tokens < _LARGE_BATCH_TOKENS else (0.8, 0.98)
@@ -165,19 +166,19 @@ def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale
     else:
         draft.choose("optim.ns_steps", 3, "fewer Newton-Schulz iterations, for a small batch")
 
-    _choose_weight_decay(draft, "optim.weight_decay", lr, length)
+    _choose_weight_decay(draft, "optim.weight_decay", lr, repeat_factor, length)
     embedding_factor = _INDUCTION_EMBEDDING_DECAY_FACTOR if draft.config.train.induction_init else 1
-    _choose_weight_decay(draft, "optim.adam_weight_decay", adam_lr / embedding_factor, length)
+    _choose_weight_decay(draft, "optim.adam_weight_decay", adam_lr, repeat_factor * embedding_factor, length)
 
 
-def _choose_weight_decay(draft: Draft, key: str, lr: float, length: RunLength) -> None:
+def _choose_weight_decay(draft: Draft, key: str, lr: float, factor: float, length: RunLength) -> None:
     """On repeated data, strong enough that the weights forget an epoch by the time it comes round again."""
     decay = _FULL_WEIGHT_DECAY * min(1, length.steps / _FULL_WEIGHT_DECAY_STEPS)
     reason = "from the run's length"
-    repeated_epochs = length.epochs - _EPOCHS_WITHOUT_OVERFITTING
+    repeated_epochs = length.epochs - short_runs.EPOCHS_WITHOUT_OVERFITTING
     if repeated_epochs > 0 and not draft.config.model.init_from:
         decay_per_step = min(_DECAY_PER_REPEATED_EPOCH * repeated_epochs / length.steps, _MAX_DECAY_PER_STEP)
-        decay = max(decay, min(decay_per_step / lr, _MAX_WEIGHT_DECAY))
+        decay = max(decay, min(factor * decay_per_step / lr, _MAX_WEIGHT_DECAY))
         reason = "the data repeats"
     draft.choose(key, round(decay, 2), reason)
 

@@ -16,7 +16,12 @@ from kilnlm.runtime.arithmetic import round_up
 _FULL_STRENGTH_TOKENS = 1e7
 _NO_STRENGTH_TOKENS = 5e8
 
+EPOCHS_WITHOUT_OVERFITTING = 1.5
+_LR_BY_EPOCHS = PowerLaw(1, -1 / 3)
+_MIN_REPEAT_FACTOR = 0.55
+
 _EMA_FRACTION = 0.08
+_MAX_EMA_FRACTION = 0.12  # a longer average would still hold weights from the run's start
 _DECAY_POWER_WITH_EMA = 0.5
 _MAX_BIGRAM_TOKENS = 2e6
 _BIGRAM_TOKENS_PER_RUN_TOKEN = 4
@@ -55,6 +60,13 @@ def may_turn_on(draft: Draft, key: str) -> bool:
     return is_tuned(draft.config) and not draft.config.branch_from and not is_older
 
 
+def repeat_factor(config: Config, tokens: float, epochs: float) -> float:
+    """On repeated data, a run from the induction initialisation does best with lower rates and a longer EMA."""
+    if not config.train.induction_init or epochs <= EPOCHS_WITHOUT_OVERFITTING:
+        return 1.0
+    return faded(max(_MIN_REPEAT_FACTOR, _LR_BY_EPOCHS(epochs)), 1, tokens)
+
+
 def softmax_samples(draft: Draft, tokens: float, vocab_size: int, seq_len: int, head_fraction: float) -> int:
     """`train.sampled_softmax` of a new run, as given or by the rule. The whole head has that fraction of the FLOPs."""
     if draft.config.train.sampled_softmax is not None or not may_turn_on(draft, "train.sampled_softmax"):
@@ -65,23 +77,27 @@ def softmax_samples(draft: Draft, tokens: float, vocab_size: int, seq_len: int, 
     return samples if pays and candidate_count(samples, seq_len) < vocab_size else 0
 
 
-def choose_short_run_methods(draft: Draft, tokens: int, suits_induction: bool) -> None:
+def choose_short_run_methods(draft: Draft, tokens: int, epochs: float, suits_induction: bool) -> None:
     config = draft.config
     if not strength(tokens) or config.optim.schedule != "wsd" or not is_tuned(config) or config.branch_from:
         return
-    ema_fraction = round_significant(faded(_EMA_FRACTION, 0, tokens))
+    if config.data.layout != "rows":
+        _choose_initialisation(draft, tokens, suits_induction)
+    ema_fraction = min(_MAX_EMA_FRACTION, _EMA_FRACTION / repeat_factor(config, tokens, epochs))
+    ema_fraction = round_significant(faded(ema_fraction, 0, tokens))
     if draft.choose("optim.average", ema_fraction, "an EMA of the weights evens out small batches"):
         decay_power = round_significant(faded(_DECAY_POWER_WITH_EMA, 1, tokens))
         draft.choose("optim.decay_power", decay_power, "the EMA allows a high learning rate for longer")
-    if config.data.layout == "rows":
-        return
-    # What these two gain shrinks by itself as the run grows.
+
+
+def _choose_initialisation(draft: Draft, tokens: int, suits_induction: bool) -> None:
+    """What the bigrams and the induction head gain shrinks by itself as the run grows, so they need no fading."""
     if not draft.shape.initializer_range:
         bigram_tokens = round_significant(min(_MAX_BIGRAM_TOKENS, _BIGRAM_TOKENS_PER_RUN_TOKEN * tokens))
         reason = "bigram initialisation of the embedding, for a short run"
         draft.choose("train.counted_tokens", int(bigram_tokens), reason)
     if suits_induction and may_turn_on(draft, "train.induction_init"):
         draft.choose("train.induction_init", True, "a short run would end before it had learnt to copy")
-    if not config.train.induction_init:  # whose attention starts out local already
+    if not draft.config.train.induction_init:  # whose attention starts out local already
         fraction = round_significant(min(_MAX_SEQ_LEN_WARMUP, _SEQ_LEN_WARMUP_TOKENS / tokens))
         draft.choose("train.context_warmup", fraction, "sequence-length warm-up, for a short run")

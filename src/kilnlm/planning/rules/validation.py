@@ -20,17 +20,16 @@ _RUN_TOKENS_PER_SCORED_TOKEN_UNDER_BUDGET = 50
 _TRAINED_TOKENS_PER_SCORED_TOKEN = 10
 _MAX_EVALUATIONS = 20
 _MIN_INTERVAL_STEPS = 10
-# A sample is decoded a token at a time, which takes about a fifth of a second however fast the GPU is.
-_MIN_GPU_INTERVAL_SECONDS = 10
+# A sample is decoded a token at a time, which takes about a fifth of a second however fast the device is.
+_MIN_INTERVAL_SECONDS = 10
+_MIN_EVALUATIONS_UNDER_BUDGET = 4
 
 _OVERFITTING_EPOCHS = 2
 _PROMPT_WORDS = 4
 _MAX_PROMPT_CHARS = 40
 
 
-def choose_evaluation(
-    draft: Draft, probe: DataProbe, length: RunLength, scoring_cost: float, device_type: str
-) -> int:
+def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength, scoring_cost: float) -> int:
     """Returns the tokens that each evaluation scores. The full softmax has `scoring_cost` times training's FLOPs."""
     config = draft.config
     max_tokens = draft.choose(
@@ -42,8 +41,9 @@ def choose_evaluation(
         _TRAINED_TOKENS_PER_SCORED_TOKEN * scoring_cost * validation.tokens / length.batch_tokens
     )
     evaluations: float = _MAX_EVALUATIONS
-    if config.budget and device_type != "cpu":
-        evaluations = min(evaluations, parse_duration(config.budget) / _MIN_GPU_INTERVAL_SECONDS)
+    if config.budget:
+        intervals = parse_duration(config.budget) / _MIN_INTERVAL_SECONDS
+        evaluations = min(evaluations, max(intervals, _MIN_EVALUATIONS_UNDER_BUDGET))
     interval = round_significant(max(affordable, length.steps / evaluations, _MIN_INTERVAL_STEPS))
     draft.choose("eval.every", int(interval), "keeps evaluation to about 3% of the time")
 

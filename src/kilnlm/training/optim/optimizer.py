@@ -35,10 +35,11 @@ class Optimizer:
         """Sharded as the parameters are. The keys are stored in checkpoints."""
         roles = model.roles()
         for name, parameter in self.parameters.items():
+            is_row_per_id = roles[name] in ("embedding", "head") and len(parameter) == model.vocab_size
             if config.name == "muon" and roles[name] == "matrix":
                 self._muon_names.append(name)
                 slots = ["momentum"]
-            elif config.sparse_embedding and parameter.ndim == 2 and len(parameter) == model.vocab_size:
+            elif config.sparse_embedding and is_row_per_id:
                 self._used_rows[name] = torch.arange(0)
                 slots = ["exp_avg", "exp_avg_sq"]
             else:

@@ -7,6 +7,7 @@ takes a fraction of a second.
 
 import math
 import warnings
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -54,23 +55,19 @@ def init_from_counts(engine: Engine, sampler: Sampler) -> None:
             assert isinstance(engine.model, Llama)
             write_induction_head(engine.model, vectors, token_counts, config.seed, apply)
         else:
-            _write_word_vectors(engine, vectors)
+            _write_word_vectors(vectors, "lm_head.weight" not in weights, apply)
     finally:
         torch.set_num_threads(threads)
 
 
-def _write_word_vectors(engine: Engine, vectors: Tensor) -> None:
-    weights = engine.tensors["weights"]
+def _write_word_vectors(vectors: Tensor, is_tied: bool, apply: Callable[[str, Change], None]) -> None:
     vocab_size, width = vectors.shape
-    rows, shard = engine.layout.local_shard(weights["model.embed_tokens.weight"])
-    if rows is not None:
-        vectors = vectors[rows.start : rows.stop]
-    shard.mul_(_RANDOM_INIT_KEPT).add_(vectors.to(shard.device), alpha=_VECTOR_NORM)
-    if "lm_head.weight" not in weights:
+    apply("model.embed_tokens.weight", Change(torch.tensor(_RANDOM_INIT_KEPT), _VECTOR_NORM * vectors))
+    if is_tied:
         # Under a tied head, a token's own logit starts at about norm weight x vector norm x sqrt(width). Holding
         # that below ln(vocab_size) keeps the model from starting out sure that each token repeats.
-        _, norm_weight = engine.layout.local_shard(weights["model.norm.weight"])
-        norm_weight.fill_(_SELF_LOGIT_FRACTION * math.log(vocab_size) / (_VECTOR_NORM * math.sqrt(width)))
+        norm_weight = _SELF_LOGIT_FRACTION * math.log(vocab_size) / (_VECTOR_NORM * math.sqrt(width))
+        apply("model.norm.weight", Change(torch.zeros(()), torch.tensor(norm_weight)))
 
 
 def _word_vectors(

@@ -50,7 +50,7 @@ def fast_pass(engine: Engine, batch: Batch, backward_scale: float) -> PassSketch
     if engine.graphs.shapes:  # any other shape would run eagerly
         batch = _padded(batch, *engine.graphs.shapes[-1])
     devices.seed_dropout(engine.world.device, 0)
-    loss = engine.backward_micro_batch(batch, backward_scale).loss
+    loss = engine.backward_micro_batch(engine.with_candidates(batch), backward_scale).loss
     assert loss is not None
     return _sketch_pass(engine, loss, backward_scale)
 
