@@ -1,6 +1,7 @@
 """The baseline of `quality.py`: transformers' Llama, fused AdamW and a cosine schedule. No code of kilnlm's takes part.
 
-Its losses do not depend on the machine, so they are kept in `baseline_losses.jsonl`. Delete a line to train it again.
+Its losses do not depend on the machine, so they are kept in `baseline_losses.jsonl`, by the case's data, shape,
+length, batch size and rate. Delete that file after any other change here.
 """
 
 import hashlib

@@ -45,7 +45,7 @@ def small_wikitext(folder: Path) -> dict[str, Path]:
 def manual_and_wikitext(folder: Path) -> dict[str, Path]:
     parts = {
         "data": ("pydocs/train.jsonl.gz", "wikitext-2/train.txt.gz"),
-        "val": ("pydocs/val.jsonl.gz", "wikitext-2-valid.txt"),
+        "val": ("pydocs/val.jsonl.gz", "wikitext-2/test.txt.gz"),
     }
     files = {key: folder / f"both-{key}.jsonl" for key in parts}
     for key, names in parts.items():
@@ -118,7 +118,7 @@ CASES = {
         manual_and_wikitext,
         shape(2048, 64, 192, 4, 2, 2),
         tokens=6_912_000,
-        grid={},
+        grid={4: [3.5e-3], 8: [3.5e-3, 7e-3, 1.4e-2], 16: [1e-2]},
         batch_size=8,
         lr=7e-3,
         first_try=3_000_000,

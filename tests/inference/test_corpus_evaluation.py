@@ -66,9 +66,10 @@ def test_a_text_shorter_than_the_window_needs_no_stride(trained, tmp_path):
         ({"stride": 0}, "1 or more"),
         ({"stride": "8"}, "a whole number"),
         ({"stride": 8, "data.layout": "rows"}, "--data.layout packed"),
+        ({"stride": 8, "eval.by_distance": True}, "windows that do not overlap"),
     ],
 )
-def test_a_stride_that_would_leave_tokens_out_is_refused(trained, corpus, keys, message):
+def test_a_stride_that_would_give_a_wrong_score_is_refused(trained, corpus, keys, message):
     with pytest.raises(UserError, match=message):
         kilnlm.evaluate(trained, corpus, **keys)
 

@@ -6,6 +6,7 @@ import transformers
 from running import engine_for, losses, rows, same_weights, stopped, weights
 
 import kilnlm
+from kilnlm.runs.folder import RunFolder
 
 SAMPLED = {"train.sampled_softmax": 24, "optim.sparse_embedding": True, "train.context_warmup": 0}
 EMBEDDING = "model.embed_tokens.weight"
@@ -55,6 +56,13 @@ def test_lazy_adamw_moves_the_rows_that_a_step_uses_as_adamw_does_and_no_others(
     assert 24 <= has_moved.sum() <= 24 + 33
     torch.testing.assert_close(lazy[has_moved], dense[has_moved])
     assert (dense != start).any(1).all()  # by weight decay
+
+
+def test_a_branch_that_goes_on_with_the_full_softmax_updates_every_row(tiny, tmp_path):
+    origin = kilnlm.train(tiny | SAMPLED | {"train.steps": 2}).out
+    branch = kilnlm.train(branch_from=origin, out=tmp_path / "full", train={"steps": 3, "sampled_softmax": 0})
+    assert not RunFolder(branch.out).config().optim.sparse_embedding
+    assert "loss_is_estimate" not in rows(branch.out / "metrics.jsonl")[-1]
 
 
 def test_a_matrix_that_happens_to_have_a_row_for_each_id_is_not_lazy(tiny):

@@ -41,6 +41,11 @@ def evaluate_corpus(loaded: InferenceModel, config: Config, stride: int | None =
     if by_distance is None:
         is_recall_task = all(is_copy_paste(source.path) for source in sources)
         by_distance = is_recall_task or bool(loaded.saved.training.get("by_distance"))
+    if by_distance and stride:
+        raise UserError(
+            "The loss by distance needs windows that do not overlap. Leave --stride out, "
+            "or give --eval.by_distance false."
+        )
 
     # Every source is opened as validation data, so that none of it is split off.
     validation = data.model_copy(update={"train": [], "val": sources, "weights": None, "stream": False})

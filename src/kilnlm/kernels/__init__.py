@@ -3,7 +3,7 @@
 from kilnlm.kernels.compilation import Compilation
 from kilnlm.kernels.compile_tools import missing_compile_tool
 from kilnlm.kernels.cpu.library import has_cpu_kernels
-from kilnlm.kernels.cpu.matmul import custom_gemm_is_faster, matmul, select_gemm
+from kilnlm.kernels.cpu.matmul import custom_gemm_is_faster, has_gemm_kernel, matmul, select_gemm
 from kilnlm.kernels.cuda_graph import CapturedPass, Pass
 from kilnlm.kernels.fused_loss import has_fused_loss, loss_chunk_size
 from kilnlm.kernels.module_swap import apply_kernels, plain_path, use_sparse_gradients
@@ -16,6 +16,7 @@ __all__ = [
     "custom_gemm_is_faster",
     "has_cpu_kernels",
     "has_fused_loss",
+    "has_gemm_kernel",
     "loss_chunk_size",
     "matmul",
     "missing_compile_tool",

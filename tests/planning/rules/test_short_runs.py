@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 import yaml
-from running import chosen
+from running import chosen, losses, same_weights
 
 import kilnlm
 
@@ -62,18 +62,25 @@ def test_the_recipes_get_none_of_them(recipe):
     assert not NEW_KEYS & chosen(recipe, gpu="H100").keys()
 
 
-def test_a_config_from_before_a_key_trains_as_it_did(tiny, tmp_path):
-    wide = {
-        "model.vocab_size": 4096,
-        "model.hidden_size": 64,
-        "model.num_attention_heads": 2,
-        "train.steps": 1,
-    }
-    run = kilnlm.train(tiny | wide | {"train.batch_size": 1})
-    stored = yaml.safe_load((run.out / "config.yaml").read_text())
+def test_bits_get_no_induction_head():
+    by_size = [chosen(**SMALL, **{"model.vocab_size": size, "train.tokens": 10**6}) for size in (4, 256)]
+    assert ["train.induction_init" in values for values in by_size] == [False, True]
+
+
+def test_a_config_from_before_the_keys_trains_as_it_did(tiny, tmp_path):
+    """Its release had narrower rules, and stored null for each method that they left off."""
+    older_keys = {"train.counted_tokens": 0, "train.context_warmup": 0, "optim.average": 0}
+    wide = {"model.vocab_size": 4096, "model.hidden_size": 64, "model.num_attention_heads": 2}
+    keys = tiny | wide | {"train.steps": 2, "train.batch_size": 1}
+    assert chosen(**keys | {"format_version": 1, "train.micro_batch_size": None}).keys() >= NEW_KEYS
+
+    off = {"train.sampled_softmax": 0, "train.induction_init": False}
+    run = kilnlm.train(keys | older_keys | off).out
+    stored = yaml.safe_load((run / "config.yaml").read_text())
     for section, name in (key.split(".") for key in NEW_KEYS):
-        assert stored[section].pop(name)
+        del stored[section][name]
+    for section, name in (key.split(".") for key in older_keys):
+        stored[section][name] = None
     (tmp_path / "old.yaml").write_text(yaml.safe_dump(stored))
-    again = kilnlm.train(tmp_path / "old.yaml", out=tmp_path / "again")
-    stored = yaml.safe_load((again.out / "config.yaml").read_text())
-    assert not any(stored[section][name] for section, name in (key.split(".") for key in NEW_KEYS))
+    again = kilnlm.train(tmp_path / "old.yaml", out=tmp_path / "again").out
+    assert losses(again) == losses(run) and same_weights(again, run)

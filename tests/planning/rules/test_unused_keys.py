@@ -21,11 +21,18 @@ def notes_of_unused_keys(*recipe, **keys):
         ("train.shard_size", 2, {"train.parallel": "fsdp"}),
         ("data.shuffle_window", 1000, {"data.stream": False}),
         ("model.ffn_ratio", 2, {"model.intermediate_size": 96}),
+        ("train.custom_gemm", True, {"train.device": "cuda"}),
     ],
 )
 def test_a_key_that_another_leaves_without_effect_is_named(tiny, key, value, beside):
     (note,) = notes_of_unused_keys(tiny | beside | {key: value})
     assert note.startswith(f"{key} has no effect")
+
+
+def test_a_branch_is_not_initialised_again(tiny, tmp_path, capsys):
+    origin = kilnlm.train(tiny | {"train.steps": 1}).out
+    kilnlm.train(branch_from=origin, out=tmp_path / "branch", train={"induction_init": True, "steps": 2})
+    assert "train.induction_init has no effect" in capsys.readouterr().err
 
 
 def test_a_default_or_a_key_in_use_is_not_named(tiny):

@@ -46,6 +46,13 @@ def test_a_new_model_attends_to_what_followed_this_token_before(tmp_path, shape)
     assert losses[:, 30:].mean() < losses[:, :29].mean() - 0.5
 
 
+def test_it_copies_without_the_bigram_initialisation_too(tmp_path):
+    ids = repeated_ids()
+    logits = untrained(tmp_path, **{"train.counted_tokens": 0})(ids).logits
+    losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, ids[:, 1:], reduction="none")
+    assert losses[:, 30:].mean() < losses[:, :29].mean() - 0.5
+
+
 def test_it_can_be_turned_off(tmp_path):
     model = untrained(tmp_path, **{"train.induction_init": False})
     assert model(repeated_ids(), output_attentions=True).attentions[1].diagonal(-29, 2, 3).mean() < 0.1

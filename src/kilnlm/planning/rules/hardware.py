@@ -7,7 +7,13 @@ import torch
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.prefetch import even_micro_batch_size
-from kilnlm.kernels import custom_gemm_is_faster, has_fused_loss, missing_compile_tool, select_gemm
+from kilnlm.kernels import (
+    custom_gemm_is_faster,
+    has_fused_loss,
+    has_gemm_kernel,
+    missing_compile_tool,
+    select_gemm,
+)
 from kilnlm.models.built_in import training_flops_per_token
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.models.registry import architecture
@@ -45,7 +51,7 @@ def choose_gemm(draft: Draft, machine: Machine) -> None:
     key = "train.custom_gemm"
     if machine.device_type != "cpu":
         return
-    if not draft.is_set(key):
+    if not draft.is_set(key) and has_gemm_kernel():
         draft.choose(key, custom_gemm_is_faster(), "the faster matmul in a timed trial")
     select_gemm(draft.config.train.custom_gemm is True)
 

@@ -58,6 +58,9 @@ _MAX_WEIGHT_DECAY = 2.0
 _DECAY_PER_REPEATED_EPOCH = 1.45  # lr x weight decay, summed over the run; tuned on Tiny Shakespeare
 _MAX_DECAY_PER_STEP = 0.02
 
+_MIN_INDUCTION_VOCAB_SIZE = (
+    256  # among fewer ids, as with bits, one matching token says little about the next
+)
 # With the induction initialisation, a short run does best with these.
 _INDUCTION_EMBEDDING_LR_FRACTION = 0.6  # a higher rate wears the circuit's channels away
 # Below the gradient of one target, and above that of an id that is not one.
@@ -96,7 +99,8 @@ def choose_optimizer(
     config = draft.config
     obstacle = obstacle_to_induction(model)
     if is_new_run:  # where a stored config leaves these methods null, they were off, and they stay off
-        short_runs.choose_short_run_methods(draft, length.tokens, length.epochs, suits_induction=not obstacle)
+        suits_induction = not obstacle and model.vocab_size >= _MIN_INDUCTION_VOCAB_SIZE
+        short_runs.choose_short_run_methods(draft, length.tokens, length.epochs, suits_induction)
         _choose_sparse_embedding(draft, model, length, device_type)
     if not config.branch_from:
         _refuse_idle_initialisation(config, obstacle)

@@ -56,7 +56,8 @@ def is_tuned(config: Config) -> bool:
 
 def may_turn_on(draft: Draft, key: str) -> bool:
     """A branch keeps its origin's methods, and so does a run from a `config.yaml` that is older than the key."""
-    is_older = draft.is_set("format_version") and not draft.is_named(key)
+    is_stored = draft.is_set("format_version") and draft.is_set("train.micro_batch_size")
+    is_older = is_stored and not draft.is_named(key)
     return is_tuned(draft.config) and not draft.config.branch_from and not is_older
 
 
@@ -79,7 +80,12 @@ def softmax_samples(draft: Draft, tokens: float, vocab_size: int, seq_len: int, 
 
 def choose_short_run_methods(draft: Draft, tokens: int, epochs: float, suits_induction: bool) -> None:
     config = draft.config
-    if not strength(tokens) or config.optim.schedule != "wsd" or not is_tuned(config) or config.branch_from:
+    # An older config has null for the methods that its run did without, under the narrower rules of its time.
+    if (
+        not strength(tokens)
+        or config.optim.schedule != "wsd"
+        or not may_turn_on(draft, "train.induction_init")
+    ):
         return
     if config.data.layout != "rows":
         _choose_initialisation(draft, tokens, suits_induction)
@@ -96,7 +102,7 @@ def _choose_initialisation(draft: Draft, tokens: int, suits_induction: bool) -> 
         bigram_tokens = round_significant(min(_MAX_BIGRAM_TOKENS, _BIGRAM_TOKENS_PER_RUN_TOKEN * tokens))
         reason = "bigram initialisation of the embedding, for a short run"
         draft.choose("train.counted_tokens", int(bigram_tokens), reason)
-    if suits_induction and may_turn_on(draft, "train.induction_init"):
+    if suits_induction:
         draft.choose("train.induction_init", True, "a short run would end before it had learnt to copy")
     if not draft.config.train.induction_init:  # whose attention starts out local already
         fraction = round_significant(min(_MAX_SEQ_LEN_WARMUP, _SEQ_LEN_WARMUP_TOKENS / tokens))

@@ -2,6 +2,7 @@
 
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.schema import Config
+from kilnlm.kernels import has_gemm_kernel
 from kilnlm.runtime import notices
 
 _MUON_KEYS = ("optim.adam_lr", "optim.momentum", "optim.ns_steps", "optim.adam_weight_decay")
@@ -38,6 +39,11 @@ def _unused_keys(config: ResolvedConfig) -> dict[str, str]:
         unused["data.shuffle_window"] = "the data is not streamed, and is shuffled whole"
     if data.val and data.val_fraction:
         unused["data.val_fraction"] = "there is a validation source"
+    if config.branch_from:
+        initialisations = ("train.counted_tokens", "train.induction_init")
+        unused |= dict.fromkeys(initialisations, "a branch starts from its origin's weights")
+    if config.train.custom_gemm and not (config.train.device == "cpu" and has_gemm_kernel()):
+        unused["train.custom_gemm"] = "the kernel needs a CPU with AVX2 and a C compiler"
     if config.model.arch != "hf":
         unused["model.definition"] = f"model.arch is {config.model.arch}"
     ffn_ratio = model.get("ffn_ratio") if config.model.arch in ("llama", "qwen3") else None

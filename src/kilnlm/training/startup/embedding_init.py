@@ -34,7 +34,9 @@ def init_from_counts(engine: Engine, sampler: Sampler) -> None:
 
     def count() -> tuple[Tensor, Tensor]:
         if not config.train.counted_tokens:
-            return torch.zeros(vocab_size, vector_size), torch.zeros(vocab_size)
+            generator = torch.Generator().manual_seed(config.seed % 2**63)
+            random_vectors = F.normalize(torch.randn(vocab_size, vector_size, generator=generator))
+            return random_vectors, torch.zeros(vocab_size)
         batches = first_batches(config, sampler, config.train.counted_tokens)
         left, right, counts = map(torch.from_numpy, count_bigrams(batches, vocab_size))
         token_counts = torch.zeros(vocab_size).index_add_(0, right, counts.float())
