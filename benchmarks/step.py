@@ -1,4 +1,4 @@
-"""The speed of a step: python benchmarks/step.py [peers] [profile] [command] [generation]"""
+"""The speed of a step: python benchmarks/step.py [peers] [profile] [command] [large] [generation]"""
 
 import importlib.util
 import subprocess
@@ -48,6 +48,7 @@ DEFAULTS = {
 }
 ROUNDS = 3
 LARGE_MATRIX = 2048
+LARGE_STEPS = 3
 GENERATED_TOKENS = 200
 
 
@@ -149,6 +150,18 @@ def peers(folder: Path) -> None:
             )
 
 
+def add_time_of_calls(spent: Counter[str], owner: Any, attribute: str, label: Callable[..., str]) -> None:
+    function = getattr(owner, attribute)
+
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        began = time.perf_counter()
+        result = function(*arguments, **options)
+        spent[label(*arguments)] += time.perf_counter() - began
+        return result
+
+    setattr(owner, attribute, wrapper)
+
+
 def operators(name: str, keys: dict[str, Any]) -> dict[str, Any]:
     """The fraction of a step that each kind of kernel takes, and the FLOP/s of its matmuls."""
     import torch
@@ -159,17 +172,7 @@ def operators(name: str, keys: dict[str, Any]) -> dict[str, Any]:
 
     spent = Counter[str]()
     flops = []
-
-    def time_calls(owner: Any, attribute: str, label: Callable[..., str]) -> None:
-        function = getattr(owner, attribute)
-
-        def wrapper(*arguments: Any, **options: Any) -> Any:
-            began = time.perf_counter()
-            result = function(*arguments, **options)
-            spent[label(*arguments)] += time.perf_counter() - began
-            return result
-
-        setattr(owner, attribute, wrapper)
+    time_calls = partial(add_time_of_calls, spent)
 
     def count_matmul(a: Any, b: Any, *_: Any) -> str:
         flops.append(2 * a.numel() * b.shape[-1])
@@ -257,6 +260,40 @@ def command(folder: Path) -> None:
     print(f"Its first step ends {median(delays):.2f} s later than `import torch` does")
 
 
+def phases(keys: dict[str, Any]) -> dict[str, Any]:
+    from kilnlm import train as train_here
+    from kilnlm.training import job
+    from kilnlm.training.engine import Engine
+    from kilnlm.training.trainer import Trainer
+
+    spent = Counter[str]()
+    for label, owner, attribute in (
+        ("building the model", Engine, "__init__"),
+        ("the preflight", job, "preflight"),
+        ("the memory trial", job, "fitting_micro_batch_size"),
+        ("forward and backward", Engine, "forward_backward"),
+        ("the optimizer", Engine, "optimizer_step"),
+        ("loop", Trainer, "train"),
+    ):
+        add_time_of_calls(spent, owner, attribute, lambda *_, label=label: label)
+    train_here(keys)
+    loop = spent.pop("loop")
+    spent["saving and logging"] = loop - spent["forward and backward"] - spent["the optimizer"]
+    return {"spent": spent}
+
+
+def large(folder: Path) -> None:
+    """Where a whole command's time goes at 125M."""
+    keys = keys_of("125M") | random_ids(folder / "ids.bin", 32000, 10**6) | {"train.steps": LARGE_STEPS}
+    bare = LARGE_STEPS * median(in_child(kilnlm, "125M")["times"])
+    print(f"\n{LARGE_STEPS} steps at 125M, which take {bare:.1f} s as bare steps with AdamW")
+    for optimizer in ("adamw", "muon"):
+        found = in_child(phases, keys | {"optim.name": optimizer, "out": folder / optimizer})
+        spent = found["spent"] | {"the rest": found["wall"] - sum(found["spent"].values())}
+        parts = ", ".join(f"{part} {seconds:.1f}" for part, seconds in spent.items())
+        print(f"  {optimizer}: {found['wall']:.1f} s; {parts}")
+
+
 def generating(folder: str) -> dict[str, float]:
     import torch
     from transformers import AutoModelForCausalLM
@@ -299,4 +336,4 @@ def generation(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main({part.__name__: part for part in (peers, profile, command, generation)})
+    main({part.__name__: part for part in (peers, profile, command, large, generation)})
