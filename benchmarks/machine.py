@@ -76,10 +76,15 @@ def step_times(name: str, keys: dict[str, Any]) -> dict[str, float]:
 
 def matmuls(folder: Path) -> None:
     print("\nThe speed of whole steps, over that with torch's matmul")
-    for name, keys in (("small", DEFAULTS), *((name, {}) for name in CASES)):
-        rounds = [in_child(step_times, name, keys) for _ in range(ROUNDS)]
+    cases = {name: (name, {}) for name in CASES}
+    cases["small, the defaults"] = ("small", DEFAULTS)
+    # OpenBLAS has a pool of threads of its own, which competes with torch's. On one thread there is none.
+    cases["small, one thread"] = ("small", {"train.threads": 1, "train.batch_size": 4})
+    for label, (name, keys) in cases.items():
+        env = {"OPENBLAS_NUM_THREADS": "1"} if "train.threads" in keys else {}
+        rounds = [in_child(step_times, name, keys, env=env) for _ in range(ROUNDS)]
         ratios = [f"{one} {spread(row['torch'] / row[one] for row in rounds)}" for one in MATMULS[1:]]
-        print(f"  {name}{', the defaults' if keys else ''}: {'; '.join(ratios)}")
+        print(f"  {label}: {'; '.join(ratios)}")
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ CASES = {
         grid={2: [2e-3], 4: [3e-3, 5e-3], 6: [5e-3], 8: [5e-3, 7e-3, 1.2e-2], 12: [8e-3]},
         batch_size=8,
         lr=7e-3,
-        first_try=450_000,
+        first_try=370_000,
     ),
     "wikitext": Case(
         small_wikitext,
@@ -92,7 +92,7 @@ CASES = {
         grid={1: [1e-3, 4e-3], 2: [1e-3, 2e-3, 4e-3, 7e-3, 1.2e-2], 3: [7e-3], 4: [2e-3, 4e-3, 8e-3]},
         batch_size=2,
         lr=7e-3,
-        first_try=62_000,
+        first_try=64_000,
     ),
     "wider": Case(
         manual,
@@ -110,7 +110,7 @@ CASES = {
         grid={1: [1e-3, 2e-3, 4e-3], 2: [1.5e-3, 3e-3, 7e-3], 4: [5e-3]},
         batch_size=1,
         lr=2e-3,
-        first_try=60_000,
+        first_try=38_000,
         eos=50256,
         scored_every=4,
     ),
@@ -121,7 +121,7 @@ CASES = {
         grid={4: [3.5e-3], 8: [3.5e-3, 7e-3, 1.4e-2], 16: [1e-2]},
         batch_size=8,
         lr=7e-3,
-        first_try=3_000_000,
+        first_try=2_350_000,
         scored_every=2,
     ),
 }
