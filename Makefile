@@ -45,6 +45,7 @@ bench: setup
 
 bench-quality: setup
 	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/methods.py
 
 bench-recipes: setup
 	$(BIN)/python benchmarks/recipes.py
