@@ -21,6 +21,7 @@ from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.training.budget_pace import MAX_EPOCHS
 
 _HOST_MEMORY_FRACTION = 0.92  # the system needs the rest
+_HEADER_BYTES_PER_WEIGHT = 1024  # its entries and those of its optimizer state, in a checkpoint's headers
 _ASSUMED_CHECKPOINTS = 10  # under `checkpoint.keep all`, for a run of unknown length
 # Up to four epochs, repeated data is almost as good as new (Muennighoff et al., 2023, arXiv 2305.16264).
 _MANY_EPOCHS = 4
@@ -99,7 +100,8 @@ def _run_folder_bytes(
         kept += 1  # the one from before the decay
     kept += 1  # one more is being written, or is the best
     exported_bytes = torch.float32.itemsize * count_parameters(model)
-    return kept * memory.checkpoint_bytes(model, config.optim) + exported_bytes
+    header_bytes = _HEADER_BYTES_PER_WEIGHT * len(list(model.parameters()))
+    return kept * (memory.checkpoint_bytes(model, config.optim) + header_bytes) + exported_bytes
 
 
 def _warnings(
