@@ -58,9 +58,9 @@ _MAX_WEIGHT_DECAY = 2.0
 _DECAY_PER_REPEATED_EPOCH = 1.45  # lr x weight decay, summed over the run; tuned on Tiny Shakespeare
 _MAX_DECAY_PER_STEP = 0.02
 
-_MIN_INDUCTION_VOCAB_SIZE = (
-    256  # among fewer ids, as with bits, one matching token says little about the next
-)
+# Among fewer ids, as with bits, one matching token says little about the next.
+_MIN_INDUCTION_VOCAB_SIZE = 256
+
 # With the induction initialisation, a short run does best with these.
 _INDUCTION_EMBEDDING_LR_FRACTION = 0.6  # a higher rate wears the circuit's channels away
 # Below the gradient of one target, and above that of an id that is not one.
