@@ -25,6 +25,12 @@ def test_a_doubtful_number_is_refused(text):
         parse_count(text)
 
 
+@pytest.mark.parametrize("off", [False, "false", "Off"])
+def test_a_switch_in_place_of_a_number_is_told_of_zero(off):
+    with pytest.raises(ValueError, match="0 does that"):
+        parse_count(off)
+
+
 @pytest.mark.parametrize(
     ("key", "text", "readings"),
     [

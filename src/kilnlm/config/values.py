@@ -15,6 +15,7 @@ CONTENT: dict[str, Any] = {"kind": "content"}  # the path may change, but not wh
 
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _NUMBER_LIMIT = 10**19
+_WORDS_FOR_OFF = ("false", "off", "no")
 _MAX_DAYS = 100_000  # about the longest that a thread can be told to wait
 _MAX_DURATION_CHARS = 100
 THOUSANDS_SEPARATED = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
@@ -53,6 +54,8 @@ def _parse_decimal(value: object, doubtful: re.Pattern[str]) -> Decimal:
         raise DoubtfulNumber(
             f"that may mean {float(text):g} or {text.replace('.', '')}. Write one of the two"
         )
+    if text in _WORDS_FOR_OFF:
+        raise ValueError("should be a number. Where a feature can be turned off, 0 does that")
     if THOUSANDS_SEPARATED.fullmatch(text):
         text = text.replace(",", "")
     multiplier = 1
