@@ -52,9 +52,14 @@ def test_repeated_data_gets_lower_rates_and_a_longer_average(tmp_path):
     keys |= {"train.batch_size": 6, "train.seq_len": 256, "data.val_fraction": 0}
     rates = [
         [chosen(**keys, **{"train.epochs": epochs})[f"optim.{key}"] for key in ("lr", "adam_lr", "average")]
-        for epochs in (1, 3, 20)
+        for epochs in (1, 1.5, 3, 20)
     ]
-    assert rates == [[0.016, 0.018, 0.08], [0.011, 0.012, 0.12], [0.0088, 0.0099, 0.12]]
+    assert rates == [
+        [0.016, 0.018, 0.08],
+        [0.014, 0.016, 0.092],
+        [0.011, 0.012, 0.12],
+        [0.0088, 0.0099, 0.12],
+    ]
 
 
 @pytest.mark.parametrize("recipe", kilnlm.recipes())

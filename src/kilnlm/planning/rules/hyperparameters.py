@@ -25,6 +25,7 @@ from kilnlm.training.startup.branch_state import branch_progress, branch_too_sho
 from kilnlm.training.startup.induction_init import obstacle_to_induction
 from kilnlm.training.state import State
 
+_EPOCHS_WITHOUT_OVERFITTING = 1.5
 _PRETRAINED_LR_FRACTION = 0.05  # of the learning rate from scratch
 # The warm-up is a tenth of the run, up to Llama's 2,000 steps.
 _STEPS_PER_WARMUP_STEP = 10
@@ -179,7 +180,7 @@ def _choose_weight_decay(draft: Draft, key: str, lr: float, factor: float, lengt
     """On repeated data, strong enough that the weights forget an epoch by the time it comes round again."""
     decay = _FULL_WEIGHT_DECAY * min(1, length.steps / _FULL_WEIGHT_DECAY_STEPS)
     reason = "from the run's length"
-    repeated_epochs = length.epochs - short_runs.EPOCHS_WITHOUT_OVERFITTING
+    repeated_epochs = length.epochs - _EPOCHS_WITHOUT_OVERFITTING
     if repeated_epochs > 0 and not draft.config.model.init_from:
         decay_per_step = min(_DECAY_PER_REPEATED_EPOCH * repeated_epochs / length.steps, _MAX_DECAY_PER_STEP)
         decay = max(decay, min(factor * decay_per_step / lr, _MAX_WEIGHT_DECAY))

@@ -16,7 +16,6 @@ from kilnlm.runtime.arithmetic import round_up
 _FULL_STRENGTH_TOKENS = 1e7
 _NO_STRENGTH_TOKENS = 5e8
 
-EPOCHS_WITHOUT_OVERFITTING = 1.5
 _LR_BY_EPOCHS = PowerLaw(1, -1 / 3)
 _MIN_REPEAT_FACTOR = 0.55
 
@@ -63,7 +62,7 @@ def may_turn_on(draft: Draft, key: str) -> bool:
 
 def repeat_factor(config: Config, tokens: float, epochs: float) -> float:
     """On repeated data, a run from the induction initialisation does best with lower rates and a longer EMA."""
-    if not config.train.induction_init or epochs <= EPOCHS_WITHOUT_OVERFITTING:
+    if not config.train.induction_init or epochs <= 1:
         return 1.0
     return faded(max(_MIN_REPEAT_FACTOR, _LR_BY_EPOCHS(epochs)), 1, tokens)
 
