@@ -1,9 +1,11 @@
 """Time to the same validation loss, against transformers' Llama with tuned AdamW and a cosine schedule.
 
-python benchmarks/quality.py [docs] [wikitext] [wider] [gpt2] [long]     the measure; all of them by default
-python benchmarks/quality.py tune-docs ...                               the search for a baseline's batch and rate
+python benchmarks/quality.py [CASE ...]     the measure; by default for every case of quality_cases.py
+python benchmarks/quality.py tune-CASE      the search for a baseline's batch and rate
+python benchmarks/quality.py whole          a baseline's whole run, beside the time that a few of its steps give
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -33,14 +35,19 @@ def scored(name: str, folder: str, files: dict[str, str]) -> dict[str, float]:
 
 
 def our_run(name: str, files: dict[str, Path], seed: int, tokens: int, folder: Path) -> dict[str, Any]:
+    from kilnlm.training.startup.token_counts import UNIGRAM_TOKENS
+
     out = folder / f"{name}-{seed}-{tokens}"
     watching = {"eval.max_tokens": CURVE_SEQUENCES * SEQ_LEN, "eval.every": 100, "log.prompts": []}
     run = train(files | CASES[name].keys(tokens) | watching | {"seed": seed, "out": out})
+    settings = run["config"]["train"]
     return {
         "loss": in_child(scored, name, out / "model", files)["loss"],
         "seconds": run["log"][-1]["seconds"],
         "tokens": run["log"][-1]["tokens"],
-        "counted_tokens": run["config"]["train"]["counted_tokens"],
+        "counted_tokens": max(
+            settings["counted_tokens"], UNIGRAM_TOKENS if settings["sampled_softmax"] else 0
+        ),
         "curve": [(row["seconds"], row["val_loss"]) for row in run["log"] if "val_loss" in row],
     }
 
@@ -109,7 +116,7 @@ def tune(name: str, folder: Path) -> None:
     case = CASES[name]
     keys = case.corpus(folder) | case.keys(case.tokens)
     keys |= {"optim.name": "adamw", "optim.schedule": "cosine", "optim.warmup_fraction": 0.1}
-    keys |= {"model.initializer_range": 0.02, "eval.every": 10**6}
+    keys |= {"optim.betas": [0.9, case.beta2], "model.initializer_range": 0.02, "eval.every": 10**6}
     for batch_size, rates in case.grid.items():
         for lr in rates:
             out = folder / f"{name}-{batch_size}-{lr}"
@@ -117,6 +124,14 @@ def tune(name: str, folder: Path) -> None:
             print(f"{name}: batch {batch_size}, learning rate {lr}: {run['metrics']['val_loss']:.3f}")
 
 
+def whole(folder: Path) -> None:
+    timing = partial(in_child, baseline_seconds, "wikitext", CASES["wikitext"].corpus(folder), False)
+    before, every_step, after = (
+        timing(seconds)["seconds"] for seconds in (BASELINE_TIMED_SECONDS, math.inf, BASELINE_TIMED_SECONDS)
+    )
+    print(f"wikitext: the baseline takes {every_step:.1f} s; a few steps give {fmean((before, after)):.1f} s")
+
+
 if __name__ == "__main__":
-    parts = {name: partial(compare, name) for name in CASES}
+    parts = {name: partial(compare, name) for name in CASES} | {"whole": whole}
     main(parts | {f"tune-{name}": partial(tune, name) for name in CASES}, default=list(CASES))

@@ -1,7 +1,7 @@
 """The baseline of `quality.py`: transformers' Llama, fused AdamW and a cosine schedule. No code of kilnlm's takes part.
 
 Its losses do not depend on the machine, so they are kept in `baseline_losses.jsonl`, by the case's data, shape,
-length, batch size and rate. Delete that file after any other change here.
+length, batch size, rate and beta2. Delete that file after any other change here.
 """
 
 import hashlib
@@ -61,7 +61,7 @@ def training_steps(case: Case, sequences: Any, seed: int, compiled: bool) -> Ite
         {"params": [p for p in model.parameters() if p.ndim == ndim], "weight_decay": decay}
         for ndim, decay in ((2, 0.1), (1, 0))
     ]
-    optimizer = torch.optim.AdamW(groups, case.lr, betas=(0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(groups, case.lr, betas=(0.9, case.beta2), fused=True)
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
     epochs = math.ceil(steps * case.batch_size / len(sequences))
     order = torch.cat([torch.randperm(len(sequences)) for _ in range(epochs)])
@@ -93,7 +93,7 @@ def baseline_loss(name: str, files: dict[str, str], seed: int) -> dict[str, Any]
     """The final validation loss, and the curve on a sample of the validation text."""
     case = CASES[name]
     sequences, validation = sequences_of(case, files, "data"), sequences_of(case, files, "val")
-    inputs = repr((case.shape, case.tokens, case.batch_size, case.lr)).encode()
+    inputs = repr((case.shape, case.tokens, case.batch_size, case.lr, case.beta2)).encode()
     digest = hashlib.sha256(inputs + sequences.numpy().tobytes() + validation.numpy().tobytes())
     key = {"case": name, "seed": seed, "inputs": digest.hexdigest()[:12]}
     LOSSES.touch()

@@ -4,7 +4,7 @@ import gzip
 import json
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,7 @@ class Case:
     lr: float
     first_try: int
     """kilnlm's tokens. They are raised until its loss is as low as the baseline's."""
+    beta2: float = 0.95
     eos: int = 0
     scored_every: int = 1
     """Of the validation sequences."""
@@ -125,3 +126,7 @@ CASES = {
         scored_every=2,
     ),
 }
+# At a very small batch, AdamW does better with a longer average of the squared gradient (arXiv 2507.07101).
+CASES["wikitext-beta2"] = replace(
+    CASES["wikitext"], beta2=0.995, grid={2: [3e-3, 7e-3]}, batch_size=2, lr=3e-3, first_try=80_000
+)

@@ -11,7 +11,7 @@ from kilnlm.data.sampling.candidates import CandidateSampler
 from kilnlm.runtime.arithmetic import ceil_div
 
 _SEQUENCES_PER_READ = 256
-_UNIGRAM_TOKENS = 250_000  # rough counts will do, as the estimate is corrected for whatever they give
+UNIGRAM_TOKENS = 250_000  # rough counts will do, as the estimate is corrected for whatever they give
 
 
 def first_batches(config: ResolvedConfig, sampler: Sampler, tokens: int) -> Iterator[Batch]:
@@ -35,6 +35,6 @@ def candidate_sampler(config: ResolvedConfig, vocab_size: int, sampler: Sampler)
     if not train.sampled_softmax:
         return None
     counts = np.zeros(vocab_size, np.int64)
-    for batch in first_batches(config, sampler, _UNIGRAM_TOKENS):
+    for batch in first_batches(config, sampler, UNIGRAM_TOKENS):
         counts += np.bincount(batch.targets[batch.targets >= 0], minlength=vocab_size)
     return CandidateSampler(counts, train.sampled_softmax, train.seq_len, config.seed)
