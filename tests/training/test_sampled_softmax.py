@@ -60,8 +60,10 @@ def test_lazy_adamw_moves_the_rows_that_a_step_uses_as_adamw_does_and_no_others(
 
 def test_a_branch_that_goes_on_with_the_full_softmax_updates_every_row(tiny, tmp_path):
     origin = kilnlm.train(tiny | SAMPLED | {"train.steps": 2}).out
-    branch = kilnlm.train(branch_from=origin, out=tmp_path / "full", train={"steps": 3, "sampled_softmax": 0})
-    assert not RunFolder(branch.out).config().optim.sparse_embedding
+    full = {"branch_from": origin, "train": {"steps": 3, "sampled_softmax": 0}}
+    branch = kilnlm.train(**full, out=tmp_path / "full")
+    dense = kilnlm.train(**full, out=tmp_path / "dense", optim={"sparse_embedding": False})
+    assert weights(branch.out)[EMBEDDING].equal(weights(dense.out)[EMBEDDING])
     assert "loss_is_estimate" not in rows(branch.out / "metrics.jsonl")[-1]
 
 

@@ -134,8 +134,8 @@ class OptimConfig(Section):
     eps: Positive = 1e-8
     """AdamW's epsilon. With `train.induction_init` it is derived from the batch, unless it is given."""
     sparse_embedding: bool | None = None
-    """Lazy AdamW: update only the rows of the embedding and the head that a step has used. It is quicker on a
-    CPU, with a sampled softmax over a large vocabulary."""
+    """Lazy AdamW, under `train.sampled_softmax`: update only the rows of the embedding and the head that a step
+    has used. It is quicker on a CPU, with a large vocabulary."""
     weight_decay: Real | None = None
     """Decoupled weight decay: under `muon`, that of the hidden matrices. Norm weights and biases get none."""
     adam_weight_decay: Real | None = None

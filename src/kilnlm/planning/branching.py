@@ -46,12 +46,6 @@ def branch_config(given: Config, branch_from: str) -> Config:
         inherited |= _COOLDOWN_SCHEDULE
     keys = overlay(inherited, new)
     keys.update(branch_from=str(path), format_version=FORMAT_VERSION)
-    if (
-        not keys.get("train.sampled_softmax")
-        and old["train.sampled_softmax"]
-        and "optim.sparse_embedding" not in new
-    ):
-        keys["optim.sparse_embedding"] = False  # the full softmax uses every row
     if old["tokenizer"]:
         keys["tokenizer"] = str(path)
 

@@ -46,16 +46,16 @@ class Engine:
         seed = None if checkpoint else config.seed  # weights that will be loaded need no initialisation
         self.model = build_model(config.model, seed, self.layout.shard_or_move_fn(self.precision))
         select_gemm(config.train.custom_gemm)
+        lazy_adamw = config.optim.sparse_embedding and config.train.sampled_softmax > 0
         if config.train.kernels:
             apply_kernels(self.model)
-            is_lazy = config.optim.sparse_embedding and config.train.sampled_softmax
             # Collectives and CUDA graphs need dense gradients.
-            if is_lazy and world.size == 1 and world.device.type == "cpu":
+            if lazy_adamw and world.size == 1 and world.device.type == "cpu":
                 use_sparse_gradients(self.model)
         if config.train.recompute and not self.model.recomputes:
             apply_activation_checkpointing(self.model)
         self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
-        self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision)
+        self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision, lazy_adamw)
         self._gradients: dict[str, Tensor] = {}
         self.graphs = StaticGraphs(self.model, world)
         self._trial_candidates = None

@@ -22,6 +22,7 @@ def notes_of_unused_keys(*recipe, **keys):
         ("data.shuffle_window", 1000, {"data.stream": False}),
         ("model.ffn_ratio", 2, {"model.intermediate_size": 96}),
         ("train.custom_gemm", True, {"train.device": "cuda"}),
+        ("optim.sparse_embedding", True, {"train.sampled_softmax": 0}),
     ],
 )
 def test_a_key_that_another_leaves_without_effect_is_named(tiny, key, value, beside):

@@ -42,6 +42,8 @@ def _unused_keys(config: ResolvedConfig) -> dict[str, str]:
     if config.branch_from:
         initialisations = ("train.counted_tokens", "train.induction_init")
         unused |= dict.fromkeys(initialisations, "a branch starts from its origin's weights")
+    if not config.train.sampled_softmax:
+        unused["optim.sparse_embedding"] = "the full softmax uses every row"
     if config.train.custom_gemm and not (config.train.device == "cpu" and has_gemm_kernel()):
         unused["train.custom_gemm"] = "the kernel needs a CPU with AVX2 and a C compiler"
     if config.model.arch != "hf":

@@ -18,7 +18,12 @@ from kilnlm.training.parallel import ParallelLayout, to_local
 
 class Optimizer:
     def __init__(
-        self, model: LanguageModel, config: ResolvedOptim, layout: ParallelLayout, precision: str
+        self,
+        model: LanguageModel,
+        config: ResolvedOptim,
+        layout: ParallelLayout,
+        precision: str,
+        lazy_adamw: bool = False,
     ) -> None:
         self._config = config
         self._layout = layout
@@ -39,7 +44,7 @@ class Optimizer:
             if config.name == "muon" and roles[name] == "matrix":
                 self._muon_names.append(name)
                 slots = ["momentum"]
-            elif config.sparse_embedding and is_row_per_id:
+            elif lazy_adamw and is_row_per_id:
                 self._used_rows[name] = torch.arange(0)
                 slots = ["exp_avg", "exp_avg_sq"]
             else:
