@@ -6,7 +6,6 @@ import transformers
 from running import engine_for, losses, rows, same_weights, stopped, weights
 
 import kilnlm
-from kilnlm.runs.folder import RunFolder
 
 SAMPLED = {"train.sampled_softmax": 24, "optim.sparse_embedding": True, "train.context_warmup": 0}
 EMBEDDING = "model.embed_tokens.weight"
