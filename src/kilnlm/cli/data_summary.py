@@ -5,6 +5,8 @@ from typing import Any
 from kilnlm.runtime import console
 
 _MAX_SAMPLE_CHARS = 400
+_MAX_TOKENIZED_SAMPLES = 4
+_TOKEN_BOUNDARY = "\u00b7"
 
 
 def describe(check: dict[str, Any]) -> str:
@@ -13,6 +15,9 @@ def describe(check: dict[str, Any]) -> str:
     if len(check["sources"]) > 1:
         lines.append("")
         lines += [_format_source(source) for source in check["sources"]]
+    for source in check["sources"][:_MAX_TOKENIZED_SAMPLES]:
+        if source["text_sample"] and source["text_sample"]["pieces"]:
+            lines += ["", *_format_tokenized_sample(source)]
     for sample in check["samples"]:
         lines.append("")
         lines += _format_sample(sample)
@@ -29,6 +34,11 @@ def _collect_figures(check: dict[str, Any]) -> dict[str, str]:
     figures["Tokens"] = _format_tokens(check)
     if check["bytes_per_token"]:
         figures["Bytes per token"] = f"{check['bytes_per_token']:.2f}"
+        if len(check["sources"]) == 1:
+            figures["Bytes per token"] += _format_scripts(check["sources"][0])
+    if vocabulary := check["vocabulary"]:
+        used, size = vocabulary["used"], vocabulary["size"]
+        figures["Vocabulary"] = f"{used:,} of {size:,} ids are in use ({used / size:.0%})"
     if check["lengths"]:
         quantiles = [f"{name} {tokens:,.0f}" for name, tokens in check["lengths"].items()]
         figures["Document tokens"] = ", ".join(quantiles)
@@ -68,9 +78,27 @@ def _format_source(source: dict[str, Any]) -> str:
     if source["documents"] is not None:
         figures.append(f"documents: {source['documents']:,}")
     figures.append(f"tokens: {source['tokens']:,}")
+    if source["bytes_per_token"]:
+        figures.append(f"bytes per token: {source['bytes_per_token']:.2f}{_format_scripts(source)}")
     if "weight" in source:
         figures.append(f"weight: {source['weight']:.1%}")
     return f"{source['name']} ({source['role']})  {', '.join(figures)}"
+
+
+def _format_scripts(source: dict[str, Any]) -> str:
+    scripts = source["text_sample"]["scripts"] if source["text_sample"] else {}
+    figures = [
+        f"{name} {fit['bytes_per_token']:.2f} in {fit['fraction']:.0%}" for name, fit in scripts.items()
+    ]
+    return f" ({', '.join(figures)} of a sample)" if figures else ""
+
+
+def _format_tokenized_sample(source: dict[str, Any]) -> list[str]:
+    pieces = [text + (f"({count})" if count > 1 else "") for text, count in source["text_sample"]["pieces"]]
+    heading = (
+        f"Tokens of {source['name']}, with {_TOKEN_BOUNDARY} between them, and (n) where n make one piece:"
+    )
+    return [heading, "  | " + _TOKEN_BOUNDARY.join(pieces).replace("\n", "\\n")]
 
 
 def _format_sample(sample: dict[str, Any]) -> list[str]:

@@ -10,7 +10,9 @@ from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.data.sampling.packing import SequencePacker
 from kilnlm.data.store.token_store import TokenStore
 from kilnlm.data.store.tokenized_source import TokenizedSource, sum_statistics
+from kilnlm.data.text_sample import check_for_cleaning, sample_passages
 from kilnlm.data.tokenize.duplicates import count_duplicates
+from kilnlm.data.tokenizer_fit import bytes_per_token_by_script, token_pieces
 from kilnlm.runtime import console, notices
 from kilnlm.tokenizers import Tokenizer
 
@@ -29,7 +31,10 @@ def check_data(
 ) -> dict[str, Any]:
     """`summary`, from `Corpus.summary`, completed to what `kilnlm prepare --json` prints."""
     all_sources = train_sources + val_sources
-    digest = _scan_tokens(all_sources, summary, packer.vocab_size, tokenizer)
+    digest, used_ids = _scan_tokens(all_sources, summary, packer.vocab_size, tokenizer)
+    for source, statistics in zip(all_sources, summary["sources"], strict=True):
+        statistics["bytes_per_token"] = statistics["bytes"] and statistics["bytes"] / statistics["tokens"]
+        statistics["text_sample"] = _check_text_sample(source, tokenizer) if tokenizer else None
     summary = summary | sum_statistics(summary["sources"])
     text_bytes = summary["bytes"]
 
@@ -53,6 +58,7 @@ def check_data(
     return summary | {
         "digest": digest,
         "bytes_per_token": text_bytes / summary["tokens"] if text_bytes else text_bytes,
+        "vocabulary": {"size": tokenizer.vocab_size, "used": used_ids} if tokenizer else None,
         "lengths": _document_length_statistics([source.store for source in all_sources]),
         "duplicates": duplicates,
         "validation_in_training": validation_in_training,
@@ -64,10 +70,18 @@ def check_data(
     }
 
 
+def _check_text_sample(source: TokenizedSource, tokenizer: Tokenizer) -> dict[str, Any]:
+    passages = sample_passages(source.store, tokenizer)
+    return check_for_cleaning(source.name, passages) | {
+        "scripts": bytes_per_token_by_script(passages, tokenizer),
+        "pieces": token_pieces(passages[len(passages) // 2], tokenizer) if passages else [],
+    }
+
+
 def _scan_tokens(
     sources: list[TokenizedSource], summary: dict[str, Any], vocab_size: int, tokenizer: Tokenizer | None
-) -> str:
-    """The SHA-256 of all token ids in source order, as uint32.
+) -> tuple[str, int]:
+    """The SHA-256 of all token ids in source order, as uint32, and how many of the tokenizer's ids occur.
 
     The same pass checks every id of the token files, and fills in the bytes and documents of those sources in
     `summary` that could not tell them without it.
@@ -75,6 +89,7 @@ def _scan_tokens(
     digest = hashlib.sha256()
     total_tokens = summary["tokens"]
     tokens_done = 0
+    is_used = np.zeros(tokenizer.vocab_size if tokenizer else 0, bool)
     with console.progress("Checking") as show_progress:
         for source, statistics in zip(sources, summary["sources"], strict=True):
             separator_id = source.store.segments[0].separator_id
@@ -90,6 +105,7 @@ def _scan_tokens(
                     num_separators += int(np.count_nonzero(token_ids == separator_id))
                 if byte_lengths is not None:
                     text_bytes += byte_lengths[token_ids[token_ids < len(byte_lengths)]].sum()
+                is_used[token_ids[token_ids < len(is_used)]] = True
                 position += len(token_ids)
                 tokens_done += len(token_ids)
                 if total_tokens > _PROGRESS_BAR_MIN_TOKENS:
@@ -98,7 +114,7 @@ def _scan_tokens(
                 statistics["bytes"] = round(text_bytes)
             if statistics["documents"] is None and separator_id is not None:
                 statistics["documents"] = _count_documents(source.store, num_separators)
-    return digest.hexdigest()
+    return digest.hexdigest(), int(is_used.sum())
 
 
 def _count_documents(store: TokenStore, num_separators: int) -> int:
