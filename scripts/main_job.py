@@ -127,6 +127,11 @@ def extras(hub: Any) -> None:
         assert kilnlm_json(f"prepare --data {source} --tokenizer bytes")["digest"] == local["digest"]
     train_and_check("run", f"--data hf:org/corpus --data.stream --tokenizer bpe:300 {LLAMA}")
 
+    Path("page.html").write_text(
+        f"<html><body><p>{'The cat sees the dog, and the dog runs up a hill. ' * 2}</p>"
+    )
+    assert kilnlm_json("clean --data page.html --data page.html --to cleaned")["documents_out"] == 1
+
     kilnlm("export run --to exported --verify")  # compares logits and ids in transformers
     kilnlm("export run --to model.gguf --format gguf --dtype q8_0")
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader("model.gguf").tensors} == {"F32", "Q8_0"}

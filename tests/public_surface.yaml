@@ -3,6 +3,7 @@
 
 functions:
   kilnlm:
+    clean: "(config=None, /, *, to=None, overwrite=False, **keys)"
     doctor: "()"
     evaluate: "(model, /, data=None, *, stride=None, trust_remote_code=False, **keys)"
     evaluate_tasks: "(model, /, tasks, *, task_path=None, limit=None, shots=None, device='auto', trust_remote_code=False)"

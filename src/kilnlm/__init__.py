@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kilnlm.api.clean import clean
     from kilnlm.api.evaluate import evaluate
     from kilnlm.api.evaluate_tasks import evaluate_tasks
     from kilnlm.api.export import export
@@ -31,6 +32,7 @@ __all__ = [
     "Stopped",
     "UserError",
     "apply_kernels",
+    "clean",
     "doctor",
     "evaluate",
     "evaluate_tasks",
@@ -56,6 +58,7 @@ _MODULE_OF = {
     "Stopped": "kilnlm.runtime.errors",
     "UserError": "kilnlm.runtime.errors",
     "apply_kernels": "kilnlm.kernels",
+    "clean": "kilnlm.api.clean",
     "doctor": "kilnlm.diagnostics.doctor",
     "evaluate": "kilnlm.api.evaluate",
     "evaluate_tasks": "kilnlm.api.evaluate_tasks",

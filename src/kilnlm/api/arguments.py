@@ -38,7 +38,7 @@ def parse_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
 def merge_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     """`keys` laid over a config, a dict of keys, a built-in recipe or a YAML file."""
     keys = flatten(keys)
-    base = _read_recipe(recipe)
+    base = read_recipe(recipe)
     if is_built_in(recipe):
         keys = resolve_aliases(str(recipe), keys)
         base = drop_overridden_keys(str(recipe), base, keys)
@@ -59,7 +59,7 @@ def _is_config_of_first_release(keys: dict[str, Any]) -> bool:
     return keys.keys() >= {"format_version", "guard.rollbacks"} and "data.pipeline_version" not in keys
 
 
-def _read_recipe(recipe: object) -> dict[str, Any]:
+def read_recipe(recipe: object) -> dict[str, Any]:
     if recipe is None or isinstance(recipe, Mapping):
         return flatten(recipe or {})
     if isinstance(recipe, Config):

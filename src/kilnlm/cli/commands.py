@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import kilnlm
+from kilnlm.cli.clean_summary import describe_corpus
 from kilnlm.cli.data_summary import describe
 from kilnlm.cli.doctor_summary import describe_checkup
 from kilnlm.cli.eval_summary import describe_scores, describe_task
@@ -65,6 +66,14 @@ def _train(arguments: Namespace, keys: Keys) -> None:
 def _resume(arguments: Namespace, keys: Keys) -> None:
     result = kilnlm.resume(arguments.run, **keys)
     _print_on_rank_zero(str(result.model))
+
+
+def _clean(arguments: Namespace, keys: Keys) -> None:
+    with signals_as_interrupts():
+        summary = kilnlm.clean(
+            arguments.recipe, **{"to": arguments.to, "overwrite": arguments.overwrite} | keys
+        )
+    _print_on_rank_zero(json.dumps(summary, indent=2) if arguments.json else describe_corpus(summary))
 
 
 def _prepare(arguments: Namespace, keys: Keys) -> None:
@@ -195,6 +204,7 @@ def _keys(arguments: Namespace, keys: Keys) -> None:
 COMMANDS: dict[str, Callable[[Namespace, Keys], None]] = {
     "train": _train,
     "resume": _resume,
+    "clean": _clean,
     "prepare": _prepare,
     "plan": _plan,
     "eval": _eval,

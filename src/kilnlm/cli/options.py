@@ -12,13 +12,20 @@ from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 
 _PATH_LIST_KEYS = (*SOURCE_KEYS, "data_path")  # the last is nanomind's
-_COMMA_SEPARATED_KEYS = ("data.weights", "optim.betas", "log.trackers")
+_COMMA_SEPARATED_KEYS = ("data.weights", "optim.betas", "log.trackers", "languages", "clean.languages")
 # A path or a prompt may hold a comma.
-_LIST_KEYS = (*_COMMA_SEPARATED_KEYS, *_PATH_LIST_KEYS, "log.prompts")
+_LIST_KEYS = (*_COMMA_SEPARATED_KEYS, *_PATH_LIST_KEYS, "log.prompts", "clean.held_out")
 # Free text, in which `null` and `[...]` mean just that.
 _VERBATIM_KEYS = ("data.separator", "log.prompts")
 # Paths whose absence changes the run, with no error.
-_OPTIONAL_PATH_KEYS = (*_PATH_LIST_KEYS, "branch_from", "model.init_from", "model_name", "model.overrides")
+_OPTIONAL_PATH_KEYS = (
+    *_PATH_LIST_KEYS,
+    "clean.held_out",
+    "branch_from",
+    "model.init_from",
+    "model_name",
+    "model.overrides",
+)
 _YAML_SUFFIXES = (".yaml", ".yml")
 _DASHES_OF_A_WORD_PROCESSOR = ("\u2013", "\u2014")
 

@@ -27,8 +27,21 @@ Every config key is an option, and overrides the recipe. `kilnlm keys` lists the
   --tokenizer NAME            bpe:N, bytes, a Hub name, a folder or a tokenizer.json
   --devices N                 local ranks to start, for data parallelism (DDP or FSDP)
   --from RUN                  for train: branch a run or a checkpoint, to cool it down now or extend it"""
+_CLEAN_HELP = """example:
+  kilnlm clean --data pile/ --val val.jsonl --to corpus/
+  kilnlm train --data corpus/ --budget 10m
+
+RECIPE is a YAML file of keys. `kilnlm keys` lists every stage's clean.* keys. The usual options:
+
+  --data PATH            web pages, WARC, PDF, EPUB, DOCX, zip and tar, and all that train reads; may repeat
+  --val PATH             remove documents that overlap this text; so does --clean.held_out PATH
+  --languages de,en      keep only these languages, and source code
+  --clean.mask           replace e-mail addresses, IP addresses and keys by placeholders
+  --clean.quality false  turn a stage off; also clean.repetition, clean.near_duplicates and others
+  --data.workers N       processes; by default one for each core"""
 _TOKENIZER_HELP = "in place of the model's own; MODEL/tokenizer.json reads that file as it is written"
 _KEYS_HELP = {
+    "clean": _CLEAN_HELP,
     "resume": "Also takes the config keys of the kinds free and hardware, such as --devices 4.",
     "eval": "--data PATH is the data to score. Also takes the data.* keys and --tokenizer.",
 }
@@ -36,6 +49,7 @@ _KEYS_HELP = {
 _VERBS = {
     "train": "prepare, train and export; the same command again resumes",
     "resume": "resume a run from its newest checkpoint, with its stored config",
+    "clean": "extract, filter and deduplicate a pile of files, into a corpus to train on",
     "prepare": "tokenize only, and describe the data",
     "plan": "parameters, tokens, steps, memory, disk and time; trains nothing",
     "eval": "loss, perplexity and bits per byte on the data given by --data PATH",
@@ -47,7 +61,7 @@ _VERBS = {
     "doctor": "check and time this machine, in about a minute; the output suits a bug report",
     "keys": "print the config reference",
 }
-_VERBS_WITH_RECIPE = ("train", "prepare", "plan")
+_VERBS_WITH_RECIPE = ("train", "clean", "prepare", "plan")
 # These two take config keys beside a positional argument, which must then come first.
 _LEADING_POSITIONAL = {"resume": "RUN", "eval": "MODEL"}
 _VERBS_WITH_CONFIG_KEYS = (*_VERBS_WITH_RECIPE, *_LEADING_POSITIONAL)
@@ -144,15 +158,17 @@ def _build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
             help=purpose,
             description=purpose,
             usage=f"kilnlm {name} [RECIPE] [options]" if takes_recipe else None,
-            epilog=_RECIPE_HELP if takes_recipe else _KEYS_HELP.get(name),
+            epilog=_KEYS_HELP.get(name, _RECIPE_HELP if takes_recipe else None),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # or a config key could be read as the start of an option
         )
 
     for name in ("eval", "generate", "export"):
         _add_model_arguments(verbs[name])
-    for name in ("prepare", "plan", "eval", "doctor"):
+    for name in ("clean", "prepare", "plan", "eval", "doctor"):
         verbs[name].add_argument("--json", action="store_true", help="print one JSON object")
+    verbs["clean"].add_argument("--to", metavar="DIR", help="the folder for the corpus")
+    verbs["clean"].add_argument("--overwrite", action="store_true", help="replace an earlier corpus in it")
     verbs["resume"].add_argument("run", metavar="RUN", help="a run's folder")
     verbs["plan"].add_argument(
         "--gpu", metavar="NAME", help="estimate for this GPU, such as H100, times --devices"

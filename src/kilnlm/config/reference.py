@@ -5,6 +5,7 @@ from collections.abc import Container
 
 from pydantic.fields import FieldInfo
 
+from kilnlm.config.cleaning import CleanConfig
 from kilnlm.config.data import ReadOptions, Source
 from kilnlm.config.keys import MAX_DEPTH
 from kilnlm.config.limits import LIMITS
@@ -62,6 +63,7 @@ def reference() -> str:
             parts.append(_format_table(title, "data.train.N.", Source, skip=ReadOptions.model_fields))
         if name == "model":
             parts += _format_architecture_tables()
+    parts.append(_format_table("clean: for `kilnlm clean` alone", "clean.", CleanConfig))
     return "\n".join(parts)
 
 

@@ -1,4 +1,4 @@
-"""Loading `report.html.jinja`, with the filter that it uses."""
+"""Loading the templates of the pages, with the filter that they use."""
 
 import json
 from functools import cache
@@ -13,7 +13,7 @@ _MAX_TEXT_LENGTH = 2000
 
 
 @cache
-def load_template() -> "Template":
+def load_template(name: str = "report.html.jinja") -> "Template":
     import jinja2  # not at the top, as training imports this module long before it writes a report
 
     environment = jinja2.Environment(
@@ -25,7 +25,7 @@ def load_template() -> "Template":
         keep_trailing_newline=True,
     )
     environment.filters["text"] = _format_text
-    return environment.get_template("report.html.jinja")
+    return environment.get_template(name)
 
 
 def _format_text(value: object) -> str:

@@ -30,6 +30,12 @@ RUN_NAMES = (
     "report.png",
 )
 """What a run writes into its folder."""
+CORPUS_MARKER = ".kilnlm-corpus"
+"""Shows that a folder is a corpus of `kilnlm clean` before it has a summary."""
+CORPUS_LOCK = ".kilnlm.lock"
+CORPUS_SUMMARY, CORPUS_REPORT, CORPUS_REMOVED = "_clean.json", "_report.html", "_removed"
+CORPUS_PART_MARK = b"kilnlm-corpus"
+"""A key of the Parquet metadata, whose value is the format version."""
 KERNEL_CACHE = "kilnlm-kernels"
 CACHE_ENTRY = re.compile(r"(tokens|tokenizer|given)-[0-9a-f]{20}")
 
@@ -54,11 +60,16 @@ _MODEL_OUTPUT = re.compile(
     r"|(.*config|.*tokenizer|.*\.index|vocab|added_tokens|special_tokens_map)\.json"
 )
 
+_CORPUS_PART = re.compile(r"part-\d{5,}\.parquet")
+_CORPUS_REMOVED_FILE = re.compile(r"(documents|lines)-\d{5,}\.jsonl\.gz")
+_PARQUET_FOOTER_BYTES = 4096
+
 _MAX_DEPTH = 2  # of a file in a cache entry or a checkpoint
 _HEAD_BYTES = 512
 _FIRST_BYTES = {
     "results.json": b'{\n  "format_version": 1,\n  "parameters": ',
     "samples.jsonl": b'{"step": ',
+    CORPUS_SUMMARY: b'{\n  "format_version": 1,\n  "fingerprint": ',
     "bit_tokenizer.json": b'{\n  "format_version": ',
 }
 _REPORT_PAGE = re.compile(
@@ -83,6 +94,10 @@ def is_own_file(path: Path) -> bool:
             is_usual = _CHECKPOINT_FILE.fullmatch(name) or _TOKENIZER_FILE.fullmatch(name)
             return bool(is_usual) or name in _listed_in_manifest(folder)
     folder = path.parent
+    if _CORPUS_PART.fullmatch(path.name):
+        return _is_corpus_part(path)
+    if folder.name == CORPUS_REMOVED and _CORPUS_REMOVED_FILE.fullmatch(path.name):
+        return is_corpus(folder.parent)
     if path.name in _FIRST_RUN_FILES:
         return has_run_record(folder)
     if path.name in (RUN_MARKER, RUN_LOCK):
@@ -128,6 +143,20 @@ def is_checkpoint(folder: Path) -> bool:
 def has_run_record(folder: Path) -> bool:
     """Other tools write a `run.json` too."""
     return _read_object(folder / "run.json").keys() >= {"format_version", "given", "content", "hardware"}
+
+
+def is_corpus(folder: Path) -> bool:
+    """Finished or not."""
+    return os.path.lexists(folder / CORPUS_MARKER) or "fingerprint" in _read_object(folder / CORPUS_SUMMARY)
+
+
+def _is_corpus_part(path: Path) -> bool:
+    """Other programs name their Parquet files alike."""
+    if not _head(path).startswith(b"PAR1"):
+        return False
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _PARQUET_FOOTER_BYTES))
+        return CORPUS_PART_MARK in file.read()
 
 
 def _is_run(folder: Path) -> bool:

@@ -17,7 +17,15 @@ from kilnlm.data.readers.reading_checks import check_reading
 from kilnlm.data.readers.records import Input
 from kilnlm.data.readers.selection import select_data_files, warn_of_validation_files
 from kilnlm.runtime.errors import UserError, did_you_mean
-from kilnlm.runtime.ownership import is_draft, is_output_by_itself, output_names
+from kilnlm.runtime.ownership import (
+    CORPUS_REMOVED,
+    CORPUS_REPORT,
+    CORPUS_SUMMARY,
+    is_corpus,
+    is_draft,
+    is_output_by_itself,
+    output_names,
+)
 from kilnlm.runtime.system.file_system import is_hidden, is_link
 
 _OUTPUT_SUFFIXES = (".html", ".htm", ".png", ".gguf")  # of reports and exports, which may have any name
@@ -69,13 +77,20 @@ def list_files(path: str, pipeline_version: int = PIPELINE_VERSION) -> list[Path
     return [Path(entry.name) for entry in _list_entries(path, pipeline_version)]
 
 
+def list_files_beside(path: str, corpus: Path) -> list[Path]:
+    """As `list_files`, without a corpus that is being written among them."""
+    return [Path(entry.name) for entry in _Listing(path, PIPELINE_VERSION, os.path.realpath(corpus)).run()]
+
+
 def _list_entries(path: str, pipeline_version: int) -> list[_Entry]:
     return once_in_scope(("listing", path, pipeline_version), _Listing(path, pipeline_version).run)
 
 
 class _Listing:
-    def __init__(self, path: str, pipeline_version: int) -> None:
+    def __init__(self, path: str, pipeline_version: int, unread_folder: str | None = None) -> None:
         self._path = path
+        self._unread_folder = unread_folder
+        self._is_whole_corpus = cache(_is_whole_corpus)
         self._is_first_version = pipeline_version == FIRST_PIPELINE_VERSION
         self._files: set[_Entry] = set()
         self._special: list[str] = []
@@ -133,8 +148,9 @@ class _Listing:
         pending = [top]
         while pending:
             folder = pending.pop()
-            if folder.real_path in self._entered:
+            if folder.real_path in self._entered or folder.real_path == self._unread_folder:
                 continue
+            self._is_whole_corpus(folder.name)
             self._entered.add(folder.real_path)
             prefix = "" if folder.name == "." else os.path.join(folder.name, "")  # noqa: PTH118
             real_prefix = os.path.join(folder.real_path, "")  # noqa: PTH118
@@ -162,6 +178,10 @@ class _Listing:
 
     def _leaves_out(self, name: str, *, is_folder: bool) -> bool:
         folder, last_part = os.path.split(name)
+        if self._unread_folder and is_folder and os.path.realpath(name) == self._unread_folder:
+            return True
+        if self._is_whole_corpus(folder) and last_part in (CORPUS_SUMMARY, CORPUS_REPORT, CORPUS_REMOVED):
+            return True
         names = self._output_names(folder)
         is_named_as_output = names is not None and names.fullmatch(last_part) is not None
         if not is_named_as_output:
@@ -173,6 +193,15 @@ class _Listing:
             return False
         self._own_output.add((folder or ".") if is_named_as_output else name)
         return True
+
+
+def _is_whole_corpus(folder: str) -> bool:
+    """Raises for half of one, which would be trained on in silence."""
+    if not is_corpus(Path(folder)):
+        return False
+    if not Path(folder, CORPUS_SUMMARY).exists():
+        raise UserError(f"kilnlm clean has not finished writing {folder}. The same command resumes it.")
+    return True
 
 
 def _explain_missing(path: str, root: Path) -> str:

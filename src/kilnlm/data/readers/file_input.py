@@ -74,6 +74,14 @@ class FileInput:
     def __str__(self) -> str:
         return self.name
 
+    def open(self) -> IO[bytes]:
+        return self._open()
+
+    @property
+    def location(self) -> Location:
+        """Of the latest record."""
+        return self._location
+
     @property
     def has_stored_kind(self) -> bool:
         return self._is_text is not None

@@ -6,6 +6,7 @@ from kilnlm.config.data import FIRST_PIPELINE_VERSION, ReadOptions
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 
+CLEAN_EXTRACTS = "`kilnlm clean` extracts the text of PDF, EPUB, DOCX, WARC, zip and tar files"
 SAVE_AS_JSON_LINES = 'Save it as JSON Lines: in pandas, to_json(path, orient="records", lines=True)'
 
 

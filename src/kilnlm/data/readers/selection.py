@@ -5,7 +5,7 @@ import re
 
 from kilnlm.config.data import Source
 from kilnlm.data.readers.file_input import FileInput, too_many_bad
-from kilnlm.data.readers.reader_messages import abbreviate, say_files
+from kilnlm.data.readers.reader_messages import CLEAN_EXTRACTS, abbreviate, say_files
 from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError
 
@@ -34,7 +34,7 @@ def select_data_files(found: list[FileInput], source: Source) -> list[FileInput]
     structured = [file for file in found if file.format().kind not in ("text", "binary")]
     say_files("Skipped", "binary file{}", binary)
     if len(binary) == len(found):
-        raise UserError(f"{source.path} holds only binary files. Unpack archives, or check the path.")
+        raise UserError(f"{source.path} holds only binary files. {CLEAN_EXTRACTS}.")
 
     notes = [file for file in texts if _NOTES.fullmatch(_base_name(file))]
     unnamed = [file for file in structured if not file.format().has_named_field]
@@ -55,7 +55,7 @@ def select_data_files(found: list[FileInput], source: Source) -> list[FileInput]
     chosen = [file for file in found if file not in dropped]
     _refuse_other_encodings(chosen, source)
     unread = left_out + [file for file in binary if _HOLDS_TEXT.search(file.name)]
-    remedy = "Unpack or convert them, or name them as a source of their own."
+    remedy = f"{CLEAN_EXTRACTS}. Convert other files, or name them as a source of their own."
     _warn_if_most_bytes(unread, chosen, f"Most of {source.path} is left out", remedy)
     remedy = "Name them as a source of their own, with data.text_field or data.format."
     _warn_if_most_bytes(as_text, chosen, f"Most of {source.path} is JSON or CSV, read as plain text", remedy)

@@ -48,7 +48,7 @@ def test_a_tar_archive_of_long_texts_is_refused(tmp_path, form):
     member.size = len(text)
     with tarfile.open(tmp_path / "a.tgz", "w:gz", format=form) as archive:
         archive.addfile(member, io.BytesIO(text))
-    with pytest.raises(UserError, match="tar archive, unpack it"):
+    with pytest.raises(UserError, match="kilnlm clean"):
         inputs(tmp_path / "a.tgz")
 
 

@@ -12,7 +12,7 @@ from kilnlm.data.readers.formats.fields import TextField, choose_field
 from kilnlm.data.readers.formats.json_records import SAMPLE_RECORDS, BrokenJson, JsonReader, is_json_lines
 from kilnlm.data.readers.formats.plain_text import DEFAULT_SEPARATOR, read_plain_text
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, READ_BYTES, TextStream, is_not_utf8, is_valid
-from kilnlm.data.readers.reader_messages import SAVE_AS_JSON_LINES
+from kilnlm.data.readers.reader_messages import CLEAN_EXTRACTS, SAVE_AS_JSON_LINES
 from kilnlm.data.readers.records import Location, Record, Skipped
 from kilnlm.data.readers.text_share import string_leaves
 from kilnlm.runtime.errors import UserError
@@ -50,6 +50,7 @@ class FileFormat(NamedTuple):
     is_wrapper: bool = False  # one JSON object, with the records in a list on the path of its nested field
     overrides_encoding: bool = False  # UTF-8, though data.encoding names another
     may_differ_from_first_version: bool = False  # so a cache entry of that version cannot stand for it
+    is_broken: bool = False  # its problem is its syntax, and not the choice of a field
 
     @property
     def has_named_field(self) -> bool:
@@ -91,7 +92,7 @@ def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFo
     is_gnu_tar = head.startswith(_GNU_TAR_MAGIC, _TAR_MAGIC_OFFSET)
     if _is_binary(head, text) or (is_gnu_tar and source.pipeline_version > FIRST_PIPELINE_VERSION):
         problem = f"{name} is a binary file, and not text, JSON, CSV, Parquet or Arrow."
-        remedy = "If it is a zip or tar archive, unpack it; if it holds token ids, set data.token_dtype."
+        remedy = f"{CLEAN_EXTRACTS}. If it holds token ids, set data.token_dtype."
         return FileFormat("binary", problem=_explain_container(head, name) or f"{problem} {remedy}")
     declared = source.format
     if declared is None and (extension := _EXTENSION.search(name)):
@@ -128,7 +129,8 @@ def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFo
 def _explain_container(head: bytes, name: str) -> str | None:
     for kind, pattern in _CONTAINERS.items():
         if pattern.match(head):
-            return f"{name} is {kind}, whose records kilnlm does not extract. Save their text as JSON Lines."
+            remedy = CLEAN_EXTRACTS if "WARC" in kind else "Save their text as JSON Lines"
+            return f"{name} is {kind}, whose records have headers between them. {remedy}."
     return None
 
 
@@ -145,7 +147,7 @@ def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bo
             if stream.tell() > READ_BYTES and isinstance(value, dict | str) and len(sample) >= min_records:
                 break
     except BrokenJson as error:
-        return FileFormat("json", problem=str(error), single_value=True) if declared else None
+        return FileFormat("json", problem=str(error), single_value=True, is_broken=True) if declared else None
     if not (declared or lines) and any(isinstance(value, Skipped) for value in sample):
         return None
     objects = [value for value in sample if isinstance(value, dict)]

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import gzip
 import io
 import lzma
 import re
@@ -43,7 +44,8 @@ codecs.register_error("kilnlm-decode", lambda error: ("\udcff", error.end))  # t
 codecs.register_error("kilnlm-encode", lambda error: (b"\xff", error.end))  # type: ignore[attr-defined]
 
 # The largest window, for files written by `zstd --long=31`.
-_new_zstd = partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31})
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+_new_zstd = partial(zstd.ZstdDecompressor, options=_ZSTD_OPTIONS)
 # Magic number, decompressor, and bytes per read: few, so that progress follows the output closely.
 _CODECS: dict[str, tuple[bytes, Callable[[], Any], int]] = {
     "gzip": (rb"\x1f\x8b\x08", partial(zlib.decompressobj, wbits=31), 8192),
@@ -83,6 +85,16 @@ def fix_unicode(pieces: Iterable[str], location: Location) -> Iterator[str]:
             )
             piece = _SURROGATE.sub("\ufffd", piece)
         yield piece
+
+
+def open_decompressed(file: IO[bytes]) -> IO[bytes]:
+    """From its start, and seekable, for formats that notice by themselves where they break off."""
+    file.seek(0)
+    match = _COMPRESSED.match(file.read(10))
+    file.seek(0)
+    openers: dict[str | None, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+    openers["zstd"] = partial(zstd.open, options=_ZSTD_OPTIONS)
+    return openers[match.lastgroup](file, "rb") if match else file
 
 
 def _read_chunks(file: IO[bytes], name: str) -> Iterator[bytes]:

@@ -1,0 +1,1 @@
+"""From files and archives to the text of their documents."""

@@ -1,0 +1,1 @@
+"""What judges or changes the text of one document."""
