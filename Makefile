@@ -42,6 +42,7 @@ bench: setup
 	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/budget.py
 	$(BIN)/python benchmarks/traffic.py
+	$(BIN)/python benchmarks/cleaning.py
 
 bench-quality: setup
 	$(BIN)/python benchmarks/quality.py
