@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
+import pandas
 import psutil
 import pytest
 from piles import kept, page, pdf, prose, set_aside, write_jsonl, zipped
@@ -81,7 +83,7 @@ def test_every_document_is_kept_with_its_source_or_set_aside_with_its_reason(cle
         "rows.jsonl, line 9": "only repeated lines",
     }
     assert aside["pile/rows.jsonl, line 4"]["detail"] == "pile/rows.jsonl, line 3"
-    assert aside["pile/rows.jsonl, line 8"]["detail"] == "val.jsonl, line 1"
+    assert aside["pile/rows.jsonl, line 8"]["detail"] == f"val.jsonl, line 1, at: {prose(99)[:120]}"
     assert aside["pile/rows.jsonl, line 5"]["text"] == GERMAN
     lines = set_aside(cleaned["corpus"], "lines")
     assert [row["text"] for row in lines.values()] == [FOOTER.replace("desk@example.org", "<EMAIL>")] * 12
@@ -144,12 +146,44 @@ def test_texts_from_python_and_more_held_out_files(tmp_path):
     assert list(kept(summary["corpus"]).values()) == [prose(1)]
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_every_field_of_a_benchmark_is_held_out(suffix, tmp_path):
+    question = "Which river flows through the old town of Prague today?"
+    exam = pandas.DataFrame(
+        {"question": [question, "Why?"], "answer": ["The Vltava, of course", prose(3, 1)]}
+    )
+    save = {
+        "jsonl": partial(exam.to_json, orient="records", lines=True),
+        "csv": exam.to_csv,
+        "parquet": exam.to_parquet,
+    }
+    save[suffix](tmp_path / f"exam.{suffix}", index=False)
+    pile = write_jsonl(tmp_path / "a.jsonl", [prose(1), f"{prose(2)} {question}", prose(3)])
+    keys = {"clean.held_out": tmp_path / f"exam.{suffix}", "data.text_field": "text"}
+    assert list(kept(clean(pile, tmp_path / "corpus", **keys)["corpus"]).values()) == [prose(1)]
+
+
+def test_a_book_loses_only_the_lines_that_overlap_and_unread_validation_text_is_named(tmp_path):
+    (tmp_path / "book.txt").write_text(f"{prose(1, 200)}\n{prose(2, 1)}\n{prose(3, 200)}")
+    write_jsonl(tmp_path / "val/a.jsonl", [prose(2, 1), prose(4)])
+    (tmp_path / "val/b.txt").write_bytes(GERMAN.encode("cp1252"))
+    summary = clean(tmp_path / "book.txt", tmp_path / "corpus", val=tmp_path / "val")
+    assert kept(summary["corpus"]) == {"book.txt": f"{prose(1, 200)}\n{prose(3, 200)}"}
+    assert set_aside(summary["corpus"], "lines")["book.txt"]["text"] == prose(2, 1)
+    assert "may still overlap it: val/b.txt" in summary["warnings"][0]
+
+
 def test_a_second_command_repeats_nothing_and_replaces_only_when_told(tmp_path):
     pile, corpus = tmp_path / "pile", tmp_path / "pile/corpus"
     write_jsonl(pile / "a.jsonl", [prose(1), prose(1)])
     first = clean(pile, corpus)
     written = (corpus / "part-00000.parquet").stat().st_mtime_ns
     assert clean(pile, corpus) == first and (corpus / "part-00000.parquet").stat().st_mtime_ns == written
+    (corpus / "part-00000.parquet").unlink()
+    assert clean(pile, corpus) == first and list(kept(corpus).values()) == [prose(1)]
+    written = (corpus / "part-00000.parquet").stat().st_mtime_ns
+    assert clean(pile, corpus, overwrite=True) == first
+    assert (corpus / "part-00000.parquet").stat().st_mtime_ns > written
 
     write_jsonl(pile / "a.jsonl", [prose(2)])
     before = snapshot(corpus)

@@ -91,6 +91,39 @@ def test_a_page_is_known_without_its_name_and_within_a_record():
     assert list(read("a.jsonl", lines).values()) == [TEXT, ACCENTED, records[2]]
 
 
+@pytest.mark.parametrize(
+    ("html", "text"),
+    [
+        ("我<b>不</b>同意<a>文档</a>和<a>手册</a>。", "我不同意文档和手册。"),
+        ("<b>&euro;</b>5, <i>a</i> &mdash; <i>b</i><i>&#xe900;</i>", "€5, a \u2014 b"),
+        (
+            "On <time>3 May</time>, press <button>OK</button> 10<sup>6</sup> times.",
+            "On 3 May, press OK 10^6 times.",
+        ),
+        ("<ruby>吾輩<rp>(</rp><rt>わがはい</rt><rp>)</rp></ruby>は猫", "吾輩は猫"),
+    ],
+)
+def test_no_word_of_a_sentence_is_lost_or_changed(html, text):
+    assert read("a.html", f"<html><body><p>{html}</p></body></html>") == {"a.html": text}
+
+
+def test_markdown_between_tags_is_no_page_and_a_page_named_like_code_is_one():
+    markdown = '<div align="center">Logo</div>\n\n## Use\n\n```\nif x <y:\n    go()\n```\n\n<p>End</p>'
+    assert read("a.md", markdown) == {"a.md": markdown}
+    assert read("a.jsonl", json.dumps({"text": markdown})) == {"a.jsonl, line 1": markdown}
+    assert read("a.php", page(TEXT)) == {"a.php": TEXT}
+    assert read("a.php", page("<?php echo 1; ?>")) == {"a.php": page("<?php echo 1; ?>")}
+
+
+def test_json_with_several_prose_fields_is_not_taken_for_settings():
+    assert read("a.json", json.dumps({"question": TEXT, "answer": OTHER})) == {"a.json": "unreadable"}
+
+
+def test_bad_records_cost_only_themselves():
+    lines = [json.dumps({"text": TEXT}), "{oops", "{oops", json.dumps({"text": OTHER})]
+    assert list(read("a.jsonl", "\n".join(lines)).values()) == [TEXT, "unreadable", "unreadable", OTHER]
+
+
 def test_a_page_saved_as_one_file():
     mhtml = (
         'From: <Saved by Blink>\r\nMIME-Version: 1.0\r\nContent-Type: multipart/related;\r\n\tboundary="--B"\r\n\r\n'

@@ -57,6 +57,21 @@ def test_any_text_gets_a_verdict(text):
     ("text", "reason"),
     [
         (prose(1), None),
+        ("\n".join(f"12/03/2021, 10:0{n}:33 - Anna: {prose(n)[:30]}" for n in range(9)), None),
+        (r"Let $x_{i}^{2} = \frac{a_{i}}{b_{i}}$ and $y_{j} = \sum_{k}{z_{k}}$. " * 2 + prose(1)[:80], None),
+        (
+            "C'est l'été\xa0: un café\xa0! Il a dit «\xa0voilà\xa0», puis il est allé au marché\xa0; quel été\xa0!",
+            None,
+        ),
+        (prose(1)[:100] + " If it says access denied, ask the teacher.", None),
+        (
+            "\n\n".join(
+                f"{prose(n)[:40]}\n" * 3 + "Early in the morning!\n" + "Way hay and up she rises\n" * 3
+                for n in range(5)
+            ),
+            None,
+        ),
+        (prose(1).replace("harbour", "Würde").encode().decode("cp1252").replace("quiet", "fÃ¼r"), "garbled"),
         ("Click here to go on.", "too short"),
         (prose(1).replace("e", "é").encode().decode("latin-1"), "garbled"),
         (prose(1).replace("e", "\ufffd"), "garbled"),
@@ -165,7 +180,7 @@ NOTICE = "This article is for private use only, and may not be copied without th
 
 def test_repeated_lines_are_cut_at_the_edges_and_in_long_runs():
     lines = [prose(seed, 1) for seed in range(9)]
-    inner = ["Examples", "    " + NOTICE, "x = compute(y)"]
+    inner = ["Examples", "    " + NOTICE, "x = compute(y)", f"Answer: {NOTICE}"]
     repeated = line_hashes("\n".join([MENU, NOTICE, *inner]), False)
     body = [
         "A title",
@@ -207,12 +222,15 @@ def test_a_leak_is_found_in_any_case_and_wrapping(tmp_path):
     index = HeldOutIndex(tmp_path / "index", 20)
 
     def found(passage):
-        return index.find(Words(f"Zebras graze.\n{passage}\nYaks sleep. {prose(2)}"))
+        before, after = "Zebras graze.", f"Yaks sleep. {prose(2)}"
+        overlap = index.find(Words(text := f"{before}\n{passage}\n{after}"))
+        assert overlap is None or overlap.split(text) == (f"{before}\n{after}", passage)
+        return overlap and overlap.source
 
     assert found("\n".join(held_out[30:50]).upper()) == "long"
     assert found(" ".join(held_out[30:49])) is None
     assert found(question) == "question" and found(question.replace("today", "")) is None
-    assert found("It was the end.") is None and index.find(Words("it was the end")) == "tiny"
+    assert found("It was the end.") is None and index.find(Words("it was the end")).source == "tiny"
     assert found(chinese[101:171]) == "zh" and found(chinese[101:121]) is None
 
 
@@ -220,6 +238,8 @@ def test_a_leak_is_found_in_any_case_and_wrapping(tmp_path):
     ("text", "masked"),
     [
         ("Ask first.last+x@mail.example.org.", "Ask <EMAIL>."),
+        ("jürgen.müller@münchen.de", "<EMAIL>"),
+        ("import hf_hub_download_with_retries_and_cache; logo@2x.png git@github.com:a/b", None),
         ("写信给me@example.cn吧", "写信给<EMAIL>吧"),
         (
             "at 203.0.113.7:80, 10.0.0.1. Or 2001:db8::8a2e:7334",

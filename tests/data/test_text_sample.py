@@ -7,6 +7,8 @@ from tokenizers import Tokenizer
 import kilnlm
 from kilnlm.cli.data_summary import describe
 
+CHINESE = "".join(map(chr, range(0x4E00, 0x6000)))
+
 
 def prepared(tmp_path, texts, tokenizer="bytes"):
     return kilnlm.prepare(data=write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=tokenizer)
@@ -18,6 +20,7 @@ def prepared(tmp_path, texts, tokenizer="bytes"):
         ([prose(seed) + " <unk> <unk>" for seed in range(40)], None),
         ([page(prose(seed)[:100]) for seed in range(40)], "looks like markup"),
         ([f"{prose(seed % 25)} Copy {seed}." for seed in range(40)], "many near duplicates: 38%"),
+        ([f"{CHINESE[seed % 20 * 120 :][:120]}{seed}" for seed in range(40)], "many near duplicates: 50%"),
     ],
 )
 def test_text_that_needs_cleaning_gets_a_warning(tmp_path, capsys, texts, warning):

@@ -15,9 +15,12 @@ def describe_corpus(summary: dict[str, Any]) -> str:
     for stage in summary["stages"]:
         if stage["removed"] or stage["bytes_removed"]:
             removed = stage["removed"]
-            lines.append(
-                _line(f"- {stage['name']}", sum(removed.values()), stage["bytes_removed"], _listed(removed))
-            )
+            details = [
+                _listed(removed),
+                f"lines cut from {stage['shortened']:,}" if stage["shortened"] else "",
+            ]
+            detail = "; ".join(filter(None, details))
+            lines.append(_line(f"- {stage['name']}", sum(removed.values()), stage["bytes_removed"], detail))
     kept = {language: counts["documents_out"] for language, counts in summary["languages"].items()}
     lines.append(
         _line("Kept", summary["documents_out"], summary["bytes_out"], _listed(kept, _SHOWN_LANGUAGES))

@@ -45,8 +45,8 @@ class CleanConfig(Section):
     """The quality filters."""
     min_bytes: Whole = 60
     """The least text of a document, in UTF-8."""
-    min_letter_words: FractionUpToOne = 0.5
-    """The least fraction of the words of prose that have a letter."""
+    min_letters: FractionUpToOne = 0.3
+    """The least fraction of prose, by its letters and digits, that is words and not numbers."""
     min_stop_words: FractionUpToOne = 0.06
     """The least fraction of stop words (the, of, and, ...) in English prose of 50 words or more."""
     max_short_lines: FractionUpToOne = 0.8
@@ -64,7 +64,7 @@ class CleanConfig(Section):
     decontaminate: bool = True
     """Decontamination: remove documents that share an n-gram with `--val` or with `held_out`."""
     held_out: Annotated[list[PathText], BeforeValidator(_as_path_list)] = Field(default=[])
-    """More files to decontaminate against, such as benchmarks."""
+    """More files to decontaminate against, such as benchmarks. Every text field of their records counts."""
     overlap_words: Annotated[Count, Field(ge=MIN_NGRAM_WORDS)] = 20
     """The length of that n-gram, in words. A shorter held-out document counts where it occurs whole."""
     exact_duplicates: bool = True

@@ -54,6 +54,8 @@ class CorpusFolder:
         """Yields whether there is work to do."""
         self._claim()
         with locked(self.path / ownership.CORPUS_LOCK):
+            if overwrite and self._is_finished() and not self.work.exists():
+                remove_file(self._summary_path)
             is_finished = self._is_finished() and self._has_all_parts()
             if self._summary_path.exists() and not (self._is_finished() or overwrite or self.work.exists()):
                 raise UserError(
@@ -81,7 +83,8 @@ class CorpusFolder:
                     remove_unfinished(self.path)
 
     def _has_all_parts(self) -> bool:
-        return all((self.path / name).exists() for name in self.summary()["files"])
+        parts = {self.path / name: size for name, size in self.summary()["files"].items()}
+        return all(part.exists() and part.stat().st_size == size for part, size in parts.items())
 
     def _claim(self) -> None:
         refuse_long_path(self.path, "--to")
@@ -116,6 +119,7 @@ class CorpusFolder:
             target = self.path / part.relative_to(parts)
             target.parent.mkdir(exist_ok=True)
             move_file(part, target)
+        summary = summary | {"files": {name: (self.path / name).stat().st_size for name in summary["files"]}}
         write_text(self.path / ownership.CORPUS_REPORT, report)
         write_json(
             self._summary_path, {"format_version": FORMAT_VERSION, "fingerprint": self._fingerprint} | summary

@@ -16,6 +16,7 @@ _EXAMPLE_CHARS = 600
 _TRACKED_LINES = 200
 _SHOWN_LINES = 20
 _MOST = 0.5
+_MUCH_CONTAMINATION = 0.1
 _NAMED_IN_A_WARNING = 3
 
 
@@ -29,6 +30,8 @@ class Funnel:
     languages_out: Counter[str] = field(default_factory=Counter)
     cut: Counter[str] = field(default_factory=Counter)
     """The `documents` that lost repeated lines, and the `bytes` of those."""
+    overlaps: Counter[str] = field(default_factory=Counter)
+    """The same, for the lines of long documents that overlap held-out text."""
     cut_lines: Counter[str] = field(default_factory=Counter)
     masked: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[Any]] = field(default_factory=dict)
@@ -46,6 +49,8 @@ class Funnel:
             self.cut.update(documents=1, bytes=len(row["cut_lines"].encode()))
             lines = (line.strip()[:_EXAMPLE_CHARS] for line in row["cut_lines"].split("\n"))
             self.cut_lines.update(dict.fromkeys(filter(None, lines), 1))
+        if row["overlapping_lines"]:
+            self.overlaps.update(documents=1, bytes=len(row["overlapping_lines"].encode()))
         rank = xxh3_64_intdigest(row["source"].encode())
         examples = self.examples.setdefault(outcome, [])
         if len(examples) < _EXAMPLES or rank < examples[-1][0]:
@@ -73,7 +78,7 @@ class Funnel:
         return {
             "documents_in": self.documents.total(),
             "documents_out": self.documents[KEPT],
-            "bytes_extracted": self.text_bytes.total() + self.cut["bytes"],
+            "bytes_extracted": stages[0]["bytes_in"],
             "bytes_out": self.text_bytes[KEPT],
             "removed": {reason.value: self.documents[reason] for reason in Reason if self.documents[reason]},
             "stages": stages,
@@ -99,21 +104,25 @@ class Funnel:
         }
 
     def _stages(self) -> list[dict[str, Any]]:
-        documents, size = self.documents.total(), self.text_bytes.total() + self.cut["bytes"]
+        documents, size = (
+            self.documents.total(),
+            self.text_bytes.total() + self.cut["bytes"] + self.overlaps["bytes"],
+        )
+        cuts = {Reason.BOILERPLATE: self.cut, Reason.CONTAMINATED: self.overlaps}
         stages = []
         for stage in STAGES:
             removed = {
                 reason.value: self.documents[reason] for reason in stage.reasons if self.documents[reason]
             }
-            removed_bytes = sum(self.text_bytes[reason] for reason in stage.reasons)
-            if Reason.BOILERPLATE in stage.reasons:
-                removed_bytes += self.cut["bytes"]
+            cut = cuts.get(stage.reasons[0], Counter())
+            removed_bytes = sum(self.text_bytes[reason] for reason in stage.reasons) + cut["bytes"]
             stages.append(
                 {
                     "name": stage.name,
                     "documents_in": documents,
                     "bytes_in": size,
                     "removed": removed,
+                    "shortened": cut["documents"],
                     "bytes_removed": removed_bytes,
                 }
             )
@@ -139,13 +148,15 @@ class Funnel:
             no_documents = removed.pop(Reason.NO_DOCUMENT, 0) + removed.pop(Reason.EMPTY, 0)
             documents = removed.total() / max(1, figures["documents_in"] - no_documents)
             text = figures["bytes_removed"] / max(1, figures["bytes_in"])
-            if max(documents, text) > _MOST:
+            is_most = max(documents, text) > _MOST
+            if is_most or (Reason.CONTAMINATED in stage.reasons and text > _MUCH_CONTAMINATION):
                 share = (
                     f"{documents:.0%} of the documents" if documents >= text else f"{text:.0%} of the text"
                 )
                 reasons = abbreviate([reason for reason, _ in removed.most_common()])
                 warnings.append(
-                    f"The stage '{stage.name}' removed most of the corpus: {share} that reached it"
+                    f"The stage '{stage.name}' removed {'most' if is_most else 'much'} of the corpus: "
+                    f"{share} that reached it"
                     f"{f' ({reasons})' if reasons else ''}. The report has examples. {stage.way_out}."
                 )
         if not self.documents[KEPT]:

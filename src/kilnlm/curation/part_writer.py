@@ -14,6 +14,7 @@ from kilnlm.config.cleaning import CleanConfig
 from kilnlm.curation.corpus_folder import FORMAT_VERSION
 from kilnlm.curation.funnel import Funnel
 from kilnlm.curation.passes import Row, read_rows
+from kilnlm.curation.reasons import Reason
 from kilnlm.curation.stages.masking import mask
 from kilnlm.runtime.files import atomic_file, write_json
 from kilnlm.runtime.ownership import CORPUS_PART_MARK, CORPUS_REMOVED
@@ -22,6 +23,7 @@ _SCHEMA = pa.schema(
     dict.fromkeys(("text", "source", "language"), pa.string()), {CORPUS_PART_MARK: str(FORMAT_VERSION)}
 )
 _REMOVED_FIELDS = ("source", "reason", "detail", "language", "text")
+_LINE_REASONS = {"cut_lines": "repeated lines", "overlapping_lines": Reason.CONTAMINATED.value}
 _GZIP_LEVEL = 1
 
 
@@ -53,10 +55,17 @@ def write_part(
                     row["text"] = mask(
                         row["text"], config.mask, Counter() if row["reason"] else funnel.masked
                     )
-                    row["cut_lines"] = mask(row["cut_lines"] or "", config.mask, Counter())
+                    row.update(
+                        {
+                            name: mask(row[name], config.mask, Counter())
+                            for name in (*_LINE_REASONS, "detail")
+                            if row[name]
+                        }
+                    )
                 funnel.add(row)
-                if row["cut_lines"]:
-                    set_aside("lines", {"source": row["source"], "text": row["cut_lines"]})
+                for name, reason in _LINE_REASONS.items():
+                    if row[name]:
+                        set_aside("lines", {"source": row["source"], "reason": reason, "text": row[name]})
                 if row["reason"]:
                     set_aside("documents", {name: row[name] for name in _REMOVED_FIELDS})
                 else:

@@ -21,12 +21,16 @@ from kilnlm.curation.stages.repeated_lines import cut_repeated_lines, line_hashe
 from kilnlm.curation.stages.source_code import looks_like_code
 from kilnlm.curation.stages.words import Hashes, Words
 from kilnlm.data.readers.file_input import too_many_bad
+from kilnlm.data.store.skip_counts import Occurrences
 from kilnlm.runtime.errors import UserError
-from kilnlm.runtime.files import atomic_file
+from kilnlm.runtime.files import atomic_file, write_json
 
 Row = dict[str, Any]
 
 _MAX_UNREAD_HELD_OUT = 0.05
+_UNREAD_HELD_OUT = "Could not read some held-out text, so the corpus may still overlap it: {}."
+_MIN_BOOK_CHARS = 100_000
+_EXCERPT_CHARS = 120
 _SCHEMA = pa.schema(
     {
         "id": pa.uint64(),  # in the order of the input
@@ -37,6 +41,7 @@ _SCHEMA = pa.schema(
         "reason": pa.string(),  # null while the document is kept
         "detail": pa.string(),
         "cut_lines": pa.string(),
+        "overlapping_lines": pa.string(),
         "line_hashes": pa.list_(pa.uint64()),
         "bands": pa.list_(pa.uint64()),
         "digest": pa.binary(),
@@ -80,8 +85,8 @@ def extract_chunk(items: list[Item], first_id: int, config: CleanConfig, path: P
     _write_rows(rows, path)
 
 
-def index_held_out(chunks: Path, config: CleanConfig, folder: Path) -> None:
-    """What cannot be read of it would be trained on in silence, so only a few records may fail."""
+def index_held_out(chunks: Path, config: CleanConfig, folder: Path, warnings_path: Path) -> None:
+    """What cannot be read of it would be trained on, so only a few documents may fail, and each is named."""
 
     def documents() -> Iterator[tuple[str, str]]:
         readable = 0
@@ -91,7 +96,7 @@ def index_held_out(chunks: Path, config: CleanConfig, folder: Path) -> None:
                 if row["reason"] is None:
                     readable += 1
                     yield row["source"], row["text"]
-                elif row["reason"] != Reason.EMPTY or not failures:
+                else:
                     failures.append(row)
         lost = [row for row in failures if row["reason"] in READING_FAILURES]
         if not readable or too_many_bad(len(lost), readable + len(lost), _MAX_UNREAD_HELD_OUT):
@@ -100,6 +105,10 @@ def index_held_out(chunks: Path, config: CleanConfig, folder: Path) -> None:
                 f"Cannot read the held-out text {row['source']}: {row['detail'].rstrip('.') or row['reason']}. "
                 "Fix it, or leave it out."
             )
+        warnings = Occurrences()
+        for row in lost:
+            warnings.add(_UNREAD_HELD_OUT, [f"{row['source']} ({row['detail'].rstrip('.')})"])
+        write_json(warnings_path, vars(warnings))
 
     if not folder.exists():
         write_index(documents(), config.overlap_words, folder)
@@ -139,9 +148,13 @@ def _judge(row: Row, repeated: Hashes, index: HeldOutIndex | None, config: Clean
         return Removal(Reason.BOILERPLATE, f"{removal.detail} are left") if is_mostly_cut else removal
     if config.repetition and (removal := judge_repetition(text, words, language, config)):
         return removal
-    if index and (source := index.find(words)):
-        return Removal(Reason.CONTAMINATED, source)
-    if config.near_duplicates and (cut or row["bands"] is None):
+    if overlap := index and index.find(words):
+        rest, shared = overlap.split(text)
+        # A book, or a file of many articles, is not given up for a passage.
+        if len(text) < _MIN_BOOK_CHARS or len(shared) > len(rest):
+            return Removal(Reason.CONTAMINATED, f"{overlap.source}, at: {shared.strip()[:_EXCERPT_CHARS]}")
+        text, words, row["overlapping_lines"] = rest, Words(rest), shared
+    if config.near_duplicates and (cut or overlap or row["bands"] is None):
         row["bands"] = band_hashes(words, config)
     row.update(text=text, cut_lines=cut, digest=xxh3_128_digest(text.strip().encode()))
     return None

@@ -31,6 +31,11 @@ class PileFile(NamedTuple):
 class Partition:
     options: Source
     files: list[PileFile]
+    every_field: bool
+    """Of its records, and not their text field alone."""
+
+    def reader(self, config: CleanConfig) -> PileReader:
+        return PileReader(self.options, config, every_field=self.every_field)
 
     @property
     def size(self) -> int:
@@ -42,7 +47,13 @@ class Partition:
 
 
 def list_partitions(
-    sources: list[Source], data: DataConfig, config: CleanConfig, corpus: Path, *, validation: bool
+    sources: list[Source],
+    data: DataConfig,
+    config: CleanConfig,
+    corpus: Path,
+    *,
+    validation: bool,
+    every_field: bool = False,
 ) -> list[Partition]:
     """The corpus may lie within the pile. Stops where a file that is most of a source cannot be read as meant."""
     options = [data.with_inherited_options(source) for source in sources]
@@ -54,8 +65,10 @@ def list_partitions(
         files = [PileFile(file.name.removeprefix(base), file) for file in inputs]
         largest = max(files, key=lambda file: file.input.size)
         if 2 * largest.input.size > sum(file.size for file in inputs):
-            PileReader(source, config).check(*largest)
-        partitions += (Partition(source, group) for group in _group(files, is_divisible=not source.max_rows))
+            PileReader(source, config, every_field=every_field).check(*largest)
+        partitions += (
+            Partition(source, group, every_field) for group in _group(files, is_divisible=not source.max_rows)
+        )
     return partitions
 
 

@@ -16,7 +16,6 @@ from kilnlm.config.data import DataConfig, Source
 from kilnlm.curation.corpus_folder import CorpusFolder
 from kilnlm.curation.extraction.extractor import extract
 from kilnlm.curation.extraction.items import Item, removed
-from kilnlm.curation.extraction.pile_reader import PileReader
 from kilnlm.curation.funnel import Funnel
 from kilnlm.curation.part_writer import write_part
 from kilnlm.curation.passes import extract_chunk, index_held_out, judge_chunk
@@ -45,11 +44,15 @@ def clean_pile(
     overwrite: bool,
     render_report: Callable[[Summary], str],
 ) -> Summary:
-    held_out_sources = (
-        [*data.val, *(Source(path=path) for path in config.held_out)] if config.decontaminate else []
-    )
     pile = list_partitions(data.train, data, config, to, validation=False)
-    held_out = list_partitions(held_out_sources, data, config, to, validation=True)
+    held_out = []
+    if config.decontaminate:
+        benchmarks, options = (
+            [Source(path=path) for path in config.held_out],
+            DataConfig(encoding=data.encoding),
+        )
+        held_out += list_partitions(data.val, data, config, to, validation=True)
+        held_out += list_partitions(benchmarks, options, config, to, validation=True, every_field=True)
     folder = CorpusFolder(to, _fingerprint(config, pile, held_out))
     with folder.in_use(overwrite) as has_work:
         if has_work:
@@ -90,7 +93,10 @@ class _Pipeline:
         index = work / "index" if held_out else None
         if index:  # first, so that a mistake in these files is met early
             self._extract("Reading the held-out text", held_out, work / "held-out", hashes=False)
-            self._run_each("Indexing it", [partial(index_held_out, work / "held-out", config, index)])
+            warnings = work / "tasks/held-out.json"
+            self._run_each(
+                "Indexing it", [partial(index_held_out, work / "held-out", config, index, warnings)]
+            )
 
         self._extract("Extracting", pile, work / "extracted", hashes=config.repeated_lines > 0)
         lines = work / "repeated-lines.npy" if config.repeated_lines else None
@@ -148,7 +154,7 @@ class _Pipeline:
 
         def calls(number: int, show: console.Progress) -> Iterator[Call]:
             partition = partitions[number]
-            reader = PileReader(partition.options, config)
+            reader = partition.reader(config)
             done_bytes = sum(earlier.size for earlier in partitions[:number])
             for chunk, items in enumerate(in_chunks(partition.items(reader))):
                 show((done_bytes + reader.bytes_read) / total_bytes, console.format_bytes(total_bytes))

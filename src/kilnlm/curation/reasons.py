@@ -78,7 +78,12 @@ STAGES = (
         (Reason.DUPLICATE_LINES, Reason.DUPLICATE_NGRAMS),
         "--clean.repetition false turns it off",
     ),
-    Stage("decontamination", (Reason.CONTAMINATED,), "Check --val, or raise --clean.overlap_words"),
+    Stage(
+        "decontamination",
+        (Reason.CONTAMINATED,),
+        "If your files hold many documents each, split them with --data.separator. "
+        "Else check --val, or raise --clean.overlap_words",
+    ),
     Stage("exact duplicates", (Reason.EXACT_DUPLICATE,), "--clean.exact_duplicates false turns it off"),
     Stage("near duplicates", (Reason.NEAR_DUPLICATE,), "--clean.near_duplicates false turns it off"),
 )

@@ -20,6 +20,7 @@ _TAG = re.compile(
 _MAX_MARKUP_FRACTION = 0.15
 # Each document is sketched by its lowest hashes of 5-grams (bottom-k MinHash).
 _SHINGLE_WORDS = 5
+_MAX_WORD_CHARS = 20
 _SKETCH_SIZE = 10
 _MIN_SHARED_HASHES = 7
 _MAX_NEAR_DUPLICATE_FRACTION = 0.1
@@ -80,6 +81,8 @@ def _count_near_duplicates(texts: list[str]) -> int:
     copies = 0
     for number, text in enumerate(texts):
         words = text.split()
+        if len(words) * _MAX_WORD_CHARS < len(text):  # a script without spaces
+            words = list(text)
         if len(words) < _SHINGLE_WORDS + _SKETCH_SIZE:
             continue
         shingles = zip(*(words[offset:] for offset in range(_SHINGLE_WORDS)), strict=False)

@@ -54,6 +54,8 @@ def token_pieces(passage: Passage, tokenizer: Tokenizer) -> list[tuple[str, int]
     """The start of a passage in pieces, each with its number of tokens: several where they split a character."""
     step = tokenizer.ids_per_symbol
     token_ids = passage.token_ids[: _SHOWN_TOKENS * step]
+    while tokenizer.decode(token_ids).startswith("\ufffd"):  # the passage begins within a character
+        token_ids = token_ids[step:]
     pieces, shown, count = [], "", 0
     for end in range(step, len(token_ids) + 1, step):
         text = tokenizer.decode(token_ids[:end])  # a token alone may decode otherwise, as without its space

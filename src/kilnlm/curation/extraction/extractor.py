@@ -19,7 +19,7 @@ def extract(item: Item, config: CleanConfig) -> Item:
         return item
     if item.format == "text" and isinstance(item.content, str) and is_html(item.content):
         item = item._replace(format="html")
-    if item.format in ("text", "code"):
+    if item.format in ("text", "markdown", "code"):
         return item
     try:
         with _exit_after(config.max_document_seconds):

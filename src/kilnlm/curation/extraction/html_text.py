@@ -14,6 +14,12 @@ _PAGE_START = re.compile(
 )
 _BLOCK_START = re.compile(r"(?i)\s*<(div|p|article|section|main|table|ul|ol|h[1-6])[\s>]")
 _BLOCK_END = re.compile(r"(?i)</(div|p|article|section|main|table|ul|ol)>\Z")
+_MARKDOWN = re.compile(r"(?m)^(```|#{1,6} \w|[-*] \w|\[[^\]\n]{1,200}\]\()")
+_EXPONENT = re.compile(r"(?i)<sup>([-+\u2212]?\d+)</sup>")
+# Resiliparse takes a lone character of three bytes for an icon, be it a word of Chinese. With a second one it stays.
+_LONE_CHARACTER = re.compile(r">(\s*+(?:[\u0800-\ud7ff\uf900-\uffff]|&#?\w{1,32};))(?=\s*+<)")
+_PADDING = "\ufdd0"
+_PADDED = re.compile(f"[\ue000-\uf8ff]?{_PADDING}")
 # XHTML may close these at once. To an HTML parser, all that follows is then their content.
 _SELF_CLOSED = re.compile(r"(?i)<(title|script|style|textarea|iframe|a)\b([^<>]{0,1000}[\s\"']|)/>")
 _MIN_CHARS_OF_AN_ARTICLE = 500
@@ -22,11 +28,16 @@ _MIN_LINK_FRACTION_OF_A_MENU = 0.5
 _LINE_END_SPACES = re.compile(r"(?<![^\S\n])[^\S\n]++(?=\n)")
 
 
+def is_page(text: str) -> bool:
+    return _PAGE_START.match(text) is not None
+
+
 def is_html(text: str) -> bool:
-    """A page, or a piece of one as a database holds it."""
-    return bool(
-        _PAGE_START.match(text) or (_BLOCK_START.match(text) and _BLOCK_END.search(text.rstrip()[-12:]))
+    """A page, or a piece of one as a database holds it. Markdown may open and close with a tag too."""
+    is_piece = (
+        _BLOCK_START.match(text) and _BLOCK_END.search(text.rstrip()[-12:]) and not _MARKDOWN.search(text)
     )
+    return bool(is_piece) or is_page(text)
 
 
 def decode_page(page: bytes, charset: str | None) -> str:
@@ -38,16 +49,21 @@ def decode_page(page: bytes, charset: str | None) -> str:
 
 
 def html_to_text(page: str, main_content: bool) -> str:
-    tree: Any = HTMLTree.parse(_SELF_CLOSED.sub(r"<\1\2></\1>", page))
+    page = _EXPONENT.sub(r"^\1", _SELF_CLOSED.sub(r"<\1\2></\1>", page))
+    tree: Any = HTMLTree.parse(_LONE_CHARACTER.sub(rf">\1{_PADDING}", page))
     if tree.body is None:  # a frameset
         return ""
     for code in tree.body.query_selector_all("pre"):  # a blank line on both sides
         code.before(tree.create_element("p"))
         code.after(tree.create_element("p"))
+    for reading in tree.body.query_selector_all("rt, rp"):  # of the word before it
+        reading.remove()
+    for word in tree.body.query_selector_all("p time, li time, td time, p button"):  # dropped otherwise
+        word.replace_with(tree.create_text_node(word.text))
     if main_content:
         _protect_prose(tree)
         _protect_lists(tree)
-    text = extract_plain_text(tree, main_content=main_content, alt_texts=False)
+    text = _PADDED.sub("", extract_plain_text(tree, main_content=main_content, alt_texts=False))
     return re.sub(r"\n{4,}", "\n\n\n", _LINE_END_SPACES.sub("", text)).strip("\n")
 
 

@@ -8,7 +8,7 @@ from kilnlm.curation.reasons import Reason, Removal
 MAX_DOCUMENT_CHARS = 2_000_000
 """A longer text is cut into parts, which bounds a worker's memory and what one finding can remove."""
 
-Format = Literal["text", "code", "html", "pdf", "epub", "docx", "other"]
+Format = Literal["text", "markdown", "code", "html", "pdf", "epub", "docx", "other"]
 
 
 class Item(NamedTuple):

@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterator
 from contextlib import nullcontext
 from gzip import GzipFile
+from itertools import chain
 from typing import IO, cast
 from zipfile import ZipFile
 
 from kilnlm.config.cleaning import CleanConfig
 from kilnlm.config.data import Source
 from kilnlm.curation.extraction.archive_members import Member, tar_members, zip_members
-from kilnlm.curation.extraction.html_text import is_html
+from kilnlm.curation.extraction.html_text import is_page
 from kilnlm.curation.extraction.items import CannotExtract, Format, Item, in_parts, removed
+from kilnlm.curation.extraction.record_fields import read_every_field
 from kilnlm.curation.extraction.web_archives import read_mhtml, read_warc
 from kilnlm.curation.extraction.zipped_documents import DOCX_BODY, EPUB_INDEX
 from kilnlm.curation.reasons import Reason
@@ -28,6 +30,7 @@ _HEAD_BYTES = 4096
 # A member is opened at its start several times. Within the buffer, that does not rewind the archive.
 _MEMBER_BUFFER_BYTES = 1 << 24
 _MAX_SETTINGS_BYTES = 100_000
+_MAX_SETTING_WORDS = 20
 _SIGNATURES = {
     "zip": re.compile(rb"PK(\x03\x04|\x05\x06)"),
     "tar": re.compile(rb"(?s).{257}ustar[\0 ]"),
@@ -39,8 +42,22 @@ _SIGNATURES = {
 }
 _SUFFIX = re.compile(r"(?i)\.(\w+?)(\.(gz|zst|bz2|xz))?\Z")
 _HTML_SUFFIXES = ("html", "htm", "xhtml", "shtml")
+_MARKDOWN_SUFFIXES = ("md", "markdown", "mdx", "rst")
 _SIGNED_SUFFIXES = ("pdf", "docx", "epub", "zip", "tar", "tgz", "warc", "wet")
-_UNSUPPORTED_SUFFIXES = ("7z", "rar", "mobi", "azw3", "djvu", "chm", "sqlite", "sqlite3", "zim", "ps")
+_UNSUPPORTED_SUFFIXES = (
+    "7z",
+    "rar",
+    "mobi",
+    "azw3",
+    "djvu",
+    "chm",
+    "sqlite",
+    "sqlite3",
+    "zim",
+    "ps",
+    "ipynb",
+    "eml",
+)
 _ZIPPED_OFFICE_FILES = {"[Content_Types].xml", "content.xml"}
 _HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX/)")
 _ASSET = re.compile(r"(?i)([_-](files|Dateien|fichiers|archivos)[/\\].*\.(js|css|download)|\.svg)\Z")
@@ -48,8 +65,9 @@ _CONVERT = "convert it to text, HTML, PDF or DOCX"
 
 
 class PileReader:
-    def __init__(self, options: Source, config: CleanConfig) -> None:
-        self._options = options
+    def __init__(self, options: Source, config: CleanConfig, *, every_field: bool = False) -> None:
+        self._options = options.model_copy(update={"max_bad_fraction": 1})  # each is set aside
+        self._every_field = every_field
         self._config = config
         self._bytes_left = 0
         """Of what the archives within the present file may hold."""
@@ -78,7 +96,7 @@ class PileReader:
         try:
             with file.open() as stream:
                 kind = self._kind(name, open_decompressed(stream).read(_HEAD_BYTES))
-            if kind != "records" or file.format().kind in ("binary", "text"):
+            if kind != "records" or self._every_field or file.format().kind in ("binary", "text"):
                 return
         except Exception:  # reading it tells of the damage
             return
@@ -107,10 +125,10 @@ class PileReader:
         for kind, signature in _SIGNATURES.items():
             if signature.match(head):
                 return kind
-        if self._options.format or has_code_suffix(name):
+        if self._options.format or (has_code_suffix(name) and b"<?php" in head):
             return "records"
-        is_page = _suffix(name) in _HTML_SUFFIXES or is_html(head.decode("utf-8-sig", "replace"))
-        return "html" if is_page else "records"
+        is_html = _suffix(name) in _HTML_SUFFIXES or is_page(head.decode("utf-8-sig", "replace"))
+        return "html" if is_html else "records"
 
     def _read_stream(self, member: Member, stored: IO[bytes], depth: int) -> Iterator[Item]:
         name = member.name
@@ -185,6 +203,11 @@ class PileReader:
             return cast(IO[bytes], nullcontext(stream))
 
         name = member.name
+        if self._every_field:
+            fields = read_every_field(name, member.size, rewound, self._options)
+            if first := next(fields, None):
+                yield from chain([first], fields)
+                return
         file = FileInput(name, member.size, "", rewound, self._options)
         file.is_local = True
         detected = file.format()
@@ -200,7 +223,18 @@ class PileReader:
         is_plain = detected.kind == "text"
         if is_plain:
             file.treat_as_text_in_folder()
+        try:
+            yield from self._read_items(file, is_plain)
+        except UserError as error:
+            location = file.location
+            lost = f"All after {location.unit} {location.number:,} is lost. " if location.number else ""
+            raise UserError(f"{lost}{error}") from None
+
+    def _read_items(self, file: FileInput, is_plain: bool) -> Iterator[Item]:
+        name = file.name
         kind: Format = "code" if is_plain and has_code_suffix(name) else "text"
+        if is_plain and _suffix(name) in _MARKDOWN_SUFFIXES:
+            kind = "markdown"
         for record in file.records():
             source = name if is_plain and file.location.number <= 1 else str(file.location)
             if isinstance(record, Skipped):
@@ -220,7 +254,11 @@ def _suffix(name: str) -> str:
 def _is_settings(file: FileInput) -> bool:
     detected = file.format()
     lacks_text = detected.single_value and bool(detected.problem) and not detected.is_broken
-    return lacks_text and file.size < _MAX_SETTINGS_BYTES
+    if not lacks_text or file.size > _MAX_SETTINGS_BYTES:
+        return False
+    with file.open() as stream:
+        strings = open_decompressed(stream).read(_MAX_SETTINGS_BYTES).split(b'"')
+    return all(len(string.split()) <= _MAX_SETTING_WORDS for string in strings)
 
 
 def _check_records(file: FileInput, options: Source) -> None:

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from kilnlm.config.cleaning import MIN_NGRAM_WORDS
-from kilnlm.curation.stages.words import Hashes, Words, is_among
+from kilnlm.curation.stages.words import Words, is_among
 from kilnlm.runtime.files import atomic_folder
 
 
@@ -31,6 +32,18 @@ def write_index(documents: Iterable[tuple[str, str]], overlap_words: int, folder
         (draft / "index.json").write_text(json.dumps([sources, sorted(short_lengths)]), "utf-8")
 
 
+class Overlap(NamedTuple):
+    source: str
+    """Of the first held-out document that it is with."""
+    line_numbers: set[int]
+
+    def split(self, text: str) -> tuple[str, str]:
+        """The other lines, and these."""
+        lines = text.split("\n")
+        rest = (line for number, line in enumerate(lines) if number not in self.line_numbers)
+        return "\n".join(rest), "\n".join(lines[number] for number in sorted(self.line_numbers))
+
+
 class HeldOutIndex:
     def __init__(self, folder: Path, overlap_words: int) -> None:
         self._overlap_words = overlap_words
@@ -40,17 +53,20 @@ class HeldOutIndex:
         )
         self._sources, self._short_lengths = json.loads((folder / "index.json").read_bytes())
 
-    def find(self, words: Words) -> str | None:
-        """The source of a held-out document that this text overlaps."""
+    def find(self, words: Words) -> Overlap | None:
         lengths = [self._overlap_words]
         # A short one is looked for only where its first words occur.
         if self._short_lengths and is_among(words.ngrams(MIN_NGRAM_WORDS), self._openings).any():
             lengths += self._short_lengths
+        owners, is_shared = [], np.zeros(len(words), bool)
         for length in lengths:
-            ngrams: Hashes = np.sort(
-                words.ngrams(length)
-            )  # in order, the search stays within the CPU's cache
-            shared = ngrams[is_among(ngrams, self._ngrams)]
+            ngrams = words.ngrams(length)
+            ordered = np.sort(ngrams)  # so that the search stays within the CPU's cache
+            shared = ordered[is_among(ordered, self._ngrams)]
             if len(shared):
-                return self._sources[self._owners[self._ngrams.searchsorted(shared)].min()]
-        return None
+                owners.append(self._owners[self._ngrams.searchsorted(shared)].min())
+                starts = is_among(ngrams, shared)
+                is_shared |= np.convolve(starts, np.ones(min(length, len(words)), bool))
+        if not owners:
+            return None
+        return Overlap(self._sources[min(owners)], set(words.line_numbers()[is_shared].tolist()))

@@ -12,6 +12,7 @@ CODE = "code"
 
 _SAMPLE_CHARS = 20_000
 _SAMPLE_PARTS = 4
+_MAX_GUESSED_CHARS = 300
 # CLD2 raises an error at control characters and noncharacters.
 _NONCHARACTERS = "".join(chr(plane << 16 | code) for plane in range(17) for code in (0xFFFE, 0xFFFF))
 _REFUSED = re.compile(f"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_NONCHARACTERS}]")
@@ -30,7 +31,10 @@ def identify_language(text: str) -> str:
     if len(text) > _SAMPLE_CHARS:
         starts = range(0, len(text), len(text) // _SAMPLE_PARTS)
         text = " ".join(text[start : start + _SAMPLE_CHARS // _SAMPLE_PARTS] for start in starts)
-    _, _, languages = pycld2.detect(_REFUSED.sub(" ", text), isPlainText=True, bestEffort=True)
+    # Its best effort calls a long text in a language that it lacks English.
+    _, _, languages = pycld2.detect(
+        _REFUSED.sub(" ", text), isPlainText=True, bestEffort=len(text) < _MAX_GUESSED_CHARS
+    )
     return _usual_code(languages[0][1])
 
 

@@ -11,7 +11,7 @@ _PLACEHOLDERS = {"key": "<KEY>", "email": "<EMAIL>", "ip": "<IP_ADDRESS>"}
 _PATTERNS = {
     "key": (
         r"(?P<secret>-----BEGIN [A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----(?s:.){0,10000}?-----END [A-Z ]{0,40}-----)",
-        r"\b(?P<secret>(AKIA|ASIA)[0-9A-Z]{16}\b|(gh[opsur]|github_pat|hf|npm|[rs]k_(live|test))_\w{20,}"
+        r"\b(?P<secret>(AKIA|ASIA)[0-9A-Z]{16}\b|github_pat_\w{20,}|(gh[opsur]|hf|npm|[rs]k_(live|test))_[A-Za-z\d]{20,}"
         r"|(sk|glpat|xox[abprs]|pypi)-(?=[\w-]{0,200}[\dA-Z])[\w-]{20,}|AIza[\w-]{35}"
         r"|eyJ[\w-]{10,2000}\.eyJ[\w-]{10,}\.[\w-]{10,})",
         # Any long value with a digit that is assigned to a telling name.
@@ -19,7 +19,11 @@ _PATTERNS = {
         r"(?P<secret>(?=[a-z_/+-]{0,200}\d)[\w/+-]{16,}+=*+)(?![(.]\w)",
         r"\bBearer (?P<secret>(?=[A-Za-z_./+-]{0,200}\d)[\w./+-]{20,}=*)",
     ),
-    "email": (r"(?<![\w.%+-])(?P<secret>[\w.%+-]{1,64}+@([A-Za-z\d-]{1,63}+\.){1,8}[A-Za-z]{2,24})\b",),
+    # Not an image for a sharper screen, nor an SSH remote.
+    "email": (
+        r"(?<![\w\xc0-\u024f.%+-])(?!git@)(?P<secret>[\w\xc0-\u024f.%+-]{1,64}+@(?!\dx\.)"
+        r"([A-Za-z\d\xc0-\u024f-]{1,63}+\.){1,8}[A-Za-z]{2,24})\b",
+    ),
     "ip": (
         r"(?<![\w.])(?<![Vv]ersion )(?<![Ss]ection )(?P<secret>(\d{1,3}\.){3}\d{1,3})(?!\w|\.\d)",
         r"(?<![\w:])(?P<secret>[\dA-Fa-f]{4}(:[\dA-Fa-f]{0,4}){2,7})(?![\w:])",

@@ -30,7 +30,10 @@ _MAX_PUNCTUATED_LINES_OF_MENU = 0.12
 _MAX_STOP_WORDS_OF_MENU = 0.2
 _TOP_NGRAM_SIZES = (2, 3, 4)
 _DUPLICATE_NGRAM_SIZE = 10
-_CODE_REPETITION_LIMIT = 0.9
+_LOOSE_REPETITION_LIMIT = 0.9
+_MIN_SONG_LINES = 5
+_MAX_VERSE_CHARS = 70
+_MAX_SONG_CHARS = 3000
 
 _STOP_WORDS = (
     "the be to of and that have with a an in is it for on as was are were at by this from or not but i you he she we "
@@ -39,15 +42,19 @@ _STOP_WORDS = (
 _SENTENCE_ENDS = tuple(
     ".,;:!?\"'\u2019\u201d\u2026\u2014\u3001\u3002\uff0c\uff01\uff1f\uff1b\u0964\u0965\u060c\u061f\u06d4"
 )
-# Replacement and control characters, private use, and UTF-8 that was read as Windows-1252.
 _GARBLED = re.compile(
-    "[\x00-\x07\x0e-\x1a\x80-\x9f\ue000-\uf8ff\ufffd]|[\xc2\xc3\xd0\xd1\xe0-\xe9][\x80-\xbf\u20ac]"
-)
+    "[\x00-\x07\x0e-\x1a\x80-\x9f\ue000-\uf8ff\ufffd]"
+)  # controls, private use, replacement
+# UTF-8 that was read as Windows-1252. Each spoils a word.
+_CONTINUATION = f"[\x80-\xbf{bytes(range(0x80, 0xA0)).decode('cp1252', 'ignore')}]"
+_MOJIBAKE = re.compile(f"[\xc2\xc3\xd0\xd1]{_CONTINUATION}|\xe0[\xa4-\xba]|[\xe2-\xe8]{_CONTINUATION}{{2}}")
+_CHARS_PER_MOJIBAKE = 5
 _TAG = re.compile(r"</?[A-Za-z][\w:.-]*(\s[^<>]{0,1000})?/?>")
 _HASHTAG = re.compile(r"#[^\W\d]")
 _FILLER = re.compile(r"(?i)\A.{0,200}lorem ipsum dolor sit amet", re.DOTALL)
 _NOTICE = re.compile(
-    r"(?i)\b(404\W+(\w+ ){0,2}not found|page (was )?not found|403\W+forbidden|access denied|internal server error"
+    r"(?is).{0,40}?\b(404\W+(\w+ ){0,2}not found|page (was )?not found|403\W+forbidden|access denied"
+    r"|internal server error"
     r"|(enable|requires?) javascript|javascript is (disabled|required)|(we use|uses) cookies|checking your browser"
     r"|domain (name )?(is|may be) for sale|page you (requested|are looking for))"
 )
@@ -65,7 +72,8 @@ def _lines(text: str) -> list[str]:
 def judge_quality(text: str, words: Words, language: str, config: CleanConfig) -> Removal | None:
     if len(text) < config.min_bytes and (size := len(text.strip().encode())) < config.min_bytes:
         return Removal(Reason.TOO_SHORT, f"{size} bytes")
-    garbled = _GARBLED.subn("", text)[1] / len(text)
+    mojibake = 0 if text.isascii() else len(_MOJIBAKE.findall(text))
+    garbled = min(1, (len(_GARBLED.findall(text)) + _CHARS_PER_MOJIBAKE * mojibake) / len(text))
     if garbled > config.max_garbled:
         return Removal(Reason.GARBLED, f"{garbled:.0%} of the characters")
     lines = _lines(text)
@@ -83,8 +91,8 @@ def _judge_words(text: str, words: Words, config: CleanConfig) -> Removal | None
     markup = 1 - len(_TAG.sub("", text)) / len(text)
     if markup > _MAX_MARKUP_FRACTION:
         return Removal(Reason.MARKUP, f"{markup:.0%} of the text is tags")
-    if (with_letter := words.has_letter.mean()) < config.min_letter_words:
-        return Removal(Reason.FEW_LETTERS, f"{with_letter:.0%} of the words have a letter")
+    if (letters := np.average(words.has_letter, weights=words.lengths)) < config.min_letters:
+        return Removal(Reason.FEW_LETTERS, f"{1 - letters:.0%} of the text is numbers")
     if (word_length := words.lengths.mean()) > _MAX_MEAN_WORD_CHARS:
         return Removal(Reason.GIBBERISH, f"{word_length:.0f} characters a word")
     # In any language that is written with spaces, some words recur.
@@ -100,7 +108,7 @@ def _judge_words(text: str, words: Words, config: CleanConfig) -> Removal | None
 def _judge_prose(
     text: str, lines: list[str], words: Words, language: str, config: CleanConfig
 ) -> Removal | None:
-    match = _FILLER.match(text) or (len(words) <= _MAX_NOTICE_WORDS and _NOTICE.search(text))
+    match = _FILLER.match(text) or (len(words) <= _MAX_NOTICE_WORDS and _NOTICE.match(text))
     if match:
         return Removal(Reason.PLACEHOLDER, match[0][-40:])
     stop_words = is_among(words.hashes, _stop_words()).mean()
@@ -121,10 +129,11 @@ def _judge_prose(
 
 
 def judge_repetition(text: str, words: Words, language: str, config: CleanConfig) -> Removal | None:
-    """A refrain, or the like cases of a program, stay under these limits."""
-    is_code = language == CODE
+    """A song repeats its refrain, and a program its like cases, so for them only the n-grams count, and loosely."""
     lines = _lines(text)
-    if not is_code and len(lines) >= _MIN_LINES_FOR_STATISTICS:
+    is_song = len(set(lines)) >= _MIN_SONG_LINES and max(map(len, lines)) <= _MAX_VERSE_CHARS
+    may_repeat = language == CODE or (is_song and len(text) <= _MAX_SONG_CHARS)
+    if not may_repeat and len(lines) >= _MIN_LINES_FOR_STATISTICS:
         duplicate = 1 - sum(map(len, set(lines))) / sum(map(len, lines))
         if duplicate > config.max_duplicate_lines:
             return Removal(Reason.DUPLICATE_LINES, f"{duplicate:.0%} of the text")
@@ -132,9 +141,9 @@ def judge_repetition(text: str, words: Words, language: str, config: CleanConfig
         return None
     ngrams = words.ngrams(_DUPLICATE_NGRAM_SIZE)
     duplicate = 1 - len(np.unique(ngrams)) / len(ngrams)
-    if duplicate > max(config.max_duplicate_ngrams, _CODE_REPETITION_LIMIT if is_code else 0):
+    if duplicate > max(config.max_duplicate_ngrams, _LOOSE_REPETITION_LIMIT if may_repeat else 0):
         return Removal(Reason.DUPLICATE_NGRAMS, f"{duplicate:.0%} of the {_DUPLICATE_NGRAM_SIZE}-grams")
-    for size in () if is_code else _TOP_NGRAM_SIZES:
+    for size in () if may_repeat else _TOP_NGRAM_SIZES:
         _, counts = np.unique(words.ngrams(size), return_counts=True)
         covered = min(1, counts.max() * size / len(words))
         if covered > config.max_top_ngram:

@@ -1,7 +1,7 @@
 """Boilerplate: lines that many documents share, such as menus, footers and licence headers.
 
 Good text repeats lines too: `else:`, a speaker's name, the heading "Examples". So repeated lines are cut only where
-they open or close a document or form a long run, and never out of code.
+they open or close a document or form a long run, and never out of code or a dialogue.
 """
 
 import re
@@ -19,6 +19,9 @@ _MIN_EDGE_RUN_BYTES = 20
 _EDGE_LINES = 3  # a title may stand above the menu, or a date below the footer
 _WORD_CHARACTER = re.compile(r"[^\W_]")
 _CODE_BLOCK_INDENT = ("    ", "\t")
+_TURN = re.compile(
+    r"(?i)\W*(q|a|question|answer|solution|label|instruction|input|output|response|system|user|human|assistant)\W{0,3}:"
+)
 _FENCE = "```"
 _LEADING_COMMENT = re.compile(
     r"""(?x)(?P<directives>((\#!|<\?php|\#.*coding[:=]).*\n)*)
@@ -99,7 +102,8 @@ def _boilerplate_runs(lines: list[str], is_repeated: list[bool]) -> Iterator[ran
         in_fence ^= is_fence
         if is_fence or _has_word(line):
             is_code = in_fence or is_fence or line.startswith(_CODE_BLOCK_INDENT)
-            marks.append((number, is_repeated[number] and not is_code and not is_statement(line)))
+            may_go = is_repeated[number] and not (is_code or is_statement(line) or _TURN.match(line))
+            marks.append((number, may_go))
     passed = 0
     for is_run, group in groupby(marks, key=lambda mark: mark[1]):
         numbers = [number for number, _ in group]

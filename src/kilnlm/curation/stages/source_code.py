@@ -41,7 +41,7 @@ def looks_like_code(text: str) -> bool:
         return False  # most prose, at little cost
     if (
         sum(map(sample.count, "{};=")) * _MAX_CHARS_PER_MINIFIED_SYMBOL > len(sample) > _MAX_STATEMENT_CHARS
-        and "{" in sample
+        and min(map(sample.count, "{;")) * _MAX_STATEMENT_CHARS > len(sample)  # not LaTeX
     ):
         return True
     lines = [line for line in sample.splitlines() if line.strip()]

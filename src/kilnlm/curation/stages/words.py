@@ -20,8 +20,12 @@ _SCRIPTS_WITHOUT_SPACES = (
     (0x0E00, 0x0FFF, 4),  # Thai, Lao, Tibetan
     (0x1000, 0x109F, 4),  # Myanmar
     (0x1780, 0x17FF, 4),  # Khmer
+    (0x1A20, 0x1AAF, 4),  # Tai Tham
+    (0x1B00, 0x1B7F, 4),  # Balinese
     (0x3040, 0x30FF, 2),  # Hiragana, Katakana
     (0x3400, 0x9FFF, 2),  # Han
+    (0xA000, 0xA48F, 2),  # Yi
+    (0xA980, 0xA9DF, 4),  # Javanese
     (0x20000, 0x323AF, 2),
 )
 _BASE = 0x9E3779B97F4A7C15  # odd, and so invertible modulo 2^64
@@ -60,6 +64,7 @@ class Words:
         before = classes[within_words - 1]
         starts = np.flatnonzero((before == _SEPARATOR) | (before == _LAST_LETTER))
 
+        self._codes, self._starts = codes, within_words[starts]
         self.lengths = np.diff(starts, append=len(within_words))
         """In characters."""
         self.has_letter = np.maximum.reduceat(classes[within_words], starts) >= _LETTER
@@ -74,6 +79,10 @@ class Words:
 
     def __len__(self) -> int:
         return len(self.hashes)
+
+    def line_numbers(self) -> NDArray[np.intp]:
+        """Of each word, from 0."""
+        return np.flatnonzero(self._codes == ord("\n")).searchsorted(self._starts)
 
     def ngrams(self, n: int) -> Hashes:
         """A hash for each run of n words. A shorter text is one n-gram, and one without words has none."""

@@ -73,6 +73,11 @@ def choose_column(file: IO[bytes], name: str, wanted: str | None) -> TextField:
     return choose_field(holds_text, wanted, name, lambda: paths)
 
 
+def list_text_columns(file: IO[bytes], name: str) -> list[str]:
+    with _open(file, name) as (_, schema):
+        return [path for column in schema for path in _text_paths(column)]
+
+
 def _rows_per_batch(group: pq.RowGroupMetaData) -> int:
     return int(min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
 

@@ -51,6 +51,7 @@ class FileFormat(NamedTuple):
     overrides_encoding: bool = False  # UTF-8, though data.encoding names another
     may_differ_from_first_version: bool = False  # so a cache entry of that version cannot stand for it
     is_broken: bool = False  # its problem is its syntax, and not the choice of a field
+    text_fields: tuple[str, ...] = ()  # of JSON and CSV: all that could have been chosen
 
     @property
     def has_named_field(self) -> bool:
@@ -82,6 +83,16 @@ def detect_format(file: IO[bytes], name: str, size: int, source: Source) -> File
     return detected
 
 
+def list_text_fields(file: IO[bytes], name: str, size: int, source: Source) -> list[str]:
+    """As `data.text_field` would name them. Plain text has none."""
+    if _ARROW_MAGIC.match(file.read(8)):
+        from kilnlm.data.readers.formats.arrow_tables import list_text_columns
+
+        return list_text_columns(file, name)
+    file.seek(0)
+    return [field for field in detect_format(file, name, size, source).text_fields if "*" not in field]
+
+
 def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFormat:
     head = stream.head
     if _LFS_POINTER.match(head):
@@ -103,13 +114,14 @@ def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFo
         return detected
     if source.format in (None, "csv") and (table := detect_table(head, name, source, declared == "csv")):
         doubt = table.doubt and table.doubt.replace("{}", name, 1)
+        detected = FileFormat("csv", text_fields=tuple(filter(table.holds_text.get, table.columns)))
         try:
-            return FileFormat(
-                "csv", choose_field(table.holds_text, source.text_field, name), table=table, doubt=doubt
+            return detected._replace(
+                field=choose_field(table.holds_text, source.text_field, name), table=table, doubt=doubt
             )
         except UserError as error:
             hint = "If those are not its columns, set data.header_line (0 for no header) or data.delimiter."
-            return FileFormat("csv", problem=f"{error} {hint}")
+            return detected._replace(problem=f"{error} {hint}")
     if declared == "csv" and head.strip():
         if source.header_line:
             return FileFormat(
@@ -162,6 +174,7 @@ def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bo
     def find_nested_paths() -> list[str]:
         return list(dict.fromkeys(path for path, _ in string_leaves(objects)))
 
+    detected = detected._replace(text_fields=tuple(find_nested_paths()))
     field = TextField(wanted or "text", guessed=True)  # for bare strings
     try:
         field = choose_field(holds_text, wanted, name, find_nested_paths) if objects else field
