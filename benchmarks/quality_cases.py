@@ -102,7 +102,7 @@ CASES = {
         grid={1: [7e-4, 1.4e-3], 2: [7e-4, 1.4e-3, 2.8e-3], 4: [1.4e-3, 2.8e-3]},
         batch_size=2,
         lr=1.4e-3,
-        first_try=60_000,
+        first_try=42_000,
     ),
     "gpt2": Case(
         manual_in_gpt2,
@@ -128,5 +128,10 @@ CASES = {
 }
 # At a very small batch, AdamW does better with a longer average of the squared gradient (arXiv 2507.07101).
 CASES["wikitext-beta2"] = replace(
-    CASES["wikitext"], beta2=0.995, grid={2: [3e-3, 7e-3]}, batch_size=2, lr=3e-3, first_try=80_000
+    CASES["wikitext"],
+    beta2=0.995,
+    grid={1: [1.2e-3, 2e-3, 3.5e-3, 6e-3], 2: [1.5e-3, 3e-3, 5e-3, 7e-3], 4: [5e-3]},
+    batch_size=1,
+    lr=3.5e-3,
+    first_try=90_000,
 )
