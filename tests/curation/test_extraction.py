@@ -57,6 +57,12 @@ def test_prose_is_not_lost_to_a_word_in_a_class_or_id(layout):
     assert read("a.html", f"<html><body>{around}{body}</body></html>") == {"a.html": "\n\n".join(paragraphs)}
 
 
+def test_a_page_of_very_many_elements_is_read_within_the_limit_on_seconds():
+    links = '<li><a href="/">Home</a></li>' * 20_000
+    body = f"<ul>{links}</ul>" + "<p>A line.</p>" * 20_000
+    assert read("a.html", f"<html><body>{body}</body></html>")["a.html"].count("A line.") == 20_000
+
+
 def test_a_page_keeps_the_shape_of_its_paragraphs_lists_and_code():
     body = (
         "<h1>Title</h1><p>One\n  &amp; two.</p><ul><li>apples<ul><li>green</li></ul></li><li>pears</li></ul>"

@@ -53,12 +53,12 @@ def html_to_text(page: str, main_content: bool) -> str:
     tree: Any = HTMLTree.parse(_LONE_CHARACTER.sub(rf">\1{_PADDING}", page))
     if tree.body is None:  # a frameset
         return ""
-    for code in tree.body.query_selector_all("pre"):  # a blank line on both sides
+    for code in _select(tree.body, "pre"):  # a blank line on both sides
         code.before(tree.create_element("p"))
         code.after(tree.create_element("p"))
-    for reading in tree.body.query_selector_all("rt, rp"):  # of the word before it
+    for reading in _select(tree.body, "rt, rp"):  # of the word before it
         reading.remove()
-    for word in tree.body.query_selector_all("p time, li time, td time, p button"):  # dropped otherwise
+    for word in _select(tree.body, "p time, li time, td time, p button"):  # dropped otherwise
         word.replace_with(tree.create_text_node(word.text))
     if main_content:
         _protect_prose(tree)
@@ -67,12 +67,17 @@ def html_to_text(page: str, main_content: bool) -> str:
     return re.sub(r"\n{4,}", "\n\n\n", _LINE_END_SPACES.sub("", text)).strip("\n")
 
 
+def _select(node: Any, selector: str) -> list[Any]:
+    """A loop over the collection itself takes quadratic time, as each index wraps all its nodes."""
+    return list(node.query_selector_all(selector).values())
+
+
 def _protect_prose(tree: Any) -> None:
     """Resiliparse drops an element by words in its class or id, such as a wrapper that is `with-sidebar`."""
-    for section in tree.body.query_selector_all("section[id], .section[id]"):
+    for section in _select(tree.body, "section[id], .section[id]"):
         if section.query_selector("p") is not None:
             section.remove_attribute("id")  # made from its heading, which may be "Search" or "Cookies"
-    paragraphs = list(tree.body.query_selector_all("p"))
+    paragraphs = _select(tree.body, "p")
     ends = list(accumulate((len(paragraph.text) for paragraph in paragraphs), initial=0))
     if ends[-1] < _MIN_CHARS_OF_AN_ARTICLE:
         return
@@ -87,8 +92,8 @@ def _protect_prose(tree: Any) -> None:
 
 def _protect_lists(tree: Any) -> None:
     """Resiliparse takes any list within a few levels of the body for a menu."""
-    for listing in tree.body.query_selector_all("ul:not(li ul)"):
-        linked = sum(len(link.text.strip()) for link in listing.query_selector_all("a"))
+    for listing in _select(tree.body, "ul:not(li ul)"):
+        linked = sum(len(link.text.strip()) for link in _select(listing, "a"))
         if linked < _MIN_LINK_FRACTION_OF_A_MENU * len(" ".join(listing.text.split())):
             for _ in range(_LEVELS_OF_A_MENU):
                 wrapper = tree.create_element("div")
