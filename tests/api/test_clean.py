@@ -281,21 +281,23 @@ def test_ranks_share_the_work_and_write_the_same_bytes(large, start, tmp_path):
 
 
 def test_a_killed_command_is_resumed_and_leaves_no_worker(large, start, tmp_path):
-    for stop, pattern in ((signal.SIGINT, "extracted"), (signal.SIGKILL, "judged")):
+    for stop, pattern in (
+        (signal.SIGINT, "extracted/*3.parquet"),
+        (signal.SIGKILL, "tasks/Filtering 3.done"),
+    ):
         process = start(1)
-        while not (done := list(tmp_path.glob(f".work*/{pattern}/*3.parquet"))):
+        while not list(tmp_path.glob(f".work*/{pattern}")):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.002)
         workers = psutil.Process(process.pid).children()
         process.send_signal(stop)
-        assert (
-            "Traceback" not in process.communicate(timeout=60)[1]
-        )  # the pipe closes once the workers have gone
+        said = process.communicate(timeout=60)[1]  # the pipe closes once the workers have gone
+        assert "Traceback" not in said and "UserWarning" not in said
         assert workers and process.returncode in (130, -signal.SIGKILL)
     with pytest.raises(UserError, match="has not finished"):
         kilnlm.prepare(data=tmp_path, tokenizer="bytes")
 
-    os.link(done[0], large / "witness")
+    os.link(min(tmp_path.glob(".work*/judged/0*.parquet")), large / "witness")
     process = start(1)
     while process.poll() is None and (large / "witness").stat().st_nlink == 2:
         time.sleep(0.002)

@@ -27,6 +27,8 @@ def main() -> NoReturn:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages under large tensors
     # Garbage collections during torch's import and at the exit would cost half a second.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    # After `os._exit` or a kill, a pool's resource tracker frees its semaphores, and need not say so.
+    sys.warnoptions.append("ignore:resource_tracker")
     _guard_standard_streams()
     status = run(sys.argv[1:])
     sys.stdout = console.lossy(sys.stdout)  # Python's last flush would try again what could not be written
