@@ -6,11 +6,12 @@ which gives runs of about a word's length without a dictionary, and the same cut
 
 import unicodedata
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Hashes = NDArray[np.uint64]
+Hashes: TypeAlias = NDArray[np.uint64]
 
 _SEPARATOR, _DIGIT, _LETTER, _LAST_LETTER = range(4)
 _TABLE_SIZE = 0x32400  # the last letters of Unicode are ideographs just below this
