@@ -3,6 +3,7 @@
 
 functions:
   kilnlm:
+    chat: "(model, /, prompt=None, *, system=None, max_new_tokens=500, temperature=0.8, top_k=None, top_p=1.0, seed=0, tokenizer=None, device='auto', trust_remote_code=False)"
     clean: "(config=None, /, *, to=None, overwrite=False, **keys)"
     doctor: "()"
     evaluate: "(model, /, data=None, *, stride=None, trust_remote_code=False, **keys)"
@@ -115,11 +116,17 @@ commands:
       --seed: {default: 0, example: 1}
       --tokenizer: {default: null, example: bytes}
       --device: {default: auto, choices: [auto, cpu, cuda, mps]}
+  chat:
+    required: [a-model]
+    options:
+      --prompt: {default: null, example: Hello}
+      --system: {default: null, example: Be brief.}
+      --temperature: {default: 0.8, example: 0.5}
   export:
     required: [a-model, --to, a-path]
     options:
       --trust-remote-code: {default: false}
-      --format: {default: null, choices: [hf, gguf]}
+      --format: {default: null, choices: [hf, gguf, ollama]}
       --dtype: {default: float32, choices: [float32, f32, f16, bf16, q8_0]}
       --shard-size: {default: null, example: 1000}
       --verify: {default: false}

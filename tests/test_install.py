@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from chats import conversations, write_records
 from running import options, write_corpus
 
 from kilnlm.cli.main import run
@@ -78,6 +79,7 @@ def test_the_commands_of_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my-notes").mkdir()
     write_corpus("my-notes/notes.jsonl", documents=40)  # so few that the run ends long before its budget
+    write_records(Path("chats.jsonl"), conversations(20))
     lines = re.findall(
         r"^kilnlm (.*)", "".join((ROOT / "README.md").read_text("utf-8").split("```")[1::2]), re.MULTILINE
     )

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from kilnlm.api.evaluate import evaluate
     from kilnlm.api.evaluate_tasks import evaluate_tasks
     from kilnlm.api.export import export
-    from kilnlm.api.generate import generate, stream
+    from kilnlm.api.generate import chat, generate, stream
     from kilnlm.api.load import load
     from kilnlm.api.plan import plan
     from kilnlm.api.prepare import prepare
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from kilnlm.api.train import Result, train
     from kilnlm.config.schema import Config
     from kilnlm.diagnostics.doctor import doctor
+    from kilnlm.inference.chat_session import Chat
     from kilnlm.kernels import apply_kernels
     from kilnlm.models.protocol import LanguageModel, Output
     from kilnlm.runtime.errors import KilnError, Stopped, UserError
 
 __version__ = "0.1.0"
 __all__ = [
+    "Chat",
     "Config",
     "KilnError",
     "LanguageModel",
@@ -32,6 +34,7 @@ __all__ = [
     "Stopped",
     "UserError",
     "apply_kernels",
+    "chat",
     "clean",
     "doctor",
     "evaluate",
@@ -50,6 +53,7 @@ __all__ = [
 
 # Each name is imported on first use, so that `import kilnlm` does not wait for torch.
 _MODULE_OF = {
+    "Chat": "kilnlm.inference.chat_session",
     "Config": "kilnlm.config.schema",
     "KilnError": "kilnlm.runtime.errors",
     "LanguageModel": "kilnlm.models.protocol",
@@ -58,6 +62,7 @@ _MODULE_OF = {
     "Stopped": "kilnlm.runtime.errors",
     "UserError": "kilnlm.runtime.errors",
     "apply_kernels": "kilnlm.kernels",
+    "chat": "kilnlm.api.generate",
     "clean": "kilnlm.api.clean",
     "doctor": "kilnlm.diagnostics.doctor",
     "evaluate": "kilnlm.api.evaluate",

@@ -100,6 +100,7 @@ def test_a_stored_token_cache_is_used_as_it_is(tiny, tmp_path):
 
     from_stored = kilnlm.train(keys | {"data.cache_dir": str(cache)})
     assert modification_times(cache) == installed
+    keys["data.pipeline_version"] = 2  # a new BPE of a later one gives two of its ids to the chat markers
     afresh = kilnlm.train(keys | {"data.cache_dir": str(tmp_path / "new"), "out": str(tmp_path / "afresh")})
     assert losses(from_stored.out) == losses(afresh.out)
     assert from_stored.metrics["val_loss"] == afresh.metrics["val_loss"]
@@ -115,7 +116,7 @@ def test_a_branch_onto_a_copy_of_the_data_keeps_the_rules_of_its_origin(corpus, 
 def test_a_stored_config_as_a_recipe_keeps_its_rules_unless_it_gets_other_data(corpus):
     recipe = HERE / "version-1/config.yaml"
     assert merge_config(recipe, {}).data.pipeline_version == 1
-    assert merge_config(recipe, {"data": str(corpus)}).data.pipeline_version == 2
+    assert merge_config(recipe, {"data": str(corpus)}).data.pipeline_version == 3
 
 
 def test_a_fine_tune_is_told_that_an_earlier_split_was_another(tiny, tmp_path, capsys):

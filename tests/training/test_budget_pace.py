@@ -28,6 +28,7 @@ def simulated(
         state,
         Endless(),
         budget="100s",
+        max_epochs=40,
         batch_size=4,
         expected_steps=expected_steps,
         eval_every=eval_every,

@@ -9,6 +9,7 @@ from kilnlm.data.readers.listing_scope import listing_scope
 from kilnlm.planning.data_probe import CountedData
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules.budget import Budget
+from kilnlm.planning.rules.conversations import fit_seq_len
 from kilnlm.planning.rules.vocabulary import choose_vocabulary
 from kilnlm.runtime import console, notices
 from kilnlm.runtime.launch import find_placement, follow_launcher, launch
@@ -37,8 +38,9 @@ def prepare(config: Recipe = None, /, **keys: Any) -> dict[str, Any]:
         vocab_size = choose_vocabulary(draft, probe, survey, budget, is_new_run=True)
         if choice := draft.choices.get("tokenizer"):
             console.say(console.format_choice("tokenizer", choice.value, choice.reason))
-        probe.measure(draft.config, vocab_size)
-        return probe.corpus.check(given.train.seq_len or _DEFAULT_SEQ_LEN)
+        lengths = probe.measure(draft.config, vocab_size).conversation_lengths
+        seq_len = given.train.seq_len or _DEFAULT_SEQ_LEN
+        return probe.corpus.check(seq_len if lengths is None else fit_seq_len(draft, lengths, seq_len, None))
 
 
 def _measure_budget(draft: Draft, duration: str) -> Budget:

@@ -8,9 +8,11 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import kilnlm
+from kilnlm.cli.chat_loop import converse, write_reply
 from kilnlm.cli.clean_summary import describe_corpus
 from kilnlm.cli.data_summary import describe
 from kilnlm.cli.doctor_summary import describe_checkup
@@ -145,6 +147,15 @@ def _generate(arguments: Namespace, keys: Keys) -> None:
     _print("")
 
 
+def _chat(arguments: Namespace, keys: Keys) -> None:
+    chat = kilnlm.chat(arguments.model, **_options_of(arguments) | {"prompt": None})
+    write = partial(_print, end="")
+    if arguments.prompt is None:
+        converse(chat, write)
+    else:
+        write_reply(chat, arguments.prompt, write)
+
+
 def _export(arguments: Namespace, keys: Keys) -> None:
     with signals_as_interrupts():
         target = kilnlm.export(arguments.model, **_options_of(arguments))
@@ -209,6 +220,7 @@ COMMANDS: dict[str, Callable[[Namespace, Keys], None]] = {
     "plan": _plan,
     "eval": _eval,
     "generate": _generate,
+    "chat": _chat,
     "export": _export,
     "report": _report,
     "recipes": _recipes,

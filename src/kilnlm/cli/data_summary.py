@@ -5,6 +5,8 @@ from typing import Any
 from kilnlm.runtime import console
 
 _MAX_SAMPLE_CHARS = 400
+_MAX_SPANS = 4
+_LEARNT = "\u00ab{}\u00bb"
 _MAX_TOKENIZED_SAMPLES = 4
 _TOKEN_BOUNDARY = "\u00b7"
 
@@ -70,6 +72,8 @@ def _format_sequences(check: dict[str, Any]) -> str:
     text = f"{check['rows']:,} of {check['seq_len']:,} tokens ({check['layout']}); "
     if check["cut_rows"]:
         text += f"{check['cut_rows']:,} truncated, "
+    if check["padding"]:
+        text += f"{check['padding']:.1%} padding, "
     return f"{text}{check['unused_tokens']:,} tokens unused"
 
 
@@ -101,9 +105,24 @@ def _format_tokenized_sample(source: dict[str, Any]) -> list[str]:
     return [heading, "  | " + _TOKEN_BOUNDARY.join(pieces).replace("\n", "\\n")]
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MAX_SAMPLE_CHARS else f"{text[:_MAX_SAMPLE_CHARS]} ..."
+
+
+def _without_middle(text: str) -> str:
+    """Its ends show where the loss starts and stops."""
+    end = _MAX_SAMPLE_CHARS // 4
+    return text if len(text) <= 3 * end else f"{text[:end]} ... {text[-end:]}"
+
+
 def _format_sample(sample: dict[str, Any]) -> list[str]:
-    text = sample["text"]
-    if len(text) > _MAX_SAMPLE_CHARS:
-        text = f"{text[:_MAX_SAMPLE_CHARS]} ..."
+    text = _shortened(sample["text"])
     heading = f"A sequence of {sample['source']}, with {sample['counted_targets']:,} targets in the loss:"
+    if spans := sample.get("spans"):
+        shown = [
+            _LEARNT.format(_without_middle(span["text"])) if span["learnt"] else _without_middle(span["text"])
+            for span in spans[:_MAX_SPANS]
+        ]
+        text = "".join(shown) + (" ..." if len(spans) > _MAX_SPANS else "")
+        heading = f"{heading[:-1]}, marked {_LEARNT.format('so')}:"
     return [heading, *(f"  | {line}" for line in text.split("\n"))]

@@ -54,6 +54,7 @@ _VERBS = {
     "plan": "parameters, tokens, steps, memory, disk and time; trains nothing",
     "eval": "loss, perplexity and bits per byte on the data given by --data PATH",
     "generate": "continue a prompt, by sampling or greedy decoding",
+    "chat": "talk to a model that was trained on conversations",
     "export": "write a model as a Hugging Face folder or a GGUF file",
     "report": "one offline HTML page with the loss curves; several runs are overlaid",
     "recipes": "list the built-in recipes, or print one",
@@ -163,7 +164,7 @@ def _build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
             allow_abbrev=False,  # or a config key could be read as the start of an option
         )
 
-    for name in ("eval", "generate", "export"):
+    for name in ("eval", "generate", "chat", "export"):
         _add_model_arguments(verbs[name])
     for name in ("clean", "prepare", "plan", "eval", "doctor"):
         verbs[name].add_argument("--json", action="store_true", help="print one JSON object")
@@ -176,6 +177,7 @@ def _build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     verbs["recipes"].add_argument("name", nargs="?", metavar="NAME", help="the recipe to print")
     _add_eval_arguments(verbs["eval"])
     _add_generate_arguments(verbs["generate"])
+    _add_chat_arguments(verbs["chat"])
     _add_export_arguments(verbs["export"])
     _add_report_arguments(verbs["report"])
     _add_cache_arguments(verbs["cache"])
@@ -206,12 +208,24 @@ def _add_eval_arguments(parser: _Parser) -> None:
 def _add_generate_arguments(parser: _Parser) -> None:
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue (default: start a document)")
+    _add_sampling_arguments(parser, max_new_tokens=200)
+
+
+def _add_chat_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("--prompt", metavar="TEXT", help="print the reply to this message, and end (default: a conversation)")
+    add("--system", metavar="TEXT", help="the system prompt")
+    _add_sampling_arguments(parser, max_new_tokens=500)
+
+
+def _add_sampling_arguments(parser: _Parser, max_new_tokens: int) -> None:
+    add = parser.add_argument
     add(
         "--max-new-tokens",
         type=whole_number,
-        default=200,
+        default=max_new_tokens,
         metavar="N",
-        help="unless EOS comes first (default: 200)",
+        help=f"unless EOS comes first (default: {max_new_tokens})",
     )
     add("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy decoding (default: 0.8)")
     add("--top-k", type=whole_number, metavar="K", help="top-k sampling: only the K likeliest tokens")
@@ -223,9 +237,17 @@ def _add_generate_arguments(parser: _Parser) -> None:
 
 def _add_export_arguments(parser: _Parser) -> None:
     add = parser.add_argument
-    add("--format", choices=("hf", "gguf"), help="by default gguf where --to ends in .gguf, and else hf")
+    add(
+        "--format",
+        choices=("hf", "gguf", "ollama"),
+        help="by default gguf where --to ends in .gguf, and else hf",
+    )
     add("--to", required=True, metavar="PATH", help="the folder or file to write")
-    add("--dtype", default="float32", help="f32 (default), f16, bf16; for gguf also the quantised q8_0")
+    add(
+        "--dtype",
+        default="float32",
+        help="f32 (default), f16, bf16; for gguf and ollama also the quantised q8_0",
+    )
     add("--shard-size", type=whole_number, metavar="BYTES", help="of each safetensors shard (default: 5G)")
     add("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP)
     add("--verify", action="store_true", help="also compare logits and token ids in transformers")

@@ -19,7 +19,9 @@ from kilnlm.config.values import (
 )
 
 FIRST_PIPELINE_VERSION = 1
-PIPELINE_VERSION = 2
+LAST_VERSION_WITHOUT_CHAT = 2
+"""The later one differs only in that conversations are recognised, and `bpe:N` reserves ChatML's markers."""
+PIPELINE_VERSION = 3
 
 
 def _parse_delimiter(value: str) -> str:
@@ -37,6 +39,9 @@ class ReadOptions(Section):
     text_field: str | None = None
     """The field or column that holds the text, or a dotted path to nested text, such as `messages.content`. It
     is detected where that is unambiguous."""
+    conversations: bool | None = None
+    """Whether the records are conversations. By default they are where they have the fields of one, and no text
+    field. With `true`, `text_field` may name the list of messages."""
     delimiter: Annotated[str, AfterValidator(_parse_delimiter)] | None = None
     """The character between the cells of a CSV file, or `tab`. By default a comma, a tab, `;` or `|` is detected."""
     header_line: Whole | None = None
@@ -102,6 +107,8 @@ class DataConfig(ReadOptions):
     val_fraction: Fraction = 0.01
     """The fraction of the data that becomes the validation split, where there is no validation source. 0 for
     none."""
+    chat_val_fraction: Fraction | None = None
+    """`val_fraction` for the sources that hold conversations. By default up to 0.05, where there are few."""
     layout: Literal["packed", "rows"] | None = None
     """`packed` is sequence packing: documents are concatenated and cut into full sequences, with no padding.
     `rows` gives each document one sequence, truncated or padded. By default `rows` for data that carries its
@@ -113,7 +120,10 @@ class DataConfig(ReadOptions):
     """Encode special-token strings inside the text, such as `<|endoftext|>`, as those tokens and not as text."""
     mask_documents: bool = False
     """Document masking: in a packed sequence, attention does not cross a document boundary, and positions
-    restart at each one."""
+    restart at each one. It is on by default for conversations, which without it get a sequence each."""
+    chat_loss: Literal["assistant", "all"] | None = None
+    """What is learnt of a conversation. `assistant`, the default: the replies, and the token that ends each.
+    `all`: every token."""
     drop_duplicates: bool = False
     """Exact deduplication: keep only the first of a source's identical documents."""
     stream: bool = False

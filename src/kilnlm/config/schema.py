@@ -132,7 +132,8 @@ class OptimConfig(Section):
     betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(parse_comma_list)] | None = None
     """AdamW's beta1 and beta2, such as `0.9,0.95`."""
     eps: Positive = 1e-8
-    """AdamW's epsilon. With `train.induction_init` it is derived from the batch, unless it is given."""
+    """AdamW's epsilon. With `train.induction_init`, and under `muon` in fine-tuning on conversations, it is derived
+    from the batch, unless it is given."""
     sparse_embedding: bool | None = None
     """Lazy AdamW, under `train.sampled_softmax`: update only the rows of the embedding and the head that a step
     has used. It is quicker on a CPU, with a large vocabulary."""
@@ -188,7 +189,7 @@ class LogConfig(Section):
     """Experiment trackers that also get each row: `wandb`, `tensorboard` or both."""
     prompts: Prompts = Field(default=[])
     """Prompts that each evaluation continues by greedy decoding, into `samples.jsonl`. By default the start
-    of the validation text."""
+    of the validation text. In a run on conversations they are the user's messages, by default held-out ones."""
     sample_tokens: Count = 48
     """The length of each such sample, in tokens."""
 
@@ -258,6 +259,10 @@ class Config(Section):
     def updated(self, keys: dict[str, Any]) -> "Config":
         """A copy with these dotted keys changed. A new length replaces the old one."""
         return Config(**overlay(self.given(), keys))
+
+
+def is_chat_fine_tuning(config: Config) -> bool:
+    return bool(config.data.chat_loss and config.model.init_from)
 
 
 def _check_format_version(keys: dict[str, Any]) -> None:

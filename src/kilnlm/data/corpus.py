@@ -7,11 +7,15 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kilnlm.config.data import FIRST_PIPELINE_VERSION, DataConfig
 from kilnlm.data import source_files
 from kilnlm.data.contamination import warn_if_trained_on
 from kilnlm.data.data_check import check_data
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
+from kilnlm.data.sampling.conversation_packing import conversation_lengths
 from kilnlm.data.sampling.packing import Layout, SequencePacker
 from kilnlm.data.sampling.sampler import (
     EpochShuffle,
@@ -21,7 +25,7 @@ from kilnlm.data.sampling.sampler import (
     WindowShuffle,
 )
 from kilnlm.data.sampling.validation_sequences import SlidingWindows, ValidationSequences
-from kilnlm.data.source_files import Survey, find_source_files
+from kilnlm.data.source_files import Survey, find_source_files, val_fraction_of
 from kilnlm.data.source_opener import SourceOpener
 from kilnlm.data.store.token_store import TokenStore
 from kilnlm.data.store.tokenized_source import (
@@ -30,7 +34,7 @@ from kilnlm.data.store.tokenized_source import (
     TokenizedSource,
     sum_statistics,
 )
-from kilnlm.data.store.validation_split import SplitRule, effective_val_fraction, split_source
+from kilnlm.data.store.validation_split import SplitRule, split_source
 from kilnlm.data.tokenize.bpe_training import resolve_tokenizer
 from kilnlm.data.tokenize.cache import check_given_file
 from kilnlm.data.tokenize.streaming import TokenStream
@@ -38,8 +42,10 @@ from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
 
-__all__ = ["Corpus", "Survey", "open_corpus", "resolve_tokenizer", "survey"]
+__all__ = ["MAX_PADDING", "Corpus", "Survey", "open_corpus", "resolve_tokenizer", "survey"]
 
+MAX_PADDING = 0.1
+"""Of sequences of packed conversations, without a notice."""
 TRAIN_SOURCE_LABEL = "training source"  # stored in `run.json`, with the source's number
 
 
@@ -96,7 +102,10 @@ class Corpus:
         self._train_sources = [self._open_train_source(index) for index in range(len(self._train_files))]
         self._val_sources = [opener.open_whole(files) for files in val_files]
         self._streams = [source for source in self._train_sources if isinstance(source, TokenStream)]
-        if data.stream and self._train_sources and not self._streams:
+        self.has_conversations = any(files.has_conversations for files in self._train_files)
+        if data.stream and self.has_conversations:
+            notices.note("Conversations are not streamed, as packing them needs all their lengths.")
+        elif data.stream and self._train_sources and not self._streams:
             notices.note("Token files need no streaming: they are read in place, and shuffled as a whole.")
 
         # One source with labels sets the layout of all, and the layout decides where a split may cut.
@@ -126,29 +135,50 @@ class Corpus:
         stores = [source.head if isinstance(source, TokenStream) else source.store for source in sources]
         return max(store.max_document_length() for store in stores)
 
-    def sampler(self, seq_len: int, seed: int) -> Sampler:
+    def conversation_lengths(self) -> NDArray[np.int64]:
+        """In tokens, of all in the training sources."""
+        stores = (source.train for source in self._train_snapshots() if source.store.has_conversations)
+        return conversation_lengths(TokenStore.concatenate(stores))
+
+    def tokens_per_epoch_of_conversations(self) -> int:
+        """With the text that is replayed meanwhile."""
+        sources = self._train_snapshots()
+        weights = self._weights or [
+            one.estimate_train_tokens() if isinstance(one, TokenStream) else one.train.num_tokens
+            for one in self._train_sources
+        ]
+        chats = [index for index, source in enumerate(sources) if source.store.has_conversations]
+        share = sum(weights[index] for index in chats) / sum(weights)
+        return round(sum(sources[index].train.num_tokens for index in chats) / share)
+
+    def sampler(self, seq_len: int, seed: int, *, epochs_of_conversations: bool = False) -> Sampler:
         if not self._train_sources:
             raise UserError("There is no training data. Name it with --data.")
         packer = self._packer(seq_len)
-        if self._weights or self._streams:
+        if self._weights or self._streams or self.has_conversations:
             components = [self._component(index, packer, seed) for index in range(len(self._train_sources))]
         else:
             components = [self._concatenated_component(packer, seed)]
+        if epochs_of_conversations and self.has_conversations:
+            pairs = zip(components, self._train_files, strict=True)
+            components = [replace(one, defines_epoch=files.has_conversations) for one, files in pairs]
         return MixtureSampler(components, packer)
 
     def validation_sets(
         self, seq_len: int, max_tokens: int | None, stride: int | None = None
     ) -> dict[str, ValidationSet]:
         """By the name of the source. Sources that have no validation data are left out."""
-        if self._val_sources:
-            stores = {source.name: source.store for source in self._val_sources}
-        else:
-            stores = {source.name: source.val for source in self._train_snapshots()}
+        stores = {source.name: source.store for source in self._val_sources}
+        for source in self._train_snapshots():
+            if source.val.num_tokens:
+                stores[f"{source.name} (held out)" if source.name in stores else source.name] = source.val
         packer = self._packer(seq_len)
         sets: dict[str, ValidationSet] = {}
         for name, store in stores.items():
             truncated = packer.count_waste(store).truncated_documents
-            if truncated:
+            if store.has_conversations:
+                _tell_conversations_cut(store, f"the validation data of {name}", packer)
+            elif truncated:
                 notices.note(
                     f"{truncated:,} of the {store.num_documents:,} validation documents of {name} "
                     f"are truncated to {seq_len:,} tokens."
@@ -209,14 +239,17 @@ class Corpus:
 
     def _open_train_source(self, index: int) -> TokenizedSource | TokenStream:
         files = self._train_files[index]
-        if self._data.stream and not files.token_files:
+        if self._data.stream and not (files.token_files or files.has_conversations):
             return self._opener.open_stream(files, self._tokens_needed_from(index))
         return self._opener.open_whole(files)
 
     def _split_train_source(self, index: int, stored_digest: str | None) -> None:
         source = self._train_sources[index]
         version = self._data.pipeline_version
-        rule = SplitRule(effective_val_fraction(self._data), self.layout == "rows", version)
+        files = self._train_files[index]
+        rule = SplitRule(
+            val_fraction_of(files, self._data), self.layout == "rows" or files.has_conversations, version
+        )
         if isinstance(source, TokenStream):
             source.split_head(partial(split_source, rule=rule, tokenizer=self._tokenizer))
             return
@@ -243,8 +276,14 @@ class Corpus:
 
     def _packer(self, seq_len: int) -> SequencePacker:
         ids_per_symbol = self._tokenizer.ids_per_symbol if self._tokenizer else 1
+        data = self._data
         return SequencePacker(
-            self.layout, seq_len, self._vocab_size, self._data.mask_documents, ids_per_symbol
+            self.layout,
+            seq_len,
+            self._vocab_size,
+            data.mask_documents,
+            ids_per_symbol,
+            data.chat_loss == "all",
         )
 
     def _concatenated_component(self, packer: SequencePacker, seed: int) -> MixtureComponent:
@@ -271,6 +310,8 @@ class Corpus:
             shuffle = EpochShuffle(source.train, packer, _seed_key(seed, index))
             num_tokens = source.train.num_tokens
             mean_length = packer.mean_sequence_length(source.train)
+        if self.has_conversations and not (self._weights or self._streams):  # each sequence once an epoch
+            return MixtureComponent(shuffle, [source.name], shuffle.num_sequences or 0, num_tokens)
         # The user's weights are in tokens, and the sampler deals out sequences.
         token_weight = self._weights[index] if self._weights else num_tokens
         return MixtureComponent(shuffle, [source.name], token_weight / mean_length, num_tokens)
@@ -278,8 +319,8 @@ class Corpus:
     def _print_sources(self, train: list[TokenizedSource], unfinished_streams: set[str]) -> None:
         for source in (*train, *self._val_sources):
             source.print_summary(unfinished=source.name in unfinished_streams)
-        for source in train:
-            if effective_val_fraction(self._data) and source.val.num_tokens == 0:
+        for files, source in zip(self._train_files, train, strict=True):
+            if val_fraction_of(files, self._data) and source.val.num_tokens == 0:
                 notices.warn(
                     f"{source.name} is too small for a validation split. Give validation data with --val."
                 )
@@ -323,10 +364,39 @@ def _seed_key(seed: int, source_index: int) -> str:
     return f"{seed} {source_index}"
 
 
+def _check_conversations(store: TokenStore, name: str, packer: SequencePacker) -> None:
+    sequences = packer.count_sequences(store)
+    if sequences == 0:
+        raise UserError(
+            f"No conversation of {name} has its first reply within {packer.seq_len:,} tokens. Raise --train.seq_len."
+        )
+    _tell_conversations_cut(store, name, packer)
+    padding = 1 - packer.mean_sequence_length(store) / packer.seq_len
+    if padding > MAX_PADDING + 1 / sequences:  # any packing leaves a last sequence half full
+        may_share = packer.mask_documents and packer.layout == "packed"
+        cause = "A longer --train.seq_len packs them better" if may_share else "Each conversation has its own"
+        notices.note(f"{padding:.0%} of the sequences of {name} is padding. {cause}.")
+
+
+def _tell_conversations_cut(store: TokenStore, name: str, packer: SequencePacker) -> None:
+    packed = packer.conversations(store)
+    if packed.cut or packed.left_out:
+        tell = notices.warn if packed.unused_tokens > packed.used_tokens else notices.note
+        tell(
+            f"{packed.cut + packed.left_out:,} of the {store.num_documents:,} conversations of {name} are longer than "
+            f"--train.seq_len {packer.seq_len}: {packed.cut:,} are cut at a turn, and {packed.left_out:,} are "
+            "left out, as their first reply does not fit. "
+            f"That is {packed.unused_tokens / store.num_tokens:.0%} of the tokens."
+        )
+
+
 def _check_sequences(
     store: TokenStore, name: str, packer: SequencePacker, *, unfinished: bool = False
 ) -> None:
     """Refuse training data that does not fill one sequence, and say what its sequences leave out."""
+    if store.has_conversations:
+        _check_conversations(store, name, packer)
+        return
     if packer.count_sequences(store) == 0:
         raise UserError(
             f"{name} has {store.num_tokens:,} training tokens, and one sequence takes {packer.seq_len + 1:,}. "

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,15 @@ def check_data(
         # A document that a tail split cuts in two is counted where it ends, in the validation data.
         duplicates, validation_in_training = count_duplicates(train, TokenStore.concatenate(val_stores))
 
-    num_sequences = packer.count_sequences(train)
+    # Without conversations, the sources are packed as one.
+    packed = [source.train for source in train_sources] if train.has_conversations else [train]
+    num_sequences = sum(map(packer.count_sequences, packed))
     if train_sources and num_sequences == 0:
         notices.warn(
             f"The data is too little to train on: less than one sequence of {packer.seq_len:,} tokens."
         )
-    waste = packer.count_waste(train)
+    wastes = list(map(packer.count_waste, packed))
+    inputs = sum(packer.count_sequences(store) * packer.mean_sequence_length(store) for store in packed)
 
     samples = []
     for source in train_sources or val_sources:
@@ -64,15 +68,17 @@ def check_data(
         "validation_in_training": validation_in_training,
         "seq_len": packer.seq_len,
         "rows": num_sequences,
-        "cut_rows": waste.truncated_documents,
-        "unused_tokens": waste.unused_tokens,
+        "cut_rows": sum(waste.truncated_documents for waste in wastes),
+        "unused_tokens": sum(waste.unused_tokens for waste in wastes),
+        "padding": 1 - inputs / (num_sequences * packer.seq_len) if num_sequences else 0.0,
         "samples": samples[:_MAX_SAMPLES],
     }
 
 
 def _check_text_sample(source: TokenizedSource, tokenizer: Tokenizer) -> dict[str, Any]:
     passages = sample_passages(source.store, tokenizer)
-    return check_for_cleaning(source.name, passages) | {
+    findings = {} if source.store.has_conversations else check_for_cleaning(source.name, passages)
+    return findings | {
         "scripts": bytes_per_token_by_script(passages, tokenizer),
         "pieces": token_pieces(passages[len(passages) // 2], tokenizer) if passages else [],
     }
@@ -163,4 +169,18 @@ def _decode_samples(
         text = tokenizer.decode(token_ids, special=True) if tokenizer else " ".join(map(str, token_ids))
         counted_targets = int((targets != IGNORE_INDEX).sum())
         samples.append({"source": source.name, "text": text, "counted_targets": counted_targets})
+        if tokenizer and source.store.has_loss_mask:
+            is_learnt = [False, *(targets != IGNORE_INDEX).tolist()]
+            samples[-1]["spans"] = _decode_spans(token_ids, is_learnt[: len(token_ids)], tokenizer)
     return samples
+
+
+def _decode_spans(token_ids: list[int], is_learnt: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """The text in runs of tokens that are in the loss, and of those that are not."""
+    spans, stop, shown = [], 0, 0
+    for learnt, run in groupby(is_learnt):
+        stop += len(list(run))
+        text = tokenizer.decode(token_ids[:stop], special=True)  # a run alone may lose its first space
+        spans.append({"text": text[shown:], "learnt": learnt})
+        shown = len(text)
+    return spans

@@ -9,6 +9,7 @@ from typing import Any
 
 from kilnlm.config.keys import SOURCE_KEYS, quoted
 from kilnlm.config.schema import Config
+from kilnlm.data.readers.formats.conversation_records import find_columns, is_message_list
 from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.data.tokenize.cache import cache_folder, explain_write_errors, use_entry
 from kilnlm.runtime import notices
@@ -49,6 +50,10 @@ def _replace_object_by_file(key: str, value: Any, cache_dir: str | None) -> Any:
         return _write_to_cache(value, cache_dir)
     if not isinstance(value, list | tuple) or not value:
         return value
+    if _is_conversation(value[0]):
+        return _write_to_cache(
+            [item if isinstance(item, dict) else {"messages": item} for item in value], cache_dir
+        )
     if all(isinstance(item, dict) and isinstance(item.get("text"), str) for item in value):
         return _write_to_cache([item["text"] for item in value], cache_dir)
     if all(isinstance(item, str) for item in value) and _are_documents(key, value):
@@ -58,6 +63,15 @@ def _replace_object_by_file(key: str, value: Any, cache_dir: str | None) -> Any:
         if item is None or isinstance(item, float):  # pandas has NaN for a missing text
             raise UserError(f"Item {index} of {key} is {item}, and not a text or a path. Leave it out.")
     return value
+
+
+def _is_conversation(item: object) -> bool:
+    """A record with the fields of one, or a bare list of messages."""
+    if isinstance(item, dict):
+        return any(map(is_message_list, item.values())) or bool(
+            find_columns(list(map(str, item)), lambda _: True, None)
+        )
+    return is_message_list(item)
 
 
 def _are_documents(key: str, strings: Sequence[str]) -> bool:
@@ -101,6 +115,11 @@ def _is_found(string: str) -> bool:
     return bool(is_glob and next(glob.iglob(path, recursive=True), None))  # noqa: PTH207
 
 
+def _as_json_value(value: Any) -> Any:
+    """pandas holds a list as an array. Anything else, such as a date, is no part of a conversation."""
+    return value.tolist() if hasattr(value, "tolist") else None
+
+
 def _write_to_cache(data: Any, cache_dir: str | None) -> str:
     """Returns the file's path. The same content gets the same path, so its tokens are found again."""
     cache = cache_folder(cache_dir)
@@ -118,7 +137,8 @@ def _write_to_cache(data: Any, cache_dir: str | None) -> str:
             else:
                 draft = scratch / "texts.jsonl"
                 with draft.open("w", encoding="ascii", newline="\n") as file:
-                    file.writelines(json.dumps({"text": text}) + "\n" for text in data)
+                    records = (item if isinstance(item, dict) else {"text": item} for item in data)
+                    file.writelines(json.dumps(record, default=_as_json_value) + "\n" for record in records)
             content = checksum(draft)
             with use_entry(cache, "given", content, "data given from Python") as entry:
                 path = entry / draft.name

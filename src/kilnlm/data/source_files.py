@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
 
-from kilnlm.config.data import DataConfig, ReadOptions, Source
+from kilnlm.config.data import LAST_VERSION_WITHOUT_CHAT, DataConfig, ReadOptions, Source
 from kilnlm.data.readers.discovery import find_inputs
 from kilnlm.data.readers.file_input import FileInput
 from kilnlm.data.readers.listing_scope import once_in_scope
@@ -13,6 +13,7 @@ from kilnlm.data.readers.records import Input
 from kilnlm.data.readers.synthetic import CopyPaste, is_copy_paste
 from kilnlm.data.store.token_files import find_token_files
 from kilnlm.data.store.token_formats import TokenFormat
+from kilnlm.data.store.validation_split import effective_val_fraction
 
 # Typical of English text. They are for estimates only.
 BYTES_PER_TOKEN = 4
@@ -37,6 +38,12 @@ class SourceFiles:
         first = self.inputs[0]
         return not isinstance(first, FileInput) or first.is_text
 
+    @property
+    def has_conversations(self) -> bool:
+        """Judged by the first input that is not empty."""
+        first = next((file for file in self.inputs if file.size), None)
+        return isinstance(first, FileInput) and first.has_conversations
+
     def estimate_text_bytes(self) -> int:
         """Uncompressed; for token files, the text that they stand for."""
         if self.token_files:
@@ -54,7 +61,7 @@ class SourceFiles:
         names = ReadOptions.model_fields.keys() - {"pipeline_version"}
         options = self.options.model_dump(include=names, exclude_defaults=True)
         if any(isinstance(file, FileInput) and file.may_differ_from_first_version for file in self.inputs):
-            options["pipeline_version"] = self.options.pipeline_version
+            options["pipeline_version"] = min(self.options.pipeline_version, LAST_VERSION_WITHOUT_CHAT)
         return options
 
 
@@ -67,6 +74,15 @@ def find_source_files(data: DataConfig, *, validation: bool) -> list[SourceFiles
         token_files, inputs = once_in_scope(key, partial(_find_files, source, validation))
         found.append(SourceFiles(name, source, token_files, inputs))
     return found
+
+
+def val_fraction_of(source: SourceFiles, data: DataConfig) -> float:
+    """Plain validation text says nothing of the replies, so beside it conversations are still held out."""
+    if source.has_conversations and not any(
+        val.has_conversations for val in find_source_files(data, validation=True)
+    ):
+        return data.val_fraction if data.chat_val_fraction is None else data.chat_val_fraction
+    return effective_val_fraction(data)
 
 
 def _find_files(source: Source, validation: bool) -> tuple[dict[Path, TokenFormat], list[Input]]:
@@ -100,6 +116,10 @@ class Survey:
     """All training sources are token files, which cost nothing to open."""
     synthetic_documents: int | None
     """The number of training documents, where all training sources are synthetic."""
+    has_conversations: bool = False
+    """In any training source."""
+    bytes_of_split_conversations: int = 0
+    """Of the sources of conversations that have a validation split."""
 
 
 def survey(data: DataConfig) -> Survey:
@@ -112,4 +132,8 @@ def survey(data: DataConfig) -> Survey:
         needs_tokenizer=any(source.is_text for source in train or val),
         all_token_files=all(source.token_files for source in train),
         synthetic_documents=sum(synthetic_rows) if len(synthetic_rows) == len(train) else None,
+        has_conversations=any(source.has_conversations for source in train),
+        bytes_of_split_conversations=sum(
+            one.estimate_text_bytes() for one in train if one.has_conversations and val_fraction_of(one, data)
+        ),
     )

@@ -4,18 +4,20 @@ import hashlib
 import json
 import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from kilnlm.config.data import DataConfig
-from kilnlm.data.source_files import BYTES_PER_TOKEN, SourceFiles
+from kilnlm.data.source_files import BYTES_PER_TOKEN, SourceFiles, val_fraction_of
 from kilnlm.data.store.file_arrays import FilePool
 from kilnlm.data.store.shards import bytes_per_token_id
 from kilnlm.data.store.token_files import open_token_files, take_evenly
 from kilnlm.data.store.token_store import TokenStore, evenly_spaced
 from kilnlm.data.store.tokenized_source import TokenizedSource, join_shards, split_shards_by_hash
-from kilnlm.data.store.validation_split import Split, effective_val_fraction, stream_head_bytes
+from kilnlm.data.store.validation_split import Split, stream_head_bytes
 from kilnlm.data.tokenize.cache import cache_folder, use_entry
 from kilnlm.data.tokenize.chunks import SourceReader
+from kilnlm.data.tokenize.conversation_encoding import ConversationEncoder
 from kilnlm.data.tokenize.encoding import ChunkEncoder
 from kilnlm.data.tokenize.partitions import SHARD_BYTES, TokenizeJob, tokenize_all
 from kilnlm.data.tokenize.streaming import TokenStream
@@ -38,7 +40,6 @@ class SourceOpener:
         self._data = data
         self._tokenizer = tokenizer
         self._stack = stack
-        self._val_fraction = effective_val_fraction(data)
         self._encoder = ChunkEncoder(tokenizer, data)
         self._file_pool = FilePool()
         stack.callback(self._file_pool.close)
@@ -48,6 +49,15 @@ class SourceOpener:
         if source.token_files:
             return self._open_in_place(source)
         shards = tokenize_all(self._make_job(source))
+        if source.has_conversations:
+            shards = [
+                replace(
+                    shard,
+                    train=replace(shard.train, has_conversations=True),
+                    val=replace(shard.val, has_conversations=True),
+                )
+                for shard in shards
+            ]
         return TokenizedSource(source.name, join_shards(shards), split_shards_by_hash(shards), shards)
 
     def open_stream(self, source: SourceFiles, needed_tokens: int | None) -> TokenStream:
@@ -55,7 +65,7 @@ class SourceOpener:
         self._print_disk_estimate(source, needed_tokens, job.folder)
         stream = TokenStream(
             job,
-            head_bytes=stream_head_bytes(self._data) if self._val_fraction else 0,
+            head_bytes=stream_head_bytes(self._data) if job.val_fraction else 0,
             read_ahead_tokens=self._data.shuffle_window,
             needed_tokens=needed_tokens,
         )
@@ -96,10 +106,16 @@ class SourceOpener:
             raise UserError(
                 f"{source.options.path} holds text, which needs a tokenizer. Name one with --tokenizer."
             )
+        encoder = self._encoder
+        if source.has_conversations:
+            encoder = ChunkEncoder(
+                self._tokenizer, self._data, ConversationEncoder(self._tokenizer, source.name)
+            )
+        val_fraction = val_fraction_of(source, self._data)
         cache_key = [
-            self._encoder.cache_key,
+            encoder.cache_key,
             source.changed_read_options(),
-            self._val_fraction,
+            val_fraction,
             self._data.drop_duplicates,
             [[file.name, file.stamp] for file in source.inputs],
         ]
@@ -109,9 +125,9 @@ class SourceOpener:
             source_name=source.name,
             folder=self._stack.enter_context(entry),
             reader=SourceReader(source.inputs, source.options.max_rows),
-            encoder=self._encoder,
+            encoder=encoder,
             file_pool=self._file_pool,
-            val_fraction=self._val_fraction,
+            val_fraction=val_fraction,
             drop_duplicates=self._data.drop_duplicates,
         )
 

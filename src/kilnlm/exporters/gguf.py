@@ -36,7 +36,8 @@ _Q8_BLOCK_SIZE = 32  # the weights that share one scale
 _NAMES_WITH_OWN_RULES = re.compile("phi-?3|modern-bert", re.IGNORECASE)
 
 
-def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
+def export_gguf(source: SavedModel, to: Path, dtype: str, name: str | None = None) -> None:
+    name = name or to.stem
     config = source.model_config()
     if not architecture(config.arch).is_llama:
         raise UserError(
@@ -66,7 +67,7 @@ def export_gguf(source: SavedModel, to: Path, dtype: str) -> None:
     with atomic_path(to) as draft:
         # With a temporary file, the writer does not hold all tensors in memory.
         writer = gguf.GGUFWriter(draft, config.arch, use_temp_file=True)
-        writer.add_name(config.arch if _NAMES_WITH_OWN_RULES.search(to.stem) else to.stem)
+        writer.add_name(config.arch if _NAMES_WITH_OWN_RULES.search(name) else name)
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[dtype]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_hyperparameters(writer, shape)

@@ -36,6 +36,11 @@ _BASE_MODEL = "A base model: it continues text, and was not tuned to follow inst
 _CHAT_MODEL = (
     "Its tokenizer has a chat template. kilnlm did not tune it to follow instructions or to be safe."
 )
+_TUNED_MODEL = "A chat model: it was trained on conversations. It was not tuned to be safe."
+_CHAT_USAGE = (
+    'from transformers import pipeline\n\nchat = pipeline("text-generation", "this/folder")\n'
+    'print(chat([{"role": "user", "content": "Hello"}]))'
+)
 _USAGE = {
     "kilnlm": 'import kilnlm\n\nmodel = kilnlm.load("this/folder")',
     "transformers": 'from transformers import pipeline\n\nprint(pipeline("text-generation", "this/folder")("Once"))',
@@ -63,11 +68,19 @@ def make_model_card(source: SavedModel) -> str:
     rows = [f"| {name} | {_escape_markdown(value)} |" for name, value in facts.items() if value]
     return _TEMPLATE.format(
         library=library,
-        purpose=_CHAT_MODEL if source.tokenizer and source.tokenizer.chat_templates else _BASE_MODEL,
+        purpose=_describe_purpose(source),
         model_type=_escape_markdown(model_type),
         table_rows="\n".join(rows),
-        usage=_USAGE[library],
+        usage=_CHAT_USAGE
+        if source.training.get("chat_loss") and not source.needs_kilnlm
+        else _USAGE[library],
     )
+
+
+def _describe_purpose(source: SavedModel) -> str:
+    if source.training.get("chat_loss"):
+        return _TUNED_MODEL
+    return _CHAT_MODEL if source.tokenizer and source.tokenizer.chat_templates else _BASE_MODEL
 
 
 def _describe_training(checkpoint: Checkpoint, run: RunFolder) -> dict[str, str]:

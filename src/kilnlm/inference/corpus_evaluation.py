@@ -70,7 +70,7 @@ def _inherit_data_keys(data: DataConfig, saved: SavedModel, marks: str) -> DataC
     """The BOS/EOS convention, the masking and the layout of training, where the user has not set them."""
     inherited: dict[str, Any] = {
         key: saved.training[key]
-        for key in ("mask_documents", "parse_special_tokens")
+        for key in ("mask_documents", "parse_special_tokens", "chat_loss")
         if key in saved.training
     }
     inherited["marks"] = marks

@@ -31,6 +31,7 @@ class Score:
     """The UTF-8 bytes that the targets stand for; None without a tokenizer."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Further metrics, as JSON values. Each is logged as `val_NAME`."""
+    counts_in_total: bool = True
 
     @property
     def loss(self) -> float:
@@ -52,7 +53,7 @@ def perplexity(loss: float) -> float:
 
 def combine_scores(scores: Mapping[str, Score]) -> Score:
     """Several sources as one, each weighted by its tokens. Details do not add up, so a lone source keeps them."""
-    parts = list(scores.values())
+    parts = [part for part in scores.values() if part.counts_in_total]
     known_bytes = [part.text_bytes for part in parts if part.text_bytes is not None]
     return Score(
         nats=sum(part.nats for part in parts),

@@ -83,6 +83,20 @@ class SamplingParams:
         return ((logits - logits.amax(1, keepdim=True)) / max(self.temperature, _MIN_DIVISOR)).softmax(1)
 
 
+def new_rng(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed % _SEED_RANGE)
+
+
+def checked_token(token: int) -> int:
+    """Of what `SamplingParams.sample` gave."""
+    if token == _NOT_FINITE:
+        raise UserError(
+            "The model's logits are not finite, so no token can be sampled. Its weights may have diverged "
+            "or been damaged. Give an earlier checkpoint, or another model."
+        )
+    return token
+
+
 def _draw(probabilities: Tensor, rngs: Sequence[torch.Generator]) -> Tensor:
     """The Gumbel-max trick, as in `torch.multinomial`. The host's noise gives a seed one meaning on all devices."""
     noise = torch.empty_like(probabilities, device="cpu")
@@ -137,12 +151,7 @@ class Decoder:
         if stream:
             steps_per_sync = 1 if device.type == "cpu" else _STEPS_PER_SYNC
         for position, ids in zip(positions, _read_back(steps, steps_per_sync), strict=True):
-            if _NOT_FINITE in ids:
-                raise UserError(
-                    "The model's logits are not finite, so no token can be sampled. Its weights may have diverged "
-                    "or been damaged. Give an earlier checkpoint, or another model."
-                )
-            for index, token in enumerate(ids):
+            for index, token in enumerate(list(map(checked_token, ids))):
                 if position >= lengths[index]:
                     yield index, token
 
@@ -162,7 +171,7 @@ class Decoder:
         longest = max(map(len, prompts))
         padded = [prompt + [_PAST_PROMPT] * (longest - len(prompt)) for prompt in prompts]
         given = to_device(np.array(padded), device)
-        rngs = [torch.Generator().manual_seed(seed % _SEED_RANGE) for seed in seeds]
+        rngs = list(map(new_rng, seeds))
         spare_rng = torch.Generator()  # so that a sequence's own starts with its first new id
 
         window = given[:, : positions.start]
@@ -176,7 +185,7 @@ class Decoder:
                 window = window[:, _first_kept(window.shape[1], length_after_restart, self.ids_per_symbol) :]
                 kv_cache = self.model.new_cache()
                 cached_length = 0
-            logits = self._next_logits(window[:, cached_length:].contiguous(), kv_cache)
+            logits = self.next_logits(window[:, cached_length:].contiguous(), kv_cache)
             if kv_cache is not None:
                 cached_length = window.shape[1]
             if position >= longest:
@@ -191,7 +200,7 @@ class Decoder:
             window = torch.cat([window, ids.clamp(min=0)[:, None]], 1)
             yield ids
 
-    def _next_logits(self, input_ids: Tensor, kv_cache: Any) -> Tensor:
+    def next_logits(self, input_ids: Tensor, kv_cache: Any) -> Tensor:
         with inference_scope(input_ids.device):
             logits = self.model(input_ids, cache=kv_cache).logits
         last = logits[:, -1, : self.vocab_size]

@@ -1,6 +1,7 @@
 """The greedy continuations of `log.prompts` that a run logs at each evaluation."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from kilnlm.runs.logs import Row
 from kilnlm.runtime.accelerators.transfers import to_device
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.bits import BitTokenizer, decode_lenient
+from kilnlm.tokenizers.chat_template import ChatTemplate, Message
 
 _GREEDY = SamplingParams(temperature=0)
 
@@ -24,14 +26,24 @@ def greedy_samples(
     length: int,
     context: int,
     marks: str,
+    as_chat: bool = False,
+    may_stop_early: bool = False,
 ) -> Iterator[Row]:
-    """A row of `samples.jsonl` for each prompt, continued for `length` symbols."""
+    """A row of `samples.jsonl` for each prompt, continued for `length` symbols, or under `as_chat` answered.
+
+    Each forward pass of a sharded model is a collective, so none of its ranks may stop early.
+    """
     generator = TextGenerator(model, tokenizer, context, marks)
+    template = ChatTemplate(tokenizer) if as_chat else None
+    end_ids = template.end_ids if template else []
     for prompt in prompts:
-        prompt_ids = generator.encode_prompt(prompt)
-        # Each forward pass of a sharded model is a collective, so no rank may stop early at EOS.
-        new_ids = list(generator.generate_ids(prompt_ids, length, _GREEDY, stream=False))
-        row: Row = {"prompt": prompt, "text": "".join(decode_stream(tokenizer, prompt_ids, new_ids))}
+        prompt_ids = (
+            template.encode_prompt([Message("user", prompt)]) if template else generator.encode_prompt(prompt)
+        )
+        stops_early = as_chat and may_stop_early  # a reply is mostly short
+        generated = generator.generate_ids(prompt_ids, length, _GREEDY, stream=stops_early)
+        new_ids = list(takewhile(lambda token: token not in end_ids, generated) if stops_early else generated)
+        row: Row = {"prompt": prompt, "text": "".join(decode_stream(tokenizer, prompt_ids, new_ids, end_ids))}
         telemetry = _scalar_metrics(model, (prompt_ids + new_ids)[:context])
         if telemetry:
             row["telemetry"] = telemetry

@@ -23,6 +23,13 @@ class KVCache:
         values[:, -new_tokens:] = v
         return keys, values
 
+    def truncate(self, length: int) -> bool:
+        """Keep only the first `length` positions. Returns False where a sliding window has dropped some."""
+        if self._tokens_held < self.tokens_seen:
+            return False
+        self.tokens_seen = self._tokens_held = length
+        return True
+
     def reserve(
         self, like: Tensor, batch: int, new_tokens: int, kv_heads: int, head_dim: int
     ) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kilnlm.config.resolved import ResolvedConfig
-from kilnlm.config.schema import Config
+from kilnlm.config.schema import Config, is_chat_fine_tuning
 from kilnlm.config.values import parse_count
 from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
 from kilnlm.data.readers.hub_pins import hub_pins
@@ -16,13 +19,18 @@ from kilnlm.models.registry import architecture
 from kilnlm.planning.stored_run import TOKENIZER_LABEL, StoredRun
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console
+from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, load_tokenizer
+from kilnlm.tokenizers.chat_template import ChatTemplate
 from kilnlm.tokenizers.loading import is_available_offline
 from kilnlm.training.training_data import TrainingData
 
 TOKENIZED_BYTES_PER_SECOND = 20e6
 _ASSUMED_VOCAB_SIZE = 32_000  # Llama 2's
+_CHAT_PROMPTS = 3
+_SEARCHED_SEQUENCES = 16
+_MAX_PROMPT_CHARS = 1000
 _ASSUMED_TOKENS = 10**9
 
 
@@ -34,6 +42,7 @@ class CorpusSize:
     layout: Literal["packed", "rows"]
     longest_sequence: int | None = None
     """Under the `rows` layout."""
+    conversation_lengths: NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,8 @@ class ValidationSize:
     tokens: int
     """Scored at each evaluation."""
     opening_text: str = ""
+    user_messages: tuple[str, ...] = ()
+    """A few that open held-out conversations."""
 
 
 class DataProbe(Protocol):
@@ -149,14 +160,19 @@ class CountedData:
 
         is_exact = corpus.train_tokens is not None
         tokens = corpus.train_tokens if is_exact else _estimate_tokens(self.survey(config))
-        return CorpusSize(tokens, is_exact, corpus.layout, corpus.longest_sequence)
+        if corpus.has_conversations and is_chat_fine_tuning(config):
+            tokens, is_exact = corpus.tokens_per_epoch_of_conversations(), True
+        lengths = corpus.conversation_lengths() if corpus.has_conversations else None
+        return CorpusSize(tokens, is_exact, corpus.layout, corpus.longest_sequence, lengths)
 
     def sequences_per_epoch(self, config: Config, seq_len: int) -> int | None:
         return self.sampler(config, seq_len).sequences_per_epoch
 
     def sampler(self, config: Config, seq_len: int) -> Sampler:
         if seq_len not in self._samplers:
-            self._samplers[seq_len] = self.corpus.sampler(seq_len, config.seed)
+            self._samplers[seq_len] = self.corpus.sampler(
+                seq_len, config.seed, epochs_of_conversations=is_chat_fine_tuning(config)
+            )
         return self._samplers[seq_len]
 
     def measure_validation(self, seq_len: int, max_tokens: int) -> ValidationSize:
@@ -165,6 +181,11 @@ class CountedData:
         tokens = seq_len * sum(len(validation_set) for validation_set in sets)
         if not sets or self.tokenizer is None:
             return ValidationSize(tokens)
+        if self.corpus.has_conversations:
+            chats = [one for one in sets if one.has_conversations]
+            return ValidationSize(
+                tokens, user_messages=_first_user_messages(chats[0], self.tokenizer) if chats else ()
+            )
         first = sets[0].batch(range(1))
         return ValidationSize(tokens, self.tokenizer.decode(first.inputs[0, : first.lengths[0]].tolist()))
 
@@ -177,6 +198,7 @@ class CountedData:
             digests=self._digests,
             summary=self.corpus.summary(),
             hub_listings=self._hub_listings,
+            has_conversations=self.corpus.has_conversations,
         )
 
 
@@ -247,6 +269,17 @@ class EstimatedData:
 
     def measure_validation(self, seq_len: int, max_tokens: int) -> ValidationSize:
         return ValidationSize(max_tokens)
+
+
+def _first_user_messages(chats: ValidationSet, tokenizer: Tokenizer) -> tuple[str, ...]:
+    template, messages = ChatTemplate(tokenizer), []
+    batch = chats.batch(range(0, len(chats), ceil_div(len(chats), _SEARCHED_SEQUENCES)))
+    for row, (inputs, length) in enumerate(zip(batch.inputs, batch.lengths, strict=True)):
+        documents = np.zeros(length) if batch.documents is None else batch.documents[row, :length]
+        for ids in np.split(inputs[:length], np.flatnonzero(np.diff(documents)) + 1):
+            messages.append(template.first_user_message(ids.tolist()))
+    short = list(dict.fromkeys(text for text in messages if 0 < len(text) <= _MAX_PROMPT_CHARS))
+    return tuple(short[:: max(1, len(short) // _CHAT_PROMPTS)][:_CHAT_PROMPTS])
 
 
 def _estimate_tokens(survey: Survey | None) -> int | None:

@@ -36,6 +36,12 @@ class Draft:
         as_json = list(value) if isinstance(value, tuple) else value
         self.choices[key] = Choice(as_json, reason)
 
+    def reopen(self, key: str) -> None:
+        """Leave to the rules a value that was inherited."""
+        section, name = self._locate(key)
+        setattr(section, name, type(section).model_fields[name].default)
+        section.model_fields_set.discard(name)
+
     def is_set(self, key: str) -> bool:
         section, name = self._locate(key)
         return name in section.model_fields_set and getattr(section, name) not in (None, "auto")

@@ -20,6 +20,7 @@ from kilnlm.planning.estimates.speed import measure_speed
 from kilnlm.planning.machine import Machine
 from kilnlm.planning.resuming import resumed_config
 from kilnlm.planning.rules import (
+    conversations,
     hardware,
     hyperparameters,
     model_size,
@@ -29,8 +30,8 @@ from kilnlm.planning.rules import (
     vocabulary,
 )
 from kilnlm.planning.rules.budget import Budget
-from kilnlm.planning.rules.unused_keys import note_unused_keys
 from kilnlm.planning.stored_run import StoredRun
+from kilnlm.planning.unused_keys import note_unused_keys
 from kilnlm.runtime import clock
 from kilnlm.runtime.accelerators.gpu_specs import Rating
 from kilnlm.runtime.distributed import World
@@ -50,6 +51,8 @@ def resolve(
     config = draft.config
     is_new_run = stored is None
     survey = probe.survey(config)
+    if config.branch_from and is_new_run and survey and survey.has_conversations:
+        conversations.adapt_branch(draft, given, survey)
 
     # 2. What a time budget buys on this machine.
     threads = hardware.choose_threads(draft, machine)
@@ -80,13 +83,13 @@ def resolve(
     samples = hyperparameters.choose_softmax(draft, model, tokens, seq_len, is_new_run=is_new_run)
     if budget:
         flops_per_token = training_flops_per_token(model, seq_len, samples)
-        tokens = budget.affordable_tokens(model.width, flops_per_token, corpus_size)
+        tokens = budget.affordable_tokens(draft, model.width, flops_per_token, corpus_size)
 
     # 5. The batch, the steps, and the optimizer's settings for them.
     length = run_length.choose_batch_and_steps(
         draft, tokens, seq_len, probe.sequences_per_epoch(config, seq_len), corpus_size
     )
-    if config.branch_from and is_new_run and given.train.context_warmup is None:
+    if config.branch_from and is_new_run and given.train.context_warmup is None and not config.data.chat_loss:
         hyperparameters.continue_seq_len_warmup(draft, probe.sampler(config, seq_len), length)
     hyperparameters.choose_optimizer(draft, model, length, machine.device_type, is_new_run=is_new_run)
 

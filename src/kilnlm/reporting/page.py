@@ -24,7 +24,7 @@ TableRow = list[object]
 _MAX_SAMPLE_STEPS = 6
 _MAX_EVENTS = 200
 # The first three have columns of their own. The others are too long, or of use to kilnlm only.
-_NOT_EVENT_DETAILS = ("event", "step", "time", "texts", "files", "launches")
+_NOT_EVENT_DETAILS = ("event", "step", "time", "texts", "files", "launches", "plain_text")
 _LAST_UNIX_TIME = 2**32  # `time.localtime` raises on times far beyond it
 
 
@@ -33,7 +33,9 @@ class RunSection:
     name: str
     findings: list[str]
     notes: list[str]
+    is_chat: bool
     samples: list[TableRow]
+    forgetting: list[TableRow]
     sources: list[TableRow]
     events: list[TableRow]
     omitted_events: int
@@ -120,11 +122,24 @@ def _make_section(history: History) -> RunSection:
             for row in history.samples
             if row["step"] in sample_steps
         ],
+        is_chat=any(source.get("conversations") for source in history.sources),
+        forgetting=_forgetting_rows(history),
         sources=[_source_row(source) for source in history.sources],
         events=[_event_row(event) for event in events],
         omitted_events=len(history.events) - len(events),
         config=[[key, value, reasons.get(key)] for key, value in history.config.items() if value is not None],
     )
+
+
+def _forgetting_rows(history: History) -> list[TableRow]:
+    """The loss on plain validation text, before and after a run on conversations."""
+    probes = [numbers_of(as_type(probe.get("plain_text"), dict)) for probe in history.events_of("probe")]
+    before, after = (probes[0], probes[-1]) if len(probes) > 1 else ({}, {})
+    return [
+        [name, f"{before[name]:.3f}", f"{after[name]:.3f}", f"{after[name] - before[name]:+.3f}"]
+        for name in before
+        if name in after
+    ]
 
 
 def _without_superseded_plans(events: list[Row]) -> list[Row]:

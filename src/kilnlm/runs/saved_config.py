@@ -11,6 +11,7 @@ from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import check_version, read_json
 from kilnlm.tokenizers import Tokenizer
+from kilnlm.tokenizers.chat_template import ChatTemplate, has_chat_template
 
 FORMAT_VERSION = 1
 """Of the `kilnlm` entry in a `config.json`."""
@@ -36,6 +37,7 @@ class _TrainingKeys(_Checked):
     layout: Literal["packed", "rows"] | None = None
     mask_documents: bool = False
     parse_special_tokens: bool = False
+    chat_loss: Literal["assistant", "all"] | None = None
     add_eos: bool = False
     generation_config: _GenerationKeys = _GenerationKeys()
 
@@ -97,6 +99,11 @@ def make_config_json(model: LanguageModel, tokenizer: Tokenizer | None, config: 
     """The `config.json` to save. Its `kilnlm` entry lets `eval` and `generate` treat text as training did."""
     inherited = json.loads(config.model.generation or "{}")
     inherited_ids = inherited.pop("config", {})
+    if tokenizer and config.data.chat_loss and has_chat_template(tokenizer):
+        generation = inherited.get("generation_config") or special_token_ids(tokenizer)
+        stop_ids = [*as_id_list(generation.get("eos_token_id")), *ChatTemplate(tokenizer).end_ids]
+        inherited["generation_config"] = generation | {"eos_token_id": list(dict.fromkeys(stop_ids))}
+        inherited["chat_loss"] = config.data.chat_loss
     training = {
         "format_version": FORMAT_VERSION,
         "seq_len": config.train.seq_len,

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kilnlm.runtime.files import write_json, write_text
 from kilnlm.tokenizers.base import BulkEncoder
 from kilnlm.tokenizers.fast_encoder import VerifiedFastEncoder
-from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG, chat_template_entry
+from kilnlm.tokenizers.tokenizer_config import TOKENIZER_CONFIG, chat_template_entry, named_tokens
 
 BYTE_FALLBACK_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _SENTENCEPIECE_SPACE = "▁"
@@ -56,7 +56,7 @@ class JsonTokenizer:
         backend.add_special_tokens([token for token in not_yet_special if token and is_bracketed(token)])
         backend.encode_special_tokens = True  # which means: encode their strings as ordinary text
         self._backend = backend
-        self._special_tokens = list_special_tokens(backend)
+        self.special_tokens = list_special_tokens(backend)
         self._json: str = backend.to_str()
 
         spec = orjson.loads(self._json)
@@ -80,17 +80,14 @@ class JsonTokenizer:
         Turning off the added tokens is not enough where the model's own vocabulary spells them, as T5's does.
         """
         unk_token = getattr(self._backend.model, "unk_token", None)
-        for token_id, token in self._special_tokens.items():
+        for token_id, token in self.special_tokens.items():
             if token != unk_token and token_id in self._backend.encode(token).ids:
                 return tokenizers.Tokenizer.from_str(self._json_without_special_strings())
         return self._backend
 
     def _json_without_special_strings(self) -> str:
         """The same tokenizer, with each special token renamed to a string that no text holds."""
-        renamed = {
-            token: f"{_NONCHARACTER}{token_id}{_NONCHARACTER}"
-            for token_id, token in self._special_tokens.items()
-        }
+        renamed = {token: stand_in_for(token_id) for token_id, token in self.special_tokens.items()}
         spec = orjson.loads(self._json)
         model = spec["model"]
         for added in spec["added_tokens"]:
@@ -112,6 +109,35 @@ class JsonTokenizer:
     def _parsing_backend(self) -> tokenizers.Tokenizer:
         """A backend that gives special-token strings their ids, as transformers does."""
         return tokenizers.Tokenizer.from_str(self._json)
+
+    @cached_property
+    def _stand_in_backend(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self._json_without_special_strings())
+
+    def encode_with_stand_ins(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        """A special token is written as its `stand_in_for`, and its own string is text."""
+        return self._stand_in_backend.encode_batch(texts, add_special_tokens=False)
+
+    def with_special_tokens(self, tokens: Sequence[str]) -> "JsonTokenizer":
+        """A copy. Those that it lacks get the next ids."""
+        assert self.eos_id is not None
+        backend = tokenizers.Tokenizer.from_str(self._json)
+        backend.add_special_tokens([token for token in tokens if token not in self.special_tokens.values()])
+        extended = JsonTokenizer(backend, eos_id=self.eos_id, bos_id=self.bos_id, pad_id=self.pad_id)
+        for name in ("adds_bos", "adds_eos", "chat_templates", "settings", "departs_from_file"):
+            setattr(extended, name, getattr(self, name))
+        return extended
+
+    def tokens_by_role(self) -> dict[str, str]:
+        """Such as `eos_token`, as a chat template knows them."""
+        role_ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
+        roles = {
+            role: self._backend.id_to_token(token_id)
+            for role, token_id in role_ids.items()
+            if token_id is not None
+        }
+        named = {name: token for name, token in named_tokens(self.settings) if name}
+        return named | {role: token for role, token in roles.items() if token}
 
     def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()  # a lone surrogate, as from a command line
@@ -195,6 +221,11 @@ class JsonTokenizer:
                 **chat_template_entry(self.chat_templates),
             },
         )
+
+
+def stand_in_for(token_id: int) -> str:
+    """For a special token: a string that no text holds."""
+    return f"{_NONCHARACTER}{token_id}{_NONCHARACTER}"
 
 
 def is_bracketed(token: str) -> bool:

@@ -14,6 +14,8 @@ from kilnlm.tokenizers.added_tokens import drop_special_tokens_beyond, unmark_or
 from kilnlm.tokenizers.base import Tokenizer
 from kilnlm.tokenizers.bits import BitTokenizer
 from kilnlm.tokenizers.byte_level import BYTE_VOCAB_LIMIT, byt5, plain_bytes
+from kilnlm.tokenizers.chat_template import has_chat_template
+from kilnlm.tokenizers.chatml import with_chat_template
 from kilnlm.tokenizers.json_tokenizer import JsonTokenizer
 from kilnlm.tokenizers.special_tokens import find_special_token_ids
 from kilnlm.tokenizers.through_transformers import (
@@ -173,7 +175,11 @@ def is_source_of(path: Path, tokenizer: Tokenizer) -> bool:
     file = path / TOKENIZER_FILE if path.is_dir() else path
     has_json = file.is_file() and file not in older_vocabulary_files(file.parent)
     try:
-        if load_tokenizer(str(path)).fingerprint == tokenizer.fingerprint:
+        original = load_tokenizer(str(path))
+        if original.fingerprint == tokenizer.fingerprint:
+            return True
+        is_extended = isinstance(original, JsonTokenizer) and has_chat_template(tokenizer)
+        if is_extended and with_chat_template(original, add_bos=False).fingerprint == tokenizer.fingerprint:
             return True
         is_same = False
     except UserError:  # it needs a package that is not installed here, and the run has its own copy

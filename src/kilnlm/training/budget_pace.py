@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from kilnlm.config.schema import Config, is_chat_fine_tuning
 from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.runtime import console, notices
@@ -11,7 +12,9 @@ from kilnlm.training.state import State
 from kilnlm.training.timing import longest_without_pause
 
 # By then repeats teach nothing (Muennighoff et al., 2023, arXiv 2305.16264), so the run ends early.
-MAX_EPOCHS = 40
+_MAX_EPOCHS = 40
+# Fine-tuning overfits after these. docs/chat.md has the measurements.
+_MAX_FINE_TUNING_EPOCHS = 2
 _TARGET_FRACTION = 0.99  # of the budget, as ending late is worse than ending early
 # Generous until the speed is known, as a plan that is too short would end before it is corrected.
 _FIRST_PLAN_FACTOR = 2
@@ -26,6 +29,11 @@ _FIRST_WINDOWS_IN_TIME_LEFT = 50
 _WINDOWS_IN_TIME_SO_FAR = 4
 _NEARLY_DONE = 0.9
 _SHORTEST_STEP_SECONDS = 1e-6  # a coarse clock may time a step at 0
+
+
+def max_epochs(config: Config) -> int:
+    """After so many, a run ends before its budget does."""
+    return _MAX_FINE_TUNING_EPOCHS if is_chat_fine_tuning(config) else _MAX_EPOCHS
 
 
 class _Timings:
@@ -94,6 +102,7 @@ class BudgetPace(Pace):
         sampler: Sampler,
         *,
         budget: str,
+        max_epochs: int,
         batch_size: int,
         expected_steps: int,
         eval_every: int | str,
@@ -102,6 +111,7 @@ class BudgetPace(Pace):
         on_replan: Callable[[State], None],
     ) -> None:
         self._sampler = sampler
+        self._max_epochs = max_epochs
         self._batch_size = batch_size
         self._eval_every = eval_every
         self._on_replan = on_replan
@@ -183,7 +193,7 @@ class BudgetPace(Pace):
             sequences_per_epoch = state.position / max(self._sampler.epochs_at(state.position), 1e-12)
         else:
             sequences_per_epoch = math.inf
-        steps_to_max_epochs = (MAX_EPOCHS * sequences_per_epoch - state.position) / self._batch_size
+        steps_to_max_epochs = (self._max_epochs * sequences_per_epoch - state.position) / self._batch_size
         return max(1, int(min(steps, steps_to_max_epochs)))
 
 

@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from kilnlm.inference.evaluation import Score, score, total_cross_entropy
 from kilnlm.inference.samples import greedy_samples
 from kilnlm.models.built_in import full_softmax_cost
 from kilnlm.runs.folder import RunFolder
-from kilnlm.training.budget_pace import BudgetPace
+from kilnlm.training.budget_pace import BudgetPace, max_epochs
 from kilnlm.training.checkpointer import Checkpointer
 from kilnlm.training.engine import Engine
 from kilnlm.training.monitoring.loss_probe import log_probe_loss
@@ -116,7 +117,7 @@ class Trainer:
         self.pace.before_evaluation()
         with self.engine.inference_mode():
             self._write_samples()
-            return {
+            scores = {
                 name: score(
                     model,
                     validation_set,
@@ -126,6 +127,9 @@ class Trainer:
                 )
                 for name, validation_set in self.data.validation_sets.items()
             }
+        return scores | {
+            name: replace(scores[name], counts_in_total=False) for name in self.data.forgetting_sets
+        }
 
     def _write_samples(self) -> None:
         config, tokenizer = self.config, self.data.tokenizer
@@ -141,6 +145,8 @@ class Trainer:
                 length=config.log.sample_tokens,
                 context=config.train.seq_len,
                 marks=config.data.marks,
+                as_chat=self.data.has_conversations,
+                may_stop_early=not is_sharded,
             ):
                 if self.world.is_rank_zero:
                     self.run.samples.append({"step": self.state.step} | sample)
@@ -171,6 +177,7 @@ class Trainer:
                 self.state,
                 sampler,
                 budget=config.budget,
+                max_epochs=max_epochs(config),
                 batch_size=train.batch_size,
                 expected_steps=expected_steps,
                 eval_every=config.eval.every,

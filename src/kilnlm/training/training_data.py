@@ -19,3 +19,11 @@ class TrainingData:
     summary: dict[str, Any]
     """Documents, tokens and skips, for `run.json`."""
     hub_listings: Listings
+    has_conversations: bool = False
+    """Among the training sources."""
+
+    @property
+    def forgetting_sets(self) -> list[str]:
+        """The plain validation sets of a run that is judged by its conversations. They show what is forgotten."""
+        plain = [name for name, one in self.validation_sets.items() if not one.has_conversations]
+        return plain if self.has_conversations and len(plain) < len(self.validation_sets) else []

@@ -62,7 +62,7 @@ def test_a_run_that_stored_no_commit_resumes_when_given_it(hub, keys, commit, wh
 
 
 def test_a_new_run_has_its_text_field_checked_like_a_local_files(hub, tiny):
-    record = {"source": "forum", "messages": [{"role": "user", "content": "a long question " * 20}]}
+    record = {"source": "forum", "posts": [{"role": "user", "content": "a long question " * 20}]}
     hub.add("org/chats", {"train.jsonl": (json.dumps(record) + "\n").encode() * 300})
     with pytest.raises(UserError, match=r"data\.text_field"):
         kilnlm.train(tiny | {"data": "hf:org/chats"})

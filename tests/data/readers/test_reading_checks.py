@@ -11,8 +11,8 @@ from kilnlm.runtime.errors import UserError
 TEXTS = prose(60)
 NESTED = ["jsonl", "indented array", "parquet", "arrow stream", "arrow file"]
 FLAT = [*NESTED, "csv", "tsv"]
-CHATS = [
-    {"source": "forum", "messages": [{"role": "user", "content": text}, {"role": "bot", "content": "Yes."}]}
+THREADS = [
+    {"source": "forum", "posts": [{"role": "user", "content": text}, {"role": "bot", "content": "Yes."}]}
     for text in TEXTS
 ]
 
@@ -23,29 +23,27 @@ def table(folder, form, records):
 
 @pytest.mark.parametrize("form", NESTED)
 def test_a_label_beside_nested_text_is_refused_and_a_dotted_path_reads_it(tmp_path, form):
-    path = table(tmp_path, form, CHATS)
+    path = table(tmp_path, form, THREADS)
     with pytest.raises(
-        UserError, match=r"'source' holds [12]% .*'messages.content' holds 9\d%.*data.text_field"
+        UserError, match=r"'source' holds [12]% .*'posts.content' holds 9\d%.*data.text_field"
     ):
         inputs(path)
-    assert read(path, text_field="messages.content") == [f"{text}\n\nYes." for text in TEXTS]
+    assert read(path, text_field="posts.content") == [f"{text}\n\nYes." for text in TEXTS]
     assert warnings() == []
-    with pytest.raises(
-        UserError, match=r"Nested in them are: messages.role, messages.content\. Did you mean"
-    ):
-        inputs(path, text_field="messages.contnet")
+    with pytest.raises(UserError, match=r"Nested in them are: posts.role, posts.content\. Did you mean"):
+        inputs(path, text_field="posts.contnet")
 
 
 def test_the_label_is_read_with_a_warning_if_the_run_began_with_it(tmp_path):
-    assert read(table(tmp_path, "jsonl", CHATS), pipeline_version=1) == ["forum"] * 60
+    assert read(table(tmp_path, "jsonl", THREADS), pipeline_version=1) == ["forum"] * 60
     (warning,) = warnings()
-    assert "'messages.content' holds" in warning
+    assert "'posts.content' holds" in warning
 
 
 def test_a_field_that_the_user_names_gets_a_note_and_no_advice(tmp_path, capsys):
-    assert read(table(tmp_path, "jsonl", CHATS * 10), text_field="source") == ["forum"] * 600
+    assert read(table(tmp_path, "jsonl", THREADS * 10), text_field="source") == ["forum"] * 600
     told = capsys.readouterr().err
-    assert "'messages.content' holds" in told and "data.text_field" not in told and warnings() == []
+    assert "'posts.content' holds" in told and "data.text_field" not in told and warnings() == []
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "arrow stream"])
@@ -170,7 +168,7 @@ def test_text_that_moves_to_another_field_after_the_start_is_warned_of(tmp_path,
 def test_files_of_one_record_are_judged_together(tmp_path):
     for number, text in enumerate(TEXTS):
         write(tmp_path / f"good/{number}.json", json.dumps({"text": text, "abstract": ""}))
-        write(tmp_path / f"bad/{number}.json", json.dumps(CHATS[number]))
+        write(tmp_path / f"bad/{number}.json", json.dumps(THREADS[number]))
     write(tmp_path / "good/stub.json", json.dumps({"text": "Stub", "abstract": TEXTS[0] * 3}))
     assert (len(read(tmp_path / "good")), warnings()) == (61, [])
     with pytest.raises(UserError, match="'source' holds"):

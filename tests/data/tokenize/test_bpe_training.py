@@ -82,9 +82,8 @@ def test_the_sample_follows_the_weights_of_the_sources(tmp_path, monkeypatch):
     words = ("abcdefgh", "stuvwxyz")
     paths = [write_jsonl(tmp_path / f"{word}.jsonl", [word] * 2000) for word in words]
     for weights, expected in (([9, 1], [1, 8]), ([1, 9], [8, 1])):
-        tokenizer = resolve_tokenizer(
-            "bpe:264", DataConfig(train=paths, weights=weights)
-        )  # 7 merges: one word
+        # Beside the two chat markers there are 7 merges, which make one word.
+        tokenizer = resolve_tokenizer("bpe:266", DataConfig(train=paths, weights=weights))
         assert [len(tokenizer.encode(word)) for word in words] == expected
 
 
@@ -120,7 +119,11 @@ def test_the_fast_encoder_agrees_on_combining_marks(tmp_path):
 
 
 def test_english_gets_the_tokenizer_of_release_0_1_0(tmp_path):
-    assert trained_on(write_jsonl(tmp_path / "a.jsonl", TEXTS)).fingerprint.startswith("cf8e74a9fc166698")
+    """Since chat, with two markers after it."""
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS)
+    with_markers, released = trained_on(path, 402), trained_on(path, pipeline_version=2)
+    assert released.fingerprint.startswith("cf8e74a9fc166698")
+    assert all(with_markers.encode(text) == released.encode(text) for text in TEXTS)
 
 
 def test_a_stored_run_trains_the_tokenizer_of_release_0_1_0_again(tmp_path):

@@ -265,6 +265,11 @@ def _check_records(file: FileInput, options: Source) -> None:
     detected = file.format()
     if detected.problem:
         raise UserError(detected.problem)
+    if file.has_conversations:
+        raise UserError(
+            f"{file.name} holds conversations, which cannot be cleaned. To take their text, name it with "
+            "data.text_field, such as messages.content."
+        )
     if not file.is_text:
         raise UserError(f"{file.name} holds token ids, which cannot be cleaned. Give the text instead.")
     if detected.kind != "text" or detected.doubt:

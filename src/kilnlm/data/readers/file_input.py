@@ -44,12 +44,14 @@ class FileInput:
         open: Callable[[], IO[bytes]],
         source: Source,
         is_text: bool | None = None,
+        has_conversations: bool = False,
     ):
-        """`is_text` is an answer stored earlier, which spares opening the file."""
+        """`is_text` and `has_conversations` are answers stored earlier, which spare opening the file."""
         self.name, self.size, self.stamp = name, size, stamp
         self._open, self._source = open, source
         self._format: FileFormat | None = None
         self._is_text = is_text
+        self._has_conversations = has_conversations
         self.is_local = False
         self._limits_bad_records = True
         self._location = Location(name)
@@ -93,6 +95,13 @@ class FileInput:
             return self._is_text
         field = self.format().field
         return field is None or field.name != INPUT_IDS
+
+    @property
+    def has_conversations(self) -> bool:
+        if self.has_stored_kind:
+            return self._has_conversations
+        field = self.format().field
+        return field is not None and bool(field.conversation)
 
     def format(self) -> FileFormat:
         if self._format is None:
@@ -140,7 +149,7 @@ class FileInput:
                 if self._format.doubt:
                     stop_in_doubt(self._format.doubt, source)
             field = self._format.field
-            is_inferred = source.text_field is None
+            is_inferred = source.text_field is None and not (field and field.conversation)
             if field and field.name != INPUT_IDS and is_inferred and self.warns_of_text_left_out:
                 location.tally = TextTally(field.name, is_guessed=field.guessed, stride=_TALLY_STRIDE)
             rows = read_rows(file, self.size, self._format, source, location)

@@ -87,10 +87,10 @@ def find_hub_inputs(source: Source, validation: bool) -> list[FileInput]:
     repo, revision, glob = address[1], address[2] or source.revision, address[3] or None
     key = json.dumps([repo, revision, glob, source.hub_config, source.split, source.text_field, validation])
     if pin := find_pin(key):
-        return _hub_inputs(repo, pin.commit, pin.sizes, source, pin.is_text)
+        return _hub_inputs(repo, pin.commit, pin.sizes, source, pin)
     commit, sizes = _ask_hub(repo, revision, glob, source, validation)
-    inputs = _hub_inputs(repo, commit, sizes, source, is_text=None)
-    add_pin(key, lambda: HubListing(commit, sizes, inputs[0].is_text))
+    inputs = _hub_inputs(repo, commit, sizes, source, pin=None)
+    add_pin(key, lambda: HubListing(commit, sizes, inputs[0].is_text, inputs[0].has_conversations))
     return inputs
 
 
@@ -150,13 +150,15 @@ def _file_system() -> Any:
 
 
 def _hub_inputs(
-    repo: str, commit: str, sizes: dict[str, int], source: Source, is_text: bool | None
+    repo: str, commit: str, sizes: dict[str, int], source: Source, pin: HubListing | None
 ) -> list[FileInput]:
-    inputs = []
+    inputs, stored_kind = [], (pin.is_text, pin.has_conversations) if pin else ()
     for path, size in sizes.items():
         name, url = f"hf:{repo}/{path}", _url(repo, commit, path)
         # The URL names the commit, which pins the content and so serves as the stamp.
-        inputs.append(FileInput(name, size, url, partial(_open_hub_file, url, name, size), source, is_text))
+        inputs.append(
+            FileInput(name, size, url, partial(_open_hub_file, url, name, size), source, *stored_kind)
+        )
     return inputs
 
 

@@ -15,6 +15,7 @@ class HubListing:
     """Of each file in bytes, by its path in the repository, in the order of reading."""
     is_text: bool
     """False for token ids."""
+    has_conversations: bool = False
 
 
 Listings = dict[str, HubListing]

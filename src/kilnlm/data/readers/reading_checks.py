@@ -10,6 +10,7 @@ from kilnlm.data.readers.records import INPUT_IDS
 from kilnlm.data.readers.text_share import TextTally
 from kilnlm.runtime import notices
 from kilnlm.runtime.arithmetic import ceil_div
+from kilnlm.runtime.errors import UserError
 
 # Below these shares of the text, a field is not chosen unasked.
 _MIN_SHARE_OF_GUESSED_FIELD = 0.5
@@ -31,6 +32,12 @@ def check_reading(files: list[FileInput], source: Source) -> None:
         else:
             stop_in_doubt(question, source)
 
+    chats = [file for file in files if file.has_conversations]
+    if others := [file for file in files if chats and file.size and not file.has_conversations]:
+        raise UserError(
+            f"{source.path} holds both conversations ({abbreviate(chats)}) and other data ({abbreviate(others)}). "
+            "Give each kind its own --data, as with a glob."
+        )
     doubts = {file: doubt for file in files if (doubt := file.format().doubt)}
     if doubts:
         ask(next(iter(doubts.values())), list(doubts))
@@ -40,6 +47,9 @@ def check_reading(files: list[FileInput], source: Source) -> None:
         if field := file.format().field:
             by_field[field].append(file)
     for field, group in by_field.items():
+        if field.conversation:
+            _warn_of_text_beside_conversations(group[0], field)
+            continue
         if field.name != INPUT_IDS:
             name, tally = _tally_worst(group, field, source)
             question, left_out = _doubt_field(tally, name, source), _explain_text_left_out(tally, name)
@@ -65,6 +75,22 @@ def check_reading(files: list[FileInput], source: Source) -> None:
             "It is learnt as text, unless data.parse_special_tokens is set."
         )
     _say_unused_keys(files, source)
+
+
+def _warn_of_text_beside_conversations(file: FileInput, field: TextField) -> None:
+    """It may be the passage that the prompts ask about."""
+    tally = TextTally(field.name, is_guessed=True, stride=1)
+    file.tally_start(tally)
+    # `text` usually repeats the conversation, and a bare list of messages has the other two.
+    read = {name for _, name in field.conversation} | {"text", "content", "value"}
+    for path, chars in tally.share().left_out.most_common():
+        if path.partition(".")[0] not in read and chars > max(
+            _MIN_CHARS_LEFT_OUT, tally.chars * MOSTLY_LEFT_OUT
+        ):
+            notices.warn(
+                f"The field {path!r} of {file.name} holds {chars / tally.chars:.0%} of its text, and is no part of the "
+                "conversations. If the replies depend on it, move it into the prompt."
+            )
 
 
 def _tally_worst(group: list[FileInput], field: TextField, source: Source) -> tuple[str, TextTally]:
@@ -135,6 +161,11 @@ def _say_field(field: TextField, files: list[FileInput], source: Source) -> None
     elif field.guessed and field.name != "text":
         hint = " If its first line is no header, set data.header_line to 0." if table else ""
         notices.note(f"Reading the field {field.name!r} of {source.path}, its only one with text.{hint}")
+    if field.ignored_conversation:
+        notices.warn(
+            f"Reading the field {field.name!r} of {source.path} as plain text, though it holds conversations too. "
+            "To learn those, set data.conversations to true."
+        )
     if field.ignored_text:
         hint = f"To tokenize its text instead, set data.text_field to {field.ignored_text}."
         notices.note(f"Reading the {field.name} of {source.path}. {hint}")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kilnlm.data.readers.text_share import TextTally
+from kilnlm.tokenizers.chat_template import Message
 
 PIECE_CHARS = 1 << 20
 INPUT_IDS = "input_ids"  # the field of pre-tokenized rows
@@ -26,6 +27,15 @@ class TokenRow(NamedTuple):
     loss_mask: NDArray[np.bool_] | None
 
 
+class Conversation(NamedTuple):
+    messages: list[Message]
+    where: str
+
+    def as_text(self) -> str:
+        """What a chat template makes of it, without its special tokens."""
+        return "".join(f"{message.role}\n{message.content}\n" for message in self.messages)
+
+
 @dataclass(frozen=True, slots=True)
 class Skipped:
     reason: str  # a few fixed words, to count by
@@ -41,7 +51,7 @@ class ReadWarning(NamedTuple):
     where: str
 
 
-Record = str | LongText | TokenRow | Skipped
+Record = str | LongText | TokenRow | Conversation | Skipped
 
 
 class Input(Protocol):

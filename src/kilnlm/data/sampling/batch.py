@@ -89,6 +89,8 @@ class Sampler(Protocol):
 class ValidationSet(Protocol):
     """The validation data of one source, in sequences that score each target once."""
 
+    has_conversations: bool
+
     def __len__(self) -> int:
         """The number of sequences."""
 

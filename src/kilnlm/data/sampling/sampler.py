@@ -106,6 +106,8 @@ class MixtureComponent:
     """Its part of the sequences, relative to the other components."""
     num_tokens: float
     """An estimate for a stream."""
+    defines_epoch: bool = False
+    """If any component has this, an epoch is one pass over those that do."""
 
 
 class MixtureSampler:
@@ -116,6 +118,9 @@ class MixtureSampler:
         self._packer = packer
         self._interleave = WeightedInterleave([component.weight for component in components])
         self.sequences_per_epoch = sum_if_known(component.shuffle.num_sequences for component in components)
+        if defining := [component for component in components if component.defines_epoch]:
+            share = sum(one.weight for one in defining) / sum(one.weight for one in components)
+            self.sequences_per_epoch = round(sum(one.shuffle.num_sequences or 0 for one in defining) / share)
 
     def batch(self, positions: range) -> Batch:
         sequences = []

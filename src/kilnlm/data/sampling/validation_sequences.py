@@ -19,6 +19,7 @@ class ValidationSequences:
         self._store = store
         self._packer = packer
         self._tokenizer = tokenizer
+        self.has_conversations = store.has_conversations
         self._num_available = self._count_sequences()
         self._num_chosen = self._num_available
         if max_tokens is not None:
@@ -69,6 +70,10 @@ class SlidingWindows(ValidationSequences):
         tokenizer: Tokenizer | None,
         stride: int,
     ) -> None:
+        if store.has_conversations:
+            raise UserError(
+                "--stride slides a window along plain text, and not along conversations. Leave it out."
+            )
         if packer.layout != "packed":
             raise UserError(
                 "--stride slides a window along packed text, but here each document is one sequence. "
@@ -99,7 +104,7 @@ class SlidingWindows(ValidationSequences):
         store, length = self._store, self._packer.stride + 1
         starts = [index * self._stride for index in indices]
         batch = self._packer.read_windows(
-            [(store, start, min(start + length, store.num_tokens)) for start in starts]
+            [[(store, start, min(start + length, store.num_tokens))] for start in starts]
         )
         batch.targets[[row for row, start in enumerate(starts) if start], : self._overlap] = IGNORE_INDEX
         return batch

@@ -38,6 +38,8 @@ class Segment:
     """The id between documents, which stands in for a missing document index."""
     separator_is_bos: bool = False
     """Whether the separator starts a document, as in llm.c, or else ends one."""
+    has_conversations: bool = False
+    """Then the loss mask marks the replies."""
     starts_source: bool = False
     """A document starts here, even if the previous source was cut in the middle of its last one."""
 
@@ -97,7 +99,11 @@ class TokenStore:
         self.has_loss_mask = any(segment.loss_mask is not None for segment in self.segments)
         # Records with `labels` are cached, and so have hashes. The loss mask of a token file is for packed
         # data.
-        self.has_labels = any(segment.loss_mask and segment.document_hashes for segment in self.segments)
+        self.has_labels = any(
+            segment.loss_mask and segment.document_hashes and not segment.has_conversations
+            for segment in self.segments
+        )
+        self.has_conversations = any(segment.has_conversations for segment in self.segments)
 
     @classmethod
     def concatenate(cls, sources: Iterable["TokenStore"]) -> "TokenStore":

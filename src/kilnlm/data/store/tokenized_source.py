@@ -90,6 +90,7 @@ class TokenizedSource:
             "tokens": self.store.num_tokens,
             "held_out_tokens": self.val.num_tokens,
             "held_out_by": self.split.method if self.val.num_tokens else None,
+            **({"conversations": True} if self.store.has_conversations else {}),
             "skipped": dict(skipped.counts),
             "skipped_at": skipped.examples,
         }
@@ -116,7 +117,8 @@ class TokenizedSource:
 
 
 def _count_documents(store: TokenStore) -> str:
-    return "1 document" if store.num_documents == 1 else f"{store.num_documents:,} documents"
+    kind = "conversation" if store.has_conversations else "document"
+    return f"1 {kind}" if store.num_documents == 1 else f"{store.num_documents:,} {kind}s"
 
 
 def sum_statistics(sources: list[dict[str, Any]]) -> dict[str, Any]:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kilnlm.config.data import FIRST_PIPELINE_VERSION, DataConfig
-from kilnlm.data.source_files import SourceFiles
+from kilnlm.data.source_files import SourceFiles, val_fraction_of
 from kilnlm.data.store.shards import ReadPosition
 from kilnlm.data.store.validation_split import (
     MIN_HEAD_BYTES,
     HashSelection,
     SplitMethod,
     SplitRule,
-    effective_val_fraction,
     hash_selects_validation,
 )
 from kilnlm.data.tokenize.chunks import Chunk, SourceReader
@@ -33,7 +32,11 @@ class SamplePlan(NamedTuple):
 
 def take_sample(source: SourceFiles, data: DataConfig, plan: SamplePlan) -> list[str]:
     """A tokenizer that had seen the validation text would compress it better, which flatters bits per byte."""
-    rule = SplitRule(effective_val_fraction(data), data.layout == "rows", data.pipeline_version)
+    rule = SplitRule(
+        val_fraction_of(source, data),
+        data.layout == "rows" or source.has_conversations,
+        data.pipeline_version,
+    )
     sample = _TextSample(plan, rule)
     read_to_end = False
     with ExitStack() as stack:
@@ -95,9 +98,9 @@ class _TextSample:
         if chunk.is_fragment:
             self._add_text(chunk.texts[0], chunk.sizes[0], is_val_by_hash=False)
             self._documents_read[False] += len(chunk.hashes)
-        elif chunk.texts:
+        elif texts := chunk.texts or [conversation.as_text() for conversation in chunk.conversations]:
             selected = hash_selects_validation(np.array(chunk.hashes, np.uint64), self._rule.val_fraction)
-            for text, size, is_val_by_hash in zip(chunk.texts, chunk.sizes, selected.tolist(), strict=True):
+            for text, size, is_val_by_hash in zip(texts, chunk.sizes, selected.tolist(), strict=True):
                 self._add_text(text, size, is_val_by_hash)
                 self._documents_read[is_val_by_hash] += 1
         if self.bytes_read > MIN_HEAD_BYTES and self._rule.pipeline_version > FIRST_PIPELINE_VERSION:

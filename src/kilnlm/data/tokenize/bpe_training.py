@@ -5,12 +5,12 @@ from pathlib import Path
 
 import tokenizers
 
-from kilnlm.config.data import FIRST_PIPELINE_VERSION, DataConfig
+from kilnlm.config.data import FIRST_PIPELINE_VERSION, LAST_VERSION_WITHOUT_CHAT, DataConfig
 from kilnlm.config.values import parse_count
 from kilnlm.data.readers.hf_datasets import is_hub_source
-from kilnlm.data.source_files import SourceFiles, find_source_files
+from kilnlm.data.source_files import SourceFiles, find_source_files, val_fraction_of
 from kilnlm.data.store.checksums import has_checksum, matches_checksum, write_checksum
-from kilnlm.data.store.validation_split import effective_val_fraction, stream_head_bytes
+from kilnlm.data.store.validation_split import stream_head_bytes
 from kilnlm.data.tokenize.bpe_sample import SamplePlan, take_sample
 from kilnlm.data.tokenize.cache import cache_folder, entry_folder, explain_write_errors, use_entry
 from kilnlm.data.tokenize.encoding import limit_tokenizer_threads
@@ -26,6 +26,7 @@ from kilnlm.tokenizers.byte_level import (
     has_combining_marks,
     train_bpe,
 )
+from kilnlm.tokenizers.chatml import MARKERS, with_chat_template
 
 # These decide the sample. A stored run that has lost its tokenizer depends on them to train the same one.
 _SAMPLE_BYTES_PER_VOCAB_ENTRY = 1500
@@ -40,6 +41,16 @@ _PATHS_IN_DESCRIPTION = 3
 
 
 def resolve_tokenizer(spec: str, data: DataConfig) -> Tokenizer:
+    """With a chat template, where the run learns conversations."""
+    tokenizer = _load_or_train(spec, data)
+    if data.chat_loss and any(
+        source.has_conversations for source in find_source_files(data, validation=False)
+    ):
+        return with_chat_template(tokenizer, add_bos=data.marks == "bos_eos")
+    return tokenizer
+
+
+def _load_or_train(spec: str, data: DataConfig) -> Tokenizer:
     limit_tokenizer_threads(data.workers)
     kind, _, size = spec.partition(":")
     if kind != "bpe":
@@ -74,7 +85,12 @@ def _load_or_train_bpe(vocab_size: int, sources: list[SourceFiles], data: DataCo
     cache = cache_folder(data.cache_dir)
     cache_key = _cache_key(vocab_size, sources, data)
     if not entry_folder(cache, "tokenizer", cache_key).exists():
-        cache_key = _find_equal_entry_of_version_1(vocab_size, sources, data) or cache_key
+        earlier_key = _find_entry_of_earlier_version(vocab_size, sources, data)
+        if earlier_key and data.pipeline_version > LAST_VERSION_WITHOUT_CHAT:
+            notices.note(
+                f"Taking the bpe:{vocab_size} that an earlier release cached. It reserves no ids for chat."
+            )
+        cache_key = earlier_key or cache_key
     paths = ", ".join(source.options.path for source in sources[:_PATHS_IN_DESCRIPTION])
     with (
         use_entry(cache, "tokenizer", cache_key, f"bpe:{vocab_size} trained on {paths}") as entry,
@@ -110,10 +126,29 @@ def _cache_key(vocab_size: int, sources: list[SourceFiles], data: DataConfig) ->
         sampling = stream_head_bytes(data) if data.stream else False
     weights = _weights(sources, data)
     return [
-        [vocab_size, weights, effective_val_fraction(data), data.drop_duplicates, data.layout == "rows"],
+        [
+            vocab_size,
+            weights,
+            max(val_fraction_of(source, data) for source in sources),
+            data.drop_duplicates,
+            data.layout == "rows",
+        ],
         sampling,
         [[source.changed_read_options(), [file.stamp for file in source.inputs]] for source in sources],
     ]
+
+
+def _find_entry_of_earlier_version(
+    vocab_size: int, sources: list[SourceFiles], data: DataConfig
+) -> list[object] | None:
+    """Its key. It lacks ChatML's markers, which can be added later, and tokens may have been cached with it."""
+    old_data = data.model_copy(
+        update={"pipeline_version": min(data.pipeline_version, LAST_VERSION_WITHOUT_CHAT)}
+    )
+    old_key = _cache_key(vocab_size, sources, old_data)
+    if entry_folder(cache_folder(data.cache_dir), "tokenizer", old_key).exists():
+        return old_key
+    return _find_equal_entry_of_version_1(vocab_size, sources, old_data)
 
 
 def _find_equal_entry_of_version_1(
@@ -139,7 +174,9 @@ def _train(vocab_size: int, sources: list[SourceFiles], data: DataConfig) -> Tok
         f"Training a BPE tokenizer with a vocabulary size of {vocab_size:,} on {size} of the training text."
     )
     mark_aware = data.pipeline_version > FIRST_PIPELINE_VERSION and has_combining_marks(texts)
-    return train_bpe(texts, vocab_size, mark_aware=mark_aware)
+    has_room = vocab_size >= MIN_BPE_VOCAB_SIZE + len(MARKERS)
+    markers = MARKERS if data.pipeline_version > LAST_VERSION_WITHOUT_CHAT and has_room else ()
+    return train_bpe(texts, vocab_size - len(markers), mark_aware=mark_aware).with_special_tokens(markers)
 
 
 def _training_texts(vocab_size: int, sources: list[SourceFiles], data: DataConfig) -> list[str]:

@@ -1,5 +1,6 @@
 """A source's records, hashed, deduplicated and grouped into chunks: the unit of work for the tokenizer."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -7,10 +8,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, islice
 from tempfile import TemporaryFile
+from typing import Any
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from kilnlm.data.readers.records import PIECE_CHARS, Input, LongText, Skipped, TokenRow
+from kilnlm.data.readers.records import PIECE_CHARS, Conversation, Input, LongText, Skipped, TokenRow
 from kilnlm.data.store.shards import ReadPosition
 from kilnlm.data.store.skip_counts import SkipCounts
 from kilnlm.data.tokenize.duplicates import SeenHashes
@@ -27,12 +29,13 @@ LongTextSplitter = Callable[[Iterator[str]], Iterator[tuple[str, str]]]
 
 @dataclass
 class Chunk:
-    """Whole documents that are all text or all pre-tokenized, or else one fragment of a long text."""
+    """Whole documents of one kind (text, token ids or conversations), or else one fragment of a long text."""
 
     texts: list[str] = field(default_factory=list)
     token_rows: list[TokenRow] = field(default_factory=list)
+    conversations: list[Conversation] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    """The bytes of each text or token row."""
+    """The bytes of each document."""
     hashes: list[int] = field(default_factory=list)
     """One for each document that ends in this chunk."""
     context: str | None = None
@@ -130,6 +133,8 @@ class _Chunker:
                     is_new = self._add_text(record)
                 elif isinstance(record, TokenRow):
                     is_new = self._add_token_row(record)
+                elif isinstance(record, Conversation):
+                    is_new = self._add_conversation(record)
                 else:
                     is_new = yield from self._add_long_text(record)
                 if not is_new:
@@ -145,27 +150,27 @@ class _Chunker:
     def _add_text(self, text: str) -> bool:
         """Returns False for a duplicate, as the other `_add` methods do."""
         content = text.encode()
-        content_hash = xxh3_64_intdigest(content)
-        if self._seen is not None and not self._seen.add(content_hash):
-            return False
-        chunk = self._chunk
-        chunk.texts.append(text)
-        chunk.hashes.append(content_hash)
-        chunk.sizes.append(len(content))
-        self._chunk_bytes += len(content)
-        return True
+        return self._add(self._chunk.texts, text, content, len(content))
 
     def _add_token_row(self, row: TokenRow) -> bool:
         content = row.ids.astype("<u4").tobytes()
         if row.loss_mask is not None:
             content += row.loss_mask.tobytes()
+        return self._add(self._chunk.token_rows, row, content, _BYTES_PER_TOKEN_ID * len(row.ids))
+
+    def _add_conversation(self, conversation: Conversation) -> bool:
+        content = json.dumps(conversation.messages).encode()
+        return self._add(
+            self._chunk.conversations, conversation, content, len(conversation.as_text().encode())
+        )
+
+    def _add(self, documents: list[Any], document: object, content: bytes, size: int) -> bool:
         content_hash = xxh3_64_intdigest(content)
         if self._seen is not None and not self._seen.add(content_hash):
             return False
-        chunk = self._chunk
-        chunk.token_rows.append(row)
-        chunk.hashes.append(content_hash)
-        chunk.sizes.append(_BYTES_PER_TOKEN_ID * len(row.ids))
+        documents.append(document)
+        self._chunk.hashes.append(content_hash)
+        self._chunk.sizes.append(size)
         self._chunk_bytes += len(content)
         return True
 

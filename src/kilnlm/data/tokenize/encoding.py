@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from kilnlm.config.data import FIRST_PIPELINE_VERSION, DataConfig
 from kilnlm.data.readers.records import TokenRow
 from kilnlm.data.tokenize.chunks import Chunk
+from kilnlm.data.tokenize.conversation_encoding import ConversationEncoder
 from kilnlm.data.tokenize.long_text import split_long_text
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.system import host
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.tokenizers.base import BulkEncoder
+from kilnlm.tokenizers.chat_template import Rendered
 
 # The tokenizer libraries spread each chunk over all cores themselves; these threads only keep them fed.
 _MAX_CHUNKS_IN_FLIGHT = 4
@@ -35,8 +37,11 @@ class ChunkTokens:
 
 
 class ChunkEncoder:
-    def __init__(self, tokenizer: Tokenizer | None, data: DataConfig) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, data: DataConfig, conversations: ConversationEncoder | None = None
+    ) -> None:
         self._tokenizer = tokenizer
+        self._conversations = conversations
         self._parse_special_tokens = data.parse_special_tokens
         self._heeds_marks_in_text = (
             data.parse_special_tokens and data.pipeline_version > FIRST_PIPELINE_VERSION
@@ -56,6 +61,8 @@ class ChunkEncoder:
     @property
     def cache_key(self) -> list[object]:
         """All that the token ids depend on, besides the text."""
+        if self._conversations:
+            return self._conversations.cache_key
         fingerprint = None if self._tokenizer is None else self._tokenizer.fingerprint
         parsing = "marks once" if self._heeds_marks_in_text else self._parse_special_tokens
         return [fingerprint, self._bos_id, self._eos_id, parsing]
@@ -72,7 +79,14 @@ class ChunkEncoder:
         in_flight: deque[tuple[Chunk, Future[ChunkTokens]]] = deque()
         with ThreadPoolExecutor(num_threads, "kilnlm-encode") as pool:
             for chunk in chunks:
-                if chunk.texts:
+                if chunk.sizes and bool(chunk.conversations) != bool(self._conversations):
+                    raise UserError(
+                        f"{source_name} holds both conversations and other data. Give each its own --data."
+                    )
+                if self._conversations:
+                    rendered = self._conversations.render(chunk)
+                    tokens = pool.submit(_encode_conversations, rendered, self._conversations, source_name)
+                elif chunk.texts:
                     tokens = pool.submit(self._encode_texts, chunk, self._bulk_encoder)
                 else:
                     tokens = pool.submit(_join_token_rows, chunk.token_rows, source_name)
@@ -146,6 +160,12 @@ def _encode_after_context(context: str, fragment: str, encode: BulkEncoder) -> N
     context_length = offsets[1]
     with_context = token_ids[context_length:]
     return with_context[context_length:]
+
+
+def _encode_conversations(
+    rendered: list[Rendered], encoder: ConversationEncoder, source_name: str
+) -> ChunkTokens:
+    return _join_token_rows([TokenRow(*one) for one in encoder.template.encode(rendered)], source_name)
 
 
 def _join_token_rows(rows: list[TokenRow], source_name: str) -> ChunkTokens:

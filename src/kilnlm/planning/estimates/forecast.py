@@ -18,7 +18,7 @@ from kilnlm.planning.estimates.duration import estimate_duration, times_due
 from kilnlm.planning.machine import Machine
 from kilnlm.runtime import console
 from kilnlm.runtime.arithmetic import ceil_div
-from kilnlm.training.budget_pace import MAX_EPOCHS
+from kilnlm.training.budget_pace import max_epochs
 
 _HOST_MEMORY_FRACTION = 0.92  # the system needs the rest
 _HEADER_BYTES_PER_WEIGHT = 1024  # its entries and those of its optimizer state, in a checkpoint's headers
@@ -50,7 +50,7 @@ def forecast(
 
     run_seconds = parse_duration(config.budget) if config.budget else None
     was_timed = False
-    ends_before_budget = epochs is not None and epochs >= MAX_EPOCHS
+    ends_before_budget = epochs is not None and epochs >= max_epochs(config)
     has_data_or_gpu = unread is None or unread.survey(config) is not None or machine.device is None
     if steps and has_data_or_gpu and (run_seconds is None or ends_before_budget):
         duration = estimate_duration(model, resolution, machine, may_time=unread is None)

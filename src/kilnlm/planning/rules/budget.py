@@ -11,7 +11,7 @@ from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules import scaling, short_runs
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
-from kilnlm.training.budget_pace import MAX_EPOCHS
+from kilnlm.training.budget_pace import max_epochs
 
 if TYPE_CHECKING:  # `prepare` runs without torch, unless it is given a budget
     from kilnlm.planning.estimates.speed import Speed
@@ -67,14 +67,14 @@ class Budget:
             scaling.choose_width(draft, width, reason)
         return tokens
 
-    def affordable_tokens(self, width: int, flops_per_token: float, corpus: CorpusSize) -> float:
+    def affordable_tokens(
+        self, draft: Draft, width: int, flops_per_token: float, corpus: CorpusSize
+    ) -> float:
         """From the real model's FLOPs."""
-        tokens = self._flops_left(width) / flops_per_token
-        if corpus.is_exact and corpus.tokens and tokens > MAX_EPOCHS * corpus.tokens:
-            console.say(
-                f"The data is small for this budget, so the run ends early, after {MAX_EPOCHS} epochs."
-            )
-            return MAX_EPOCHS * corpus.tokens
+        tokens, epochs = self._flops_left(width) / flops_per_token, max_epochs(draft.config)
+        if corpus.is_exact and corpus.tokens and tokens > epochs * corpus.tokens:
+            console.say(f"The data is small for this budget, so the run ends early, after {epochs} epochs.")
+            return epochs * corpus.tokens
         return max(tokens, 1.0)
 
     def _best_width(self, draft: Draft, vocab_size: int) -> int:

@@ -7,7 +7,7 @@ Llamas of 130M to 1.2B parameters (Wen et al., 2025, arXiv 2509.02046). docs/per
 import math
 from pathlib import Path
 
-from kilnlm.config.schema import Config
+from kilnlm.config.schema import Config, is_chat_fine_tuning
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.data.sampling.candidates import scored_ids
 from kilnlm.kernels import has_fused_loss
@@ -18,7 +18,7 @@ from kilnlm.planning.rules import short_runs
 from kilnlm.planning.rules.run_length import RunLength
 from kilnlm.planning.rules.scaling import PowerLaw
 from kilnlm.runs.checkpoints import Checkpoint
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.optim.schedules import ONE_CYCLE_FINAL_FRACTION
 from kilnlm.training.startup.branch_state import branch_progress, branch_too_short, stored_config
@@ -27,6 +27,16 @@ from kilnlm.training.state import State
 
 _EPOCHS_WITHOUT_OVERFITTING = 1.5
 _PRETRAINED_LR_FRACTION = 0.05  # of the learning rate from scratch
+# Fine-tuning on conversations takes higher rates, or the markers' embeddings stay untrained and the model never stops.
+# docs/chat.md has the measurements.
+_CHAT_MUON_FRACTION = 0.2
+_CHAT_EMBEDDING_FRACTION = 0.6
+_CHAT_EMBEDDING_LR = 0.0075
+_CHAT_EMBEDDING_LR_TIMES_STEPS = 0.65  # of the first epoch, where that has few
+_MIN_STEPS_TO_LEARN_MARKERS = 30
+_CHAT_ADAMW_FRACTION = 0.7
+_CHAT_ADAMW_BY_WIDTH = PowerLaw(576, -1)  # above that width only; it meets the usual 2e-5 at 7B
+_CHAT_LR_BY_EPOCHS = PowerLaw(1, -0.5)
 # The warm-up is a tenth of the run, up to Llama's 2,000 steps.
 _STEPS_PER_WARMUP_STEP = 10
 _MAX_WARMUP_STEPS = 2000
@@ -62,10 +72,12 @@ _MAX_DECAY_PER_STEP = 0.02
 # Among fewer ids, as with bits, one matching token says little about the next.
 _MIN_INDUCTION_VOCAB_SIZE = 256
 
+# Below the gradient of one target, and above that of an id that is not one.
+_EPS_TIMES_BATCH_TOKENS = 0.08
+_EPS_REASON = "keeps ids that are seldom targets from drifting"
+
 # With the induction initialisation, a short run does best with these.
 _INDUCTION_EMBEDDING_LR_FRACTION = 0.6  # a higher rate wears the circuit's channels away
-# Below the gradient of one target, and above that of an id that is not one.
-_INDUCTION_EPS_TIMES_BATCH_TOKENS = 0.08
 _INDUCTION_EMBEDDING_DECAY_FACTOR = 2  # on repeated data
 _INDUCTION_MOMENTUM = 0.8
 _INDUCTION_MOMENTUM_BELOW_STEPS = 400
@@ -107,11 +119,38 @@ def choose_optimizer(
         _refuse_idle_initialisation(config, obstacle)
 
     lr_scale = _PRETRAINED_LR_FRACTION if config.model.init_from else 1
+    if is_chat_fine_tuning(config):
+        lr_scale = _prepare_chat_fine_tuning(draft, model, length)
     if config.optim.name == "muon":
         _choose_muon(draft, model, length, lr_scale)
     else:
         _choose_adamw(draft, model.width, length.batch_tokens, lr_scale)
     _choose_schedule(draft, length.steps, needs_warmup=not short_runs.is_tuned(config))
+
+
+def _prepare_chat_fine_tuning(draft: Draft, model: LanguageModel, length: RunLength) -> float:
+    """Chooses the embedding's settings, and returns the main rate as a fraction of that from scratch."""
+    if length.steps < _MIN_STEPS_TO_LEARN_MARKERS:
+        notices.note(
+            f"In {length.steps} steps, a base model may not learn to end its replies. If the report's replies run on, "
+            "give more conversations, or more --train.epochs."
+        )
+    by_epochs = min(1, _CHAT_LR_BY_EPOCHS(length.epochs))
+    if draft.config.optim.name != "muon":
+        return by_epochs * _CHAT_ADAMW_FRACTION * min(1, _CHAT_ADAMW_BY_WIDTH(model.width))
+    enough = max(_CHAT_EMBEDDING_LR, _CHAT_EMBEDDING_LR_TIMES_STEPS * max(1, length.epochs) / length.steps)
+    adam_lr = by_epochs * min(enough, _CHAT_EMBEDDING_FRACTION * _embedding_lr(model))
+    draft.choose("optim.adam_lr", round_significant(adam_lr), "high enough to learn the turn markers")
+    draft.choose("optim.eps", round_significant(_EPS_TIMES_BATCH_TOKENS / length.batch_tokens), _EPS_REASON)
+    return by_epochs * _CHAT_MUON_FRACTION
+
+
+def _block_parameters(model: LanguageModel) -> int:
+    return sum(count_parameters(block) for block in model.blocks()) or count_parameters(model)
+
+
+def _embedding_lr(model: LanguageModel) -> float:
+    return _EMBEDDING_LR * min(1, _EMBEDDING_BY_PARAMETERS(_block_parameters(model)))
 
 
 def _refuse_idle_initialisation(config: Config, obstacle_to_induction: str | None) -> None:
@@ -140,7 +179,7 @@ def _choose_adamw(draft: Draft, width: int, batch_tokens: int, lr_scale: float) 
 
 def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale: float) -> None:
     batch_tokens = length.batch_tokens
-    parameters = sum(count_parameters(block) for block in model.blocks()) or count_parameters(model)
+    parameters = _block_parameters(model)
 
     small_model_lr = _MUON_LR * _SMALL_MUON_BY_WIDTH(model.width) * _SMALL_MUON_BY_BATCH(batch_tokens)
     large_model_lr = (
@@ -151,14 +190,12 @@ def _choose_muon(draft: Draft, model: LanguageModel, length: RunLength, lr_scale
     lr = lr_scale * min(small_model_lr, large_model_lr, _MAX_MUON_LR)
     repeats = ", lower as the data repeats" if repeat_factor < 1 else ""
     lr = draft.choose("optim.lr", round_significant(lr), f"from the model's size and the batch{repeats}")
-    adam_lr = lr_scale * _EMBEDDING_LR * min(1, _EMBEDDING_BY_PARAMETERS(parameters))
+    adam_lr = lr_scale * _embedding_lr(model)
     momentum = next(value for limit, value in _MOMENTUM_BELOW_PARAMETERS.items() if parameters < limit)
     if draft.config.train.induction_init:
         adam_lr *= short_runs.faded(_INDUCTION_EMBEDDING_LR_FRACTION, 1, length.tokens)
-        eps = short_runs.faded(
-            _INDUCTION_EPS_TIMES_BATCH_TOKENS / batch_tokens, draft.config.optim.eps, length.tokens
-        )
-        draft.choose("optim.eps", round_significant(eps), "keeps ids that are seldom targets from drifting")
+        eps = short_runs.faded(_EPS_TIMES_BATCH_TOKENS / batch_tokens, draft.config.optim.eps, length.tokens)
+        draft.choose("optim.eps", round_significant(eps), _EPS_REASON)
         if length.steps < _INDUCTION_MOMENTUM_BELOW_STEPS:
             draft.choose("optim.momentum", _INDUCTION_MOMENTUM, "for a run of few steps")
     adam_lr = draft.choose("optim.adam_lr", round_significant(adam_lr), f"from the model's size{repeats}")

@@ -3,6 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
+from kilnlm.config.data import FIRST_PIPELINE_VERSION
 from kilnlm.planning.draft import Draft
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import notices
@@ -85,7 +86,11 @@ def warn_if_split_has_moved(draft: Draft, saved: "SavedModel") -> None:
     old = run.config().data
     took_tail = any(source.get("held_out_by") == "tail" for source in record.data.get("sources", []))
     shares_a_source = {source.path for source in old.train} & {source.path for source in data.train}
-    if took_tail and shares_a_source and old.pipeline_version < data.pipeline_version:
+    if (
+        took_tail
+        and shares_a_source
+        and old.pipeline_version == FIRST_PIPELINE_VERSION < data.pipeline_version
+    ):
         notices.warn(
             f"{run.path} split the same data by earlier rules, so it may have trained on this run's validation "
             f"text. Add --data.pipeline_version {old.pipeline_version} to keep its split."

@@ -7,6 +7,7 @@ from kilnlm.models.protocol import LanguageModel
 from kilnlm.planning.data_probe import CorpusSize
 from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules import scaling, short_runs
+from kilnlm.planning.rules.conversations import fit_seq_len
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 
@@ -74,7 +75,10 @@ def _default_head_dim(width: int) -> int:
 
 def choose_seq_len(draft: Draft, model: LanguageModel, corpus: CorpusSize, tokens: float) -> int:
     config, limit = draft.config, model.max_length
-    seq_len = draft.choose("train.seq_len", *_default_seq_len(draft, model, corpus, tokens))
+    usual, reason = _default_seq_len(draft, model, corpus, tokens)
+    if corpus.conversation_lengths is not None and corpus.layout == "packed":
+        fit_seq_len(draft, corpus.conversation_lengths, usual, limit)
+    seq_len = draft.choose("train.seq_len", usual, reason)
     if limit and seq_len > limit:
         raise UserError(
             f"train.seq_len is {seq_len}, but the model takes at most {limit} positions. Lower it."

@@ -103,6 +103,7 @@ def _choose_initialisation(draft: Draft, tokens: int, suits_induction: bool) -> 
         draft.choose("train.counted_tokens", int(bigram_tokens), reason)
     if suits_induction:
         draft.choose("train.induction_init", True, "a short run would end before it had learnt to copy")
-    if not draft.config.train.induction_init:  # whose attention starts out local already
+    # The induction head's attention starts out local already. A reply must not be split from its prompt.
+    if not (draft.config.train.induction_init or draft.config.data.chat_loss):
         fraction = round_significant(min(_MAX_SEQ_LEN_WARMUP, _SEQ_LEN_WARMUP_TOKENS / tokens))
         draft.choose("train.context_warmup", fraction, "sequence-length warm-up, for a short run")

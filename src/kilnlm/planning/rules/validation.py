@@ -2,6 +2,7 @@
 
 import math
 
+from kilnlm.config.schema import is_chat_fine_tuning
 from kilnlm.config.values import parse_duration
 from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.planning.data_probe import DataProbe
@@ -25,6 +26,7 @@ _MIN_INTERVAL_SECONDS = 10
 _MIN_EVALUATIONS_UNDER_BUDGET = 4
 
 _OVERFITTING_EPOCHS = 2
+_FINE_TUNING_REPEATS = 1.5  # epochs
 _PROMPT_WORDS = 4
 _MAX_PROMPT_CHARS = 40
 
@@ -45,6 +47,12 @@ def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength, scoring
         intervals = parse_duration(config.budget) / _MIN_INTERVAL_SECONDS
         evaluations = min(evaluations, max(intervals, _MIN_EVALUATIONS_UNDER_BUDGET))
     interval = round_significant(max(affordable, length.steps / evaluations, _MIN_INTERVAL_STEPS))
+    if (
+        is_chat_fine_tuning(config)
+        and length.epochs >= _FINE_TUNING_REPEATS
+        and interval > length.steps / length.epochs
+    ):
+        draft.choose("eval.every", math.ceil(length.steps / length.epochs), "the best epoch is kept")
     draft.choose("eval.every", int(interval), "keeps evaluation to about 3% of the time")
 
     sources = config.data.val or config.data.train
@@ -54,6 +62,8 @@ def choose_evaluation(draft: Draft, probe: DataProbe, length: RunLength, scoring
     prompt = " ".join(words)[:_MAX_PROMPT_CHARS].replace("\ufffd", "")  # a cut may fall inside a character
     if prompt and not config.eval.by_distance:
         draft.choose("log.prompts", [prompt], "the start of the validation text")
+    if validation.user_messages:
+        draft.choose("log.prompts", list(validation.user_messages), "from held-out conversations")
 
     has_validation = validation.tokens > 0 and bool(config.data.val or config.data.val_fraction)
     _choose_export(draft, length, has_validation)
@@ -75,6 +85,8 @@ def _choose_export(draft: Draft, length: RunLength, has_validation: bool) -> Non
             raise UserError(
                 "checkpoint.export is best, but there is no validation data. Give --val, or a data.val_fraction."
             )
+    elif is_chat_fine_tuning(draft.config) and length.epochs >= _FINE_TUNING_REPEATS:
+        draft.choose("checkpoint.export", "best", "fine-tuning soon overfits")
     elif draft.config.budget and length.epochs > _OVERFITTING_EPOCHS:
         draft.choose("checkpoint.export", "best", "repeated data may be overfitted")
     elif draft.config.budget:

@@ -9,6 +9,7 @@ from kilnlm.planning.draft import Draft
 from kilnlm.planning.rules import short_runs
 from kilnlm.planning.rules.architecture import Origin, adopt_architecture, choose_remote_code
 from kilnlm.planning.rules.budget import Budget
+from kilnlm.planning.rules.conversations import choose_chat_keys
 from kilnlm.planning.rules.inheritance import (
     inherit_text_settings,
     warn_if_split_has_moved,
@@ -45,6 +46,8 @@ def choose_vocabulary(
     starts_afresh = is_new_run and not draft.config.branch_from
     if starts_afresh:
         origin = adopt_architecture(draft)
+    if is_new_run and survey and survey.has_conversations:
+        choose_chat_keys(draft, survey)
     if is_new_run:
         _choose_tokenizer(draft, survey, budget, origin.vocab_size)
     vocab_size = _choose_vocab_size(draft, probe, origin.vocab_size)
@@ -125,8 +128,14 @@ def _may_hold_a_smaller_bpe(draft: Draft) -> bool:
 
 def _refuse_too_small(draft: Draft, tokenizer_size: int | None) -> None:
     vocab_size = draft.shape.vocab_size
-    if vocab_size and tokenizer_size and vocab_size < tokenizer_size:
+    if not (vocab_size and tokenizer_size and vocab_size < tokenizer_size):
+        return
+    if draft.config.branch_from and draft.config.data.chat_loss:
         raise UserError(
-            f"model.vocab_size is {vocab_size}, but the tokenizer's vocabulary size is {tokenizer_size}. "
-            f"Raise it to at least {tokenizer_size}, or leave it out."
+            "Conversations need two tokens that the origin's tokenizer lacks, and a branch cannot grow its embedding. "
+            "Give the run as --model.init_from, in place of --from."
         )
+    raise UserError(
+        f"model.vocab_size is {vocab_size}, but the tokenizer's vocabulary size is {tokenizer_size}. "
+        f"Raise it to at least {tokenizer_size}, or leave it out."
+    )

@@ -29,19 +29,25 @@ def log_probe_loss(run: RunFolder, engine: Engine, data: TrainingData, state: St
 
     if not (config.model.init_from or config.branch_from) or not world.on_rank_zero(is_due):
         return
-    batches = (
-        batch.trimmed()
-        for read, indices in _sequences(data, config.train.seq_len, config.train.batch_size)
-        for _, batch in micro_batches(read, indices, world, config.train.micro_batch_size)
-    )
-    with engine.inference_mode():
-        total_nats, total_targets = total_cross_entropy(engine.model, batches, world)
-    if world.is_rank_zero and total_targets:
-        run.log_event("probe", state.step, loss=total_nats / total_targets)
+
+    def loss_on(names: list[str]) -> float | None:
+        batches = (
+            batch.trimmed()
+            for read, indices in _sequences(data, names, config.train.seq_len, config.train.batch_size)
+            for _, batch in micro_batches(read, indices, world, config.train.micro_batch_size)
+        )
+        with engine.inference_mode():
+            nats, targets = total_cross_entropy(engine.model, batches, world)
+        return nats / targets if targets else None
+
+    loss = loss_on([name for name in data.validation_sets if name not in data.forgetting_sets])
+    plain_text = {name: loss_on([name]) for name in data.forgetting_sets}
+    if world.is_rank_zero and loss is not None:
+        run.log_event("probe", state.step, loss=loss, **({"plain_text": plain_text} if plain_text else {}))
 
 
 def _sequences(
-    data: TrainingData, seq_len: int, batch_size: int
+    data: TrainingData, names: list[str], seq_len: int, batch_size: int
 ) -> list[tuple[Callable[[range], Batch], range]]:
     """From all over each validation set. Where there is none, from the first training batch."""
     count = max(1, _TOKENS_PER_SOURCE // seq_len)
@@ -49,5 +55,5 @@ def _sequences(
         return [(data.sampler.batch, range(min(count, batch_size)))]
     return [
         (one.batch, range(0, len(one), max(1, len(one) // count))[:count])
-        for one in data.validation_sets.values()
+        for one in map(data.validation_sets.__getitem__, names)
     ]

@@ -7,10 +7,13 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kilnlm.config.data import ReadOptions
+from kilnlm.data.readers.formats.conversation_records import MESSAGE_LISTS, to_conversation
 from kilnlm.data.readers.formats.fields import (
     TOKEN_COLUMNS,
     TextField,
     choose_field,
+    may_be_conversations,
     to_text,
     to_token_row,
     values_at,
@@ -66,11 +69,27 @@ def _text_paths(column: pa.Field) -> list[str]:
     return [column.name] if _is_text(kind) else []
 
 
-def choose_column(file: IO[bytes], name: str, wanted: str | None) -> TextField:
-    with _open(file, name) as (_, schema):
+def choose_column(file: IO[bytes], name: str, options: ReadOptions) -> TextField:
+    with _open(file, name) as (reader, schema):
         holds_text = {column.name: _is_text(column.type) for column in schema}
         paths = [path for column in schema for path in _text_paths(column)]
-    return choose_field(holds_text, wanted, name, lambda: paths)
+        lists = [name for name in holds_text if holds_text[name] and name.strip().lower() in MESSAGE_LISTS]
+        head = _first_cells(reader, lists) if lists and may_be_conversations(options) else b""
+    return choose_field(holds_text, options, name, lambda: paths, head)
+
+
+def _first_cells(reader: Any, columns: list[str]) -> bytes:
+    if isinstance(reader, pq.ParquetFile):
+        batches = reader.iter_batches(_MIN_TALLIED_ROWS, columns=columns, use_threads=False)
+    elif isinstance(reader, pa.ipc.RecordBatchFileReader):
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader
+    for batch in batches:
+        batch.validate(full=True)
+        rows = batch.slice(0, _MIN_TALLIED_ROWS)
+        return "".join(cell or "" for name in columns for cell in rows[name].to_pylist()).encode()
+    return b""
 
 
 def list_text_columns(file: IO[bytes], name: str) -> list[str]:
@@ -188,6 +207,8 @@ def read_arrow(file: IO[bytes], size: int, field: TextField, location: Location)
                 part = selected.slice(at, _BATCH_ROWS)
                 if field.name == INPUT_IDS:
                     yield from _token_rows(part, location)
+                elif field.conversation:
+                    yield from _conversations(part, field, location)
                 else:
                     yield from (
                         _nested_texts(part, field.name, location)
@@ -199,6 +220,8 @@ def read_arrow(file: IO[bytes], size: int, field: TextField, location: Location)
 def _columns_to_read(schema: pa.Schema, field: TextField) -> list[str]:
     if field.name == INPUT_IDS:
         return [name for name in TOKEN_COLUMNS if name in schema.names]
+    if field.conversation:
+        return [name for _, name in field.conversation]
     if field.is_nested:
         return [column.name for column in schema if field.name in _text_paths(column)]
     return [field.name]
@@ -209,6 +232,15 @@ def _nested_texts(batch: pa.RecordBatch, path: str, location: Location) -> Itera
         location.number += 1
         try:
             yield to_text(values_at({batch.schema.names[0]: cell.as_py()}, path), location)
+        except UnicodeDecodeError:
+            yield location.skip("invalid Unicode")
+
+
+def _conversations(batch: pa.RecordBatch, field: TextField, location: Location) -> Iterator[Record]:
+    for index in range(len(batch)):
+        location.number += 1
+        try:
+            yield to_conversation(batch.slice(index, 1).to_pylist()[0], field.conversation, location)
         except UnicodeDecodeError:
             yield location.skip("invalid Unicode")
 

@@ -13,7 +13,8 @@ from statistics import mode
 from typing import Literal, NamedTuple
 
 from kilnlm.config.data import FIRST_PIPELINE_VERSION, ReadOptions
-from kilnlm.data.readers.formats.fields import USUAL_NAMES, matching_names
+from kilnlm.data.readers.formats.conversation_records import to_conversation
+from kilnlm.data.readers.formats.fields import USUAL_NAMES, TextField, matching_names
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, TextStream, decode, is_valid
 from kilnlm.data.readers.reader_messages import abbreviate
 from kilnlm.data.readers.records import Location, Record
@@ -269,7 +270,7 @@ class _MultilineRows:
 
 
 def read_table(
-    stream: TextStream, table: Table, field: str, options: ReadOptions, location: Location
+    stream: TextStream, table: Table, field: TextField, options: ReadOptions, location: Location
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     for _ in range(table.header_lines):
@@ -311,7 +312,7 @@ def read_table(
         reader = parse(feed())
         return decode(row_lines[0]).removesuffix("\n").split("\t")
 
-    column, width = table.columns.index(field), len(table.columns)
+    column, width = table.columns.index(field.name), len(table.columns)
     multiline_rows = _MultilineRows()
     tally = location.tally
     until_tally = 1 if tally else 0
@@ -354,6 +355,8 @@ def read_table(
             until_tally = tally.add_and_stride(dict(zip(table.columns, row, strict=False)))
         if len(row) <= column or any(row[width:]):
             yield location.skip("wrong number of columns", size=sum(map(len, row_lines)))
+        elif field.conversation:
+            yield to_conversation(dict(zip(table.columns, row, strict=False)), field.conversation, location)
         elif is_valid(row[column]):
             yield row[column]
         else:

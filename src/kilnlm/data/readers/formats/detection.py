@@ -7,8 +7,9 @@ from itertools import islice
 from typing import IO, Literal, NamedTuple
 
 from kilnlm.config.data import FIRST_PIPELINE_VERSION, Source
+from kilnlm.data.readers.formats.conversation_records import BARE_LISTS, MESSAGES_AS_TEXT, is_message_list
 from kilnlm.data.readers.formats.csv_tables import Table, detect_table, may_split_quoted_rows, read_table
-from kilnlm.data.readers.formats.fields import TextField, choose_field
+from kilnlm.data.readers.formats.fields import TextField, choose_field, may_be_conversations
 from kilnlm.data.readers.formats.json_records import SAMPLE_RECORDS, BrokenJson, JsonReader, is_json_lines
 from kilnlm.data.readers.formats.plain_text import DEFAULT_SEPARATOR, read_plain_text
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, READ_BYTES, TextStream, is_not_utf8, is_valid
@@ -71,7 +72,7 @@ def detect_format(file: IO[bytes], name: str, size: int, source: Source) -> File
     if _ARROW_MAGIC.match(file.read(8)):
         from kilnlm.data.readers.formats.arrow_tables import choose_column  # pyarrow is slow to import
 
-        return FileFormat("arrow", choose_column(file, name, source.text_field))
+        return FileFormat("arrow", choose_column(file, name, source))
     stream = TextStream(file, size, source, Location(name))
     detected = _detect_text_format(stream, name, source)
     is_whole_head = len(stream.head) < HEAD_BYTES
@@ -109,7 +110,7 @@ def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFo
     if declared is None and (extension := _EXTENSION.search(name)):
         declared = "json" if extension[1] else "csv"
     if source.format in (None, "json") and (
-        detected := _detect_json(stream, name, source.text_field, declared == "json")
+        detected := _detect_json(stream, name, source, declared == "json")
     ):
         return detected
     if source.format in (None, "csv") and (table := detect_table(head, name, source, declared == "csv")):
@@ -117,7 +118,9 @@ def _detect_text_format(stream: TextStream, name: str, source: Source) -> FileFo
         detected = FileFormat("csv", text_fields=tuple(filter(table.holds_text.get, table.columns)))
         try:
             return detected._replace(
-                field=choose_field(table.holds_text, source.text_field, name), table=table, doubt=doubt
+                field=choose_field(table.holds_text, source, name, head=head, is_csv=True),
+                table=table,
+                doubt=doubt,
             )
         except UserError as error:
             hint = "If those are not its columns, set data.header_line (0 for no header) or data.delimiter."
@@ -146,11 +149,14 @@ def _explain_container(head: bytes, name: str) -> str | None:
     return None
 
 
-def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bool) -> FileFormat | None:
+def _detect_json(stream: TextStream, name: str, source: Source, declared: bool) -> FileFormat | None:
     """Unless it is declared as JSON, a file gets None where it may be code or prose that opens like JSON."""
-    lines = is_json_lines(stream.head, declared)
+    lines, wanted = is_json_lines(stream.head, declared), source.text_field
     if lines is None or not stream.head.strip():
         return None
+    takes_bare_lists = may_be_conversations(source) and not wanted
+    if takes_bare_lists and _has_a_list_on_each_line(stream.head, name):
+        return FileFormat("jsonl", field=TextField("messages", conversation=BARE_LISTS))
     min_records = 2 if wanted and "." in wanted else 1  # a wrapper is known by having no second one
     sample = []
     try:
@@ -162,6 +168,8 @@ def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bo
         return FileFormat("json", problem=str(error), single_value=True, is_broken=True) if declared else None
     if not (declared or lines) and any(isinstance(value, Skipped) for value in sample):
         return None
+    if takes_bare_lists and sample and is_message_list(sample[0]):
+        return FileFormat("json", field=TextField("messages", conversation=BARE_LISTS))
     objects = [value for value in sample if isinstance(value, dict)]
     records = len(objects) if lines else sum(isinstance(value, dict | str) for value in sample)
     detected = FileFormat("jsonl" if lines else "json", single_value=records < 2 and ".jsonl" not in name)
@@ -177,16 +185,23 @@ def _detect_json(stream: TextStream, name: str, wanted: str | None, declared: bo
     detected = detected._replace(text_fields=tuple(find_nested_paths()))
     field = TextField(wanted or "text", guessed=True)  # for bare strings
     try:
-        field = choose_field(holds_text, wanted, name, find_nested_paths) if objects else field
+        field = choose_field(holds_text, source, name, find_nested_paths, stream.head) if objects else field
     except UserError as error:
         problem = not_records if _is_data_frame(sample) else str(error)
         return detected._replace(problem=problem) if declared or len(objects) > 1 else None
     if not (declared or not field.guessed or len(sample) > 1):
         return None
     is_one_object = detected.single_value and len(sample) == 1 and stream.head.lstrip().startswith(b"{")
-    has_no_text = not field.is_nested and not holds_text.get(field.name)
+    has_no_text = not (field.is_nested or field.conversation) and not holds_text.get(field.name)
     doubt = not_records if has_no_text and _is_data_frame(sample) else None
     return detected._replace(field=field, is_wrapper=field.is_nested and is_one_object, doubt=doubt)
+
+
+def _has_a_list_on_each_line(head: bytes, name: str) -> bool:
+    """Of messages. One line alone may as well be an array of records."""
+    lines = [line.strip() for line in head.decode(errors="replace").split("\n") if line.strip()][:2]
+    are_lists = all(MESSAGES_AS_TEXT.match(line) and re.search('"(role|from)"', line) for line in lines)
+    return are_lists and (len(lines) == 2 or ".jsonl" in name)
 
 
 def _is_data_frame(sample: list[object]) -> bool:
@@ -216,6 +231,6 @@ def read_rows(
     if field is None:
         return read_plain_text(stream, source, at)
     if detected.table:
-        return read_table(stream, detected.table, field.name, source, at)
+        return read_table(stream, detected.table, field, source, at)
     reader = JsonReader(stream, at, lines=detected.kind == "jsonl")
     return reader.wrapped_records(field) if detected.is_wrapper else reader.records(field)

@@ -6,6 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kilnlm.config.data import LAST_VERSION_WITHOUT_CHAT, ReadOptions
+from kilnlm.data.readers.formats.conversation_records import (
+    MESSAGES_AS_TEXT,
+    Columns,
+    find_columns,
+    has_role_paths,
+)
 from kilnlm.data.readers.formats.text_io import decode, is_valid
 from kilnlm.data.readers.reader_messages import abbreviate
 from kilnlm.data.readers.records import INPUT_IDS, Location, Skipped, TokenRow
@@ -23,6 +30,8 @@ class TextField(NamedTuple):
     guessed: bool = False  # chosen as the only one with text, and not for its name
     ignored_text: str | None = None  # a text field beside the input_ids that were chosen
     is_nested: bool = False  # `name` is a dotted path
+    conversation: Columns = ()  # where the records are conversations
+    ignored_conversation: bool = False  # the fields of one lie beside the text that was chosen
 
 
 def matching_names(names: Iterable[str], wanted: str | None) -> list[str]:
@@ -30,13 +39,53 @@ def matching_names(names: Iterable[str], wanted: str | None) -> list[str]:
     return [name for name in names if name.strip().lower() in accepted]
 
 
+def may_be_conversations(options: ReadOptions) -> bool:
+    if options.conversations is not None:
+        return options.conversations
+    return options.text_field is None and options.pipeline_version > LAST_VERSION_WITHOUT_CHAT
+
+
 def choose_field(
     holds_text: Mapping[str, bool],
-    wanted: str | None,
+    options: ReadOptions,
     file: str,
     find_nested_paths: Callable[[], list[str]] = list,
+    head: bytes = b"",
+    is_csv: bool = False,
 ) -> TextField:
-    """`find_nested_paths` gives the dotted paths of the text that lies below the fields."""
+    """`find_nested_paths` gives the dotted paths of the text that lies below the fields. `head` is a sample."""
+    wanted = options.text_field
+    if not may_be_conversations(options):
+        return _choose_text_field(holds_text, wanted, file, find_nested_paths)
+
+    def holds_messages(name: str) -> bool:
+        if holds_text[name]:
+            return MESSAGES_AS_TEXT.search(head.decode(errors="replace")) is not None
+        return has_role_paths(name, find_nested_paths())
+
+    columns = find_columns(holds_text, lambda name: options.conversations or holds_messages(name), wanted)
+    has_text_field = INPUT_IDS in holds_text or any(
+        holds_text[name] for name in matching_names(holds_text, None)
+    )
+    # Such as a `prompt` whose `response` is a class. In CSV, a short reply cannot be told from one.
+    has_one_text = sum(holds_text.values()) == 1 and not any(
+        holds_messages(name) or (is_csv and holds_text[name]) for _, name in columns
+    )
+    if columns and (options.conversations or not (has_text_field or has_one_text)):
+        return TextField(columns[0][1], guessed=not options.conversations, conversation=columns)
+    if options.conversations and not has_text_field:  # it may be text for replay or validation
+        raise UserError(
+            f"{file} has no fields of a conversation: messages, conversations, instruction and output, or prompt and "
+            f"completion. Its fields are: {abbreviate(list(holds_text), _FIELDS_SHOWN) or 'none'}. Name its list of "
+            "messages with data.text_field, or leave out data.conversations."
+        )
+    field = _choose_text_field(holds_text, wanted, file, find_nested_paths)
+    return field._replace(ignored_conversation=bool(columns) and field.name != INPUT_IDS)
+
+
+def _choose_text_field(
+    holds_text: Mapping[str, bool], wanted: str | None, file: str, find_nested_paths: Callable[[], list[str]]
+) -> TextField:
     if wanted is not None and wanted in holds_text:
         return TextField(wanted)
     matches = matching_names(holds_text, wanted)

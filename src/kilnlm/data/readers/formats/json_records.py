@@ -13,6 +13,7 @@ from typing import Any
 
 import orjson
 
+from kilnlm.data.readers.formats.conversation_records import BARE_LISTS, to_conversation
 from kilnlm.data.readers.formats.fields import TextField, to_text, to_token_row, values_at
 from kilnlm.data.readers.formats.text_io import HEAD_BYTES, READ_BYTES, TextStream, decode, fix_unicode
 from kilnlm.data.readers.records import INPUT_IDS, PIECE_CHARS, Location, LongText, Record, Skipped
@@ -85,7 +86,9 @@ class JsonReader:
             until_tally -= 1
             if until_tally == 0 and tally:
                 until_tally = tally.add_and_stride(value, self._scanner.preview_long_strings())
-            if type(value) is not dict:
+            if field.conversation and not isinstance(value, Skipped):
+                yield self._to_conversation(value, field)
+            elif type(value) is not dict:
                 yield value if isinstance(value, Skipped) else self._to_text(value)
             elif name == INPUT_IDS:
                 yield to_token_row(value, self._location)
@@ -109,6 +112,13 @@ class JsonReader:
                 self._location.number = number
                 self._stream.lookahead = lookahead + size - size * number // len(items)
                 yield self._to_text(values_at({"item": item}, f"item.{path}" if path else "item"))
+
+    def _to_conversation(self, value: object, field: TextField) -> Record:
+        if self._scanner.long_strings:
+            return self._location.skip("a message of over 1 MiB", bad=False)
+        if not isinstance(value, dict):
+            return to_conversation({"messages": value}, BARE_LISTS, self._location)
+        return to_conversation(value, field.conversation, self._location)
 
     def _to_text(self, value: object) -> Record:
         paragraphs: Any = [value] if isinstance(value, str) else value

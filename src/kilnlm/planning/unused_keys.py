@@ -37,7 +37,7 @@ def _unused_keys(config: ResolvedConfig) -> dict[str, str]:
         unused["train.shard_size"] = f"train.parallel is {config.train.parallel}"
     if not data.stream:
         unused["data.shuffle_window"] = "the data is not streamed, and is shuffled whole"
-    if data.val and data.val_fraction:
+    if data.val and data.val_fraction and not data.chat_loss:
         unused["data.val_fraction"] = "there is a validation source"
     if config.branch_from:
         initialisations = ("train.counted_tokens", "train.induction_init")
