@@ -43,6 +43,7 @@ bench: setup
 	$(BIN)/python benchmarks/budget.py
 	$(BIN)/python benchmarks/traffic.py
 	$(BIN)/python benchmarks/cleaning.py
+	$(BIN)/python benchmarks/chat.py
 
 bench-quality: setup
 	$(BIN)/python benchmarks/quality.py
