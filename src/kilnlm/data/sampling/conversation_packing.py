@@ -6,6 +6,7 @@ The result depends on the tokens and the sequence length alone. Stored runs depe
 from bisect import bisect_left, insort
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from kilnlm.data.store.token_store import TokenStore
 
-Integers = NDArray[np.int64]
+Integers: TypeAlias = NDArray[np.int64]
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing
 
 
