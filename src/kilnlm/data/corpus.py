@@ -25,7 +25,7 @@ from kilnlm.data.sampling.sampler import (
     WindowShuffle,
 )
 from kilnlm.data.sampling.validation_sequences import SlidingWindows, ValidationSequences
-from kilnlm.data.source_files import Survey, find_source_files, val_fraction_of
+from kilnlm.data.source_files import Survey, find_source_files, split_rule_of, val_fraction_of
 from kilnlm.data.source_opener import SourceOpener
 from kilnlm.data.store.token_store import TokenStore
 from kilnlm.data.store.tokenized_source import (
@@ -34,7 +34,7 @@ from kilnlm.data.store.tokenized_source import (
     TokenizedSource,
     sum_statistics,
 )
-from kilnlm.data.store.validation_split import SplitRule, split_source
+from kilnlm.data.store.validation_split import split_source
 from kilnlm.data.tokenize.bpe_training import resolve_tokenizer
 from kilnlm.data.tokenize.cache import check_given_file
 from kilnlm.data.tokenize.streaming import TokenStream
@@ -246,10 +246,7 @@ class Corpus:
     def _split_train_source(self, index: int, stored_digest: str | None) -> None:
         source = self._train_sources[index]
         version = self._data.pipeline_version
-        files = self._train_files[index]
-        rule = SplitRule(
-            val_fraction_of(files, self._data), self.layout == "rows" or files.has_conversations, version
-        )
+        rule = split_rule_of(self._train_files[index], self._data, self.layout)
         if isinstance(source, TokenStream):
             source.split_head(partial(split_source, rule=rule, tokenizer=self._tokenizer))
             return

@@ -13,7 +13,7 @@ from kilnlm.data.readers.records import Input
 from kilnlm.data.readers.synthetic import CopyPaste, is_copy_paste
 from kilnlm.data.store.token_files import find_token_files
 from kilnlm.data.store.token_formats import TokenFormat
-from kilnlm.data.store.validation_split import effective_val_fraction
+from kilnlm.data.store.validation_split import SplitRule, effective_val_fraction
 
 # Typical of English text. They are for estimates only.
 BYTES_PER_TOKEN = 4
@@ -83,6 +83,11 @@ def val_fraction_of(source: SourceFiles, data: DataConfig) -> float:
     ):
         return data.val_fraction if data.chat_val_fraction is None else data.chat_val_fraction
     return effective_val_fraction(data)
+
+
+def split_rule_of(source: SourceFiles, data: DataConfig, layout: str | None) -> SplitRule:
+    whole_documents = layout == "rows" or source.has_conversations
+    return SplitRule(val_fraction_of(source, data), whole_documents, data.pipeline_version)
 
 
 def _find_files(source: Source, validation: bool) -> tuple[dict[Path, TokenFormat], list[Input]]:

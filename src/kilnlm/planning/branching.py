@@ -112,5 +112,6 @@ def _inherited_keys(old: dict[str, Any], has_other_data: bool) -> dict[str, Any]
     dropped |= {key for key in old if kind_of(key) == "hardware" and key != "train.recompute"}
     if has_other_data:
         dropped |= {"data.weights", "data.layout"}
-        dropped |= {key for key in ("data.mask_documents",) if not old[key]}  # conversations turn it on
+        if not old["data.mask_documents"]:
+            dropped.add("data.mask_documents")  # conversations turn it on
     return {key: value for key, value in old.items() if key not in dropped}

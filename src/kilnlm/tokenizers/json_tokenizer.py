@@ -82,7 +82,7 @@ class JsonTokenizer:
         unk_token = getattr(self._backend.model, "unk_token", None)
         for token_id, token in self.special_tokens.items():
             if token != unk_token and token_id in self._backend.encode(token).ids:
-                return tokenizers.Tokenizer.from_str(self._json_without_special_strings())
+                return self._stand_in_backend
         return self._backend
 
     def _json_without_special_strings(self) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilnlm.config.data import FIRST_PIPELINE_VERSION, DataConfig
-from kilnlm.data.source_files import SourceFiles, val_fraction_of
+from kilnlm.data.source_files import SourceFiles, split_rule_of
 from kilnlm.data.store.shards import ReadPosition
 from kilnlm.data.store.validation_split import (
     MIN_HEAD_BYTES,
@@ -32,11 +32,7 @@ class SamplePlan(NamedTuple):
 
 def take_sample(source: SourceFiles, data: DataConfig, plan: SamplePlan) -> list[str]:
     """A tokenizer that had seen the validation text would compress it better, which flatters bits per byte."""
-    rule = SplitRule(
-        val_fraction_of(source, data),
-        data.layout == "rows" or source.has_conversations,
-        data.pipeline_version,
-    )
+    rule = split_rule_of(source, data, data.layout)
     sample = _TextSample(plan, rule)
     read_to_end = False
     with ExitStack() as stack:

@@ -199,6 +199,8 @@ def _detect_json(stream: TextStream, name: str, source: Source, declared: bool) 
 
 def _has_a_list_on_each_line(head: bytes, name: str) -> bool:
     """Of messages. One line alone may as well be an array of records."""
+    if not head.lstrip().startswith(b"["):
+        return False  # spares decoding the head of most files
     lines = [line.strip() for line in head.decode(errors="replace").split("\n") if line.strip()][:2]
     are_lists = all(MESSAGES_AS_TEXT.match(line) and re.search('"(role|from)"', line) for line in lines)
     return are_lists and (len(lines) == 2 or ".jsonl" in name)
