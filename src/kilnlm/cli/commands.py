@@ -4,7 +4,6 @@ Each takes the command's own arguments, and the config keys that were given as o
 """
 
 import json
-import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from kilnlm.cli.data_summary import describe
 from kilnlm.cli.doctor_summary import describe_checkup
 from kilnlm.cli.eval_summary import describe_scores, describe_task
 from kilnlm.cli.plan_summary import describe_plan
+from kilnlm.runs.logs import non_finite_to_null
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError, UserError, did_you_mean
 from kilnlm.runtime.launch import find_placement
@@ -43,16 +43,7 @@ def _print_on_rank_zero(text: str) -> None:
 
 
 def _print_json(result: dict[str, Any]) -> None:
-    _print(json.dumps(_non_finite_to_null(result), indent=2))
-
-
-def _non_finite_to_null(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _non_finite_to_null(item) for key, item in value.items()}
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
+    _print(json.dumps(non_finite_to_null(result), indent=2))
 
 
 def _options_of(arguments: Namespace) -> dict[str, Any]:

@@ -11,9 +11,9 @@ import torch
 
 from kilnlm.exporters.model_card import MODEL_CARD_FILE, make_model_card
 from kilnlm.exporters.verification import verify_in_transformers, verify_round_trip
+from kilnlm.models.external.rope_keys import older_rope_keys
 from kilnlm.models.protocol import SPECIAL_IDS
 from kilnlm.models.registry import architecture
-from kilnlm.models.rope_keys import older_rope_keys
 from kilnlm.runs.saved_config import CONFIG_FILE, GENERATION_CONFIG_FILE, as_id_list, special_token_ids
 from kilnlm.runs.saved_model import SavedModel
 from kilnlm.runs.saved_weights import WEIGHTS_FILE, WEIGHTS_INDEX_FILE

@@ -18,7 +18,7 @@ from kilnlm.inference.generation import (
 from kilnlm.inference.likelihood import Suffix, score_suffixes
 from kilnlm.inference.text_generator import TextGenerator
 from kilnlm.models.built_in import BuiltInModel
-from kilnlm.models.hf import TransformersModel
+from kilnlm.models.external.hf import TransformersModel
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime import devices
 from kilnlm.runtime.errors import UserError

@@ -13,13 +13,15 @@ from kilnlm.data.sampling.batch import IGNORE_INDEX, Batch
 from kilnlm.runtime.accelerators.transfers import to_device
 
 Role = Literal["matrix", "embedding", "head", "other"]
-"""`matrix`: a hidden matrix, for Muon. `other`: norm weights, biases and the like, which get no weight decay."""
+"""`matrix`: a hidden matrix or a stack of them, for Muon. `other`: norm weights and biases, with no weight decay."""
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 """The keys of a `config.json` that name a token."""
 
 CROSS_ENTROPY_SUM = "cross_entropy_sum"
 """The entry of `Output.metrics` by which a model with auxiliary losses gives the cross-entropy alone."""
+EXPERT_LOAD = "expert_load"
+"""The entry that holds each expert's share of its layer's tokens, as [layers, experts]."""
 
 # The usual count for a forward and a backward pass (PaLM: Chowdhery et al., arXiv 2204.02311, appendix B).
 FLOPS_PER_PARAMETER = 6.0
@@ -71,7 +73,7 @@ class Output(NamedTuple):
     loss: Tensor | None = None
     """What is trained on, when targets were given: the sum over the counted targets, and any auxiliary terms."""
     metrics: Mapping[str, Tensor] = MappingProxyType({})
-    """Scalars to log: means over the sequences that are not empty.
+    """Scalars or small tables to log: means over the sequences that are not empty.
 
     Where `loss` has auxiliary terms, such as an MoE's load-balancing loss or a z-loss, `cross_entropy_sum` is the
     loss without them. That is then logged as `loss`, and the rest as `aux_loss`.

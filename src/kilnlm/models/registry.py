@@ -18,9 +18,9 @@ _ARCHITECTURES = {
     "qwen3": Architecture("llama", built_in=True, is_llama=True),
     "pmnet": Architecture("pmnet.pmnet_model", built_in=True),
     "bit": Architecture("bit.bit_model", built_in=True),
-    "hf": Architecture("hf"),
+    "hf": Architecture("external.hf"),
 }
-_CUSTOM = Architecture("custom")
+_CUSTOM = Architecture("external.custom")
 
 
 def architecture(arch: str) -> Architecture:

@@ -7,6 +7,7 @@ from kilnlm.reporting.history import History, read_history
 from kilnlm.reporting.learning import find_learning_problems
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console
+from kilnlm.training.monitoring.expert_load import describe_collapse
 
 _MAX_WAITING_FRACTION = 0.1
 _MAX_WAITING_SECONDS = 1
@@ -31,6 +32,7 @@ def _doubts_about_model(history: History) -> list[str]:
     findings = [
         *find_learning_problems(history),
         *(notice.text for notice in history.notices if notice.level == "warning"),
+        None if history.expert_load is None else describe_collapse(history.expert_load),
         _check_rollbacks(history),
         _check_skipped_steps(history),
     ]

@@ -3,7 +3,7 @@
 The files may be damaged or edited. A value of the wrong type reads as missing, here, so that no other module checks.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _STEP_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "memory_bytes")
 _VALIDATION_METRICS = ("val_loss", "val_bpb")  # with several sources, also `val_loss/SOURCE`
+_LOAD_ROWS = 10  # the last ones, over which the experts' load is averaged
 _LARGEST_NUMBER = 1e100  # far beyond float32, and still safe to square and to plot
 
 Series: TypeAlias = NDArray[np.float64]
@@ -42,6 +43,8 @@ class History:
     samples: list[Row]
     sources: list[Row]
     notices: list[Notice]
+    expert_load: NDArray[np.float64] | None
+    """[layers, experts], towards the end of a mixture of experts' run."""
 
     @property
     def finished(self) -> bool:
@@ -70,12 +73,13 @@ def read_history(run: RunFolder, name: str) -> History:
     columns = ("tokens", *_STEP_METRICS)
     numbers: list[float | None] = []
     evaluations = []
-    last_row: Row = {}
+    last_rows: deque[Row] = deque([{}], maxlen=_LOAD_ROWS)
     for row in run.metrics:
         numbers.extend(map(as_number, map(row.get, columns)))
         if "val_loss" in row:
             evaluations.append(numbers_of(row))
-        last_row = row
+        last_rows.append(row)
+    last_row = last_rows[-1]
     table = np.array(numbers, np.float64).reshape(-1, len(columns))  # None becomes NaN
     series = {metric: table[:, [0, columns.index(metric)]] for metric in _STEP_METRICS}
     series |= _validation_series(evaluations)
@@ -93,7 +97,16 @@ def read_history(run: RunFolder, name: str) -> History:
         samples=list(run.samples),
         sources=[source for source in as_type(record.data.get("sources"), list) if isinstance(source, dict)],
         notices=_read_notices(record),
+        expert_load=_mean_table([row["expert_load"] for row in last_rows if "expert_load" in row]),
     )
+
+
+def _mean_table(tables: list[Any]) -> NDArray[np.float64] | None:
+    try:
+        stacked = np.array(tables, np.float64)
+    except (TypeError, ValueError):
+        return None
+    return stacked.mean(0) if stacked.ndim == 3 and stacked.size and np.isfinite(stacked).all() else None
 
 
 def _has_kind(event: Row) -> bool:

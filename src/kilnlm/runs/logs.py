@@ -23,7 +23,7 @@ class JsonLines:
         self._is_valid = is_valid
 
     def append(self, row: Row) -> None:
-        line = json.dumps({key: _null_if_not_finite(value) for key, value in row.items()})
+        line = json.dumps(non_finite_to_null(row))
         with self.path.open("ab") as file:
             file.write(line.encode() + b"\n")
 
@@ -65,8 +65,12 @@ class JsonLines:
                 yield line, row if has_step and self._is_valid(row) else None
 
 
-def _null_if_not_finite(value: object) -> object:
+def non_finite_to_null(value: Any) -> Any:
     """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: non_finite_to_null(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [non_finite_to_null(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

@@ -222,7 +222,7 @@ class SavedModel:
     def tensors_for(self, config: ModelConfig, names: Collection[str]) -> Tensors:
         """The weights, under the `names` that the model of `config` uses. An unexpected tensor is an error."""
         if config.arch == "hf" and set(names) != self.weights.specs.keys():
-            from kilnlm.models import hf
+            from kilnlm.models.external import hf
 
             # transformers renames some tensors as it loads them, so it has to do the loading.
             saved_config = hf.from_saved(self.config_json, self.folder, self.trusted)

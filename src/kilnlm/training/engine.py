@@ -5,6 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,8 @@ class Engine:
         if config.train.recompute and not self.model.recomputes:
             apply_activation_checkpointing(self.model)
         self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
-        self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision, lazy_adamw)
+        slots = checkpoint.tensors("optimizer").specs if checkpoint else ()
+        self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision, lazy_adamw, slots)
         self._gradients: dict[str, Tensor] = {}
         self.graphs = StaticGraphs(self.model, world)
         self._trial_candidates = None
@@ -180,21 +182,25 @@ class Engine:
         metrics = {name: value.detach() for name, value in output.metrics.items()}
         return Output(loss=output.loss.detach(), metrics=metrics)
 
-    def _all_reduce(self, values: dict[str, Any]) -> dict[str, float]:
+    def _all_reduce(self, values: dict[str, Any]) -> dict[str, Any]:
         """Sum tensors and Python numbers over the ranks, with one collective and one copy to the host."""
         device = self.world.device
-        on_device = [
-            name
+        tensors = {
+            name: value
             for name, value in values.items()
             if torch.is_tensor(value) and value.device.type == device.type
-        ]
-        totals = {name: float(value) for name, value in values.items() if name not in on_device}
-        scalars = torch.stack([values[name] for name in on_device])
+        }
+        totals = {name: float(value) for name, value in values.items() if name not in tensors}
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors.values()])
         if self.world.size == 1:
-            return values | totals | dict(zip(on_device, scalars.tolist(), strict=True))
-        from_host = to_device(np.array(list(totals.values())), device)
-        summed = self.world.all_reduce(torch.cat([scalars.double(), from_host]))
-        return values | dict(zip([*on_device, *totals], summed.tolist(), strict=True))
+            summed = iter([*flat.tolist(), *totals.values()])
+        else:
+            from_host = to_device(np.array(list(totals.values())), device)
+            summed = iter(self.world.all_reduce(torch.cat([flat.double(), from_host])).tolist())
+        for name, tensor in tensors.items():
+            numbers = list(islice(summed, tensor.numel()))
+            values[name] = np.reshape(numbers, tensor.shape) if tensor.ndim else numbers[0]
+        return values | dict(zip(totals, summed, strict=True))
 
     def dry_run(self, batch_size: int, seq_len: int) -> None:
         """A forward and backward pass on dummy ids, which changes nothing."""
@@ -249,7 +255,7 @@ class Engine:
         return shards
 
 
-def _step_result(totals: dict[str, float], grad_norm: float, loss_scale: float) -> StepResult:
+def _step_result(totals: dict[str, Any], grad_norm: float, loss_scale: float) -> StepResult:
     loss = totals["loss"] / max(totals["targets"], 1)
     skip_reason = None
     overflow = False
@@ -262,7 +268,7 @@ def _step_result(totals: dict[str, float], grad_norm: float, loss_scale: float) 
         skip_reason = "the batch has no targets"
         loss = math.nan
     metrics = {
-        name.removeprefix(_METRIC): total / totals["sequences"]
+        name.removeprefix(_METRIC): np.divide(total, totals["sequences"]).tolist()
         for name, total in totals.items()
         if name.startswith(_METRIC)
     }

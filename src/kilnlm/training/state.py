@@ -62,7 +62,8 @@ class StepResult:
     """Before clipping."""
     tokens: int
     targets: int
-    metrics: dict[str, float]
+    metrics: dict[str, Any]
+    """Numbers, or nested lists of them."""
     skip_reason: str | None
     """Why the weights are to be left as they are."""
     overflow: bool

@@ -65,7 +65,7 @@ def choose_remote_code(draft: Draft, *, is_new_run: bool) -> None:
     config = draft.config
     if config.model.arch != "hf" and not config.model.init_from:
         return
-    from kilnlm.models import hf
+    from kilnlm.models.external import hf
     from kilnlm.runs.checkpoints import TENSOR_KINDS
     from kilnlm.runs.folder import RunFolder
 
@@ -84,7 +84,7 @@ def _adopt_pretrained(draft: Draft, name: str) -> Origin:
     saved = find_model(name, trusted=ours.trust_remote_code, weights=False)
     requested_arch = ours.arch if draft.is_set("model.arch") else None
     if requested_arch == "hf":
-        from kilnlm.models import hf
+        from kilnlm.models.external import hf
 
         theirs = hf.from_saved(saved.config_json, saved.folder, saved.trusted)
     else:
@@ -140,7 +140,7 @@ def _adopt_tokenizer(draft: Draft, folder: Path, name: str) -> None:
 
 
 def _adopt_hf_definition(draft: Draft) -> int:
-    from kilnlm.models.rope_keys import with_rope_keys_as_installed
+    from kilnlm.models.external.rope_keys import with_rope_keys_as_installed
     from kilnlm.runs.saved_model import find_model
 
     source = draft.config.model.config
@@ -170,7 +170,7 @@ def _adopt_hf_definition(draft: Draft) -> int:
 
 
 def _apply_hf_overrides(draft: Draft) -> None:
-    from kilnlm.models import hf
+    from kilnlm.models.external import hf
 
     model = draft.config.model
     if model.overrides:

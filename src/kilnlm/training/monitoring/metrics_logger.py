@@ -3,16 +3,22 @@
 import math
 from contextlib import ExitStack
 
+import numpy as np
+
 from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.inference.evaluation import Score, combine_scores, perplexity
 from kilnlm.models.built_in import training_flops_per_token
+from kilnlm.models.protocol import EXPERT_LOAD
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
 from kilnlm.runtime import console, devices
 from kilnlm.training.engine import Engine
+from kilnlm.training.monitoring.expert_load import CollapseWatch
 from kilnlm.training.monitoring.trackers import open_trackers
 from kilnlm.training.state import State, StepResult
+
+_LOAD_DECIMALS = 5
 
 
 class _Throughput:
@@ -47,6 +53,7 @@ class MetricsLogger:
         self._since_start = _Throughput(state)
         self._since_last_row = _Throughput(state)
         self._lr = 0.0
+        self._collapse = CollapseWatch()
         train = config.train
         self._loss_is_estimate = train.sampled_softmax > 0
         self._flops_per_token = training_flops_per_token(engine.model, train.seq_len, train.sampled_softmax)
@@ -58,6 +65,8 @@ class MetricsLogger:
             reason = "fp16 overflowed, so the loss scale is halved" if result.overflow else result.skip_reason
             self._run.log_event("skip", state.step, reason=reason, position=positions.start)
             console.warn(f"Step {state.step} was skipped: {reason}.")
+        if EXPERT_LOAD in result.metrics and not result.skip_reason:
+            self._collapse.add(state.step, result.metrics[EXPERT_LOAD])
         total_steps = self._total_steps or state.planned_steps
         step = f"step {state.step}/{total_steps}" if total_steps else f"step {state.step}"
         speed = console.format_count(self._since_start.tokens_per_second(state))
@@ -95,6 +104,8 @@ class MetricsLogger:
         if self._rating:
             row["mfu"] = speed * self._flops_per_token / (self._rating.peak_flops * self._world.size)
         row |= result.metrics
+        if EXPERT_LOAD in row:
+            row |= _expert_metrics(row[EXPERT_LOAD])
         source_epochs = self._sampler.source_epochs_at(state.position)
         if len(source_epochs) > 1:
             row |= {f"epochs/{name}": epochs for name, epochs in source_epochs.items()}
@@ -106,6 +117,16 @@ class MetricsLogger:
                 row |= _validation_metrics(score, suffix=f"/{name}")
         self._run.metrics.append(row)
         self._send(row)
+
+
+def _expert_metrics(load: list[list[float]]) -> Row:
+    """Trackers take numbers alone, so they get the extremes, as multiples of an even share."""
+    shares = np.array(load)
+    return {
+        EXPERT_LOAD: shares.round(_LOAD_DECIMALS).tolist(),
+        "max_expert_load": float(shares.max() * shares.shape[1]),
+        "min_expert_load": float(shares.min() * shares.shape[1]),
+    }
 
 
 def _validation_metrics(score: Score, suffix: str = "") -> Row:

@@ -62,9 +62,18 @@ def orthogonalize_updates(
 
     Each matrix has an owner, which collects it from its own replica's shards and sends every rank its rows of the
     result: two all-to-alls for each group of matrices, or one under DDP.
+
+    A stack of matrices, as an MoE's experts are, is sharded between its matrices. Each rank takes those that it holds.
     """
     world = layout.world
-    if world.size == 1:
+    matrices = [(shard, shape) for shard, shape in zip(shards, shapes, strict=True) if len(shape) == 2]
+    stacked = [matrix for shard in shards if shard.ndim == 3 for matrix in shard.unbind()]
+    if layout.shards > 1:
+        _orthogonalize_in_place(stacked, dtype, iterations)
+    else:
+        matrices += [(matrix, matrix.shape) for matrix in stacked]
+    shards, shapes = [shard for shard, _ in matrices], [shape for _, shape in matrices]
+    if world.size == 1 or not shards:
         _orthogonalize_in_place(shards, dtype, iterations)
         return
     ranks = range(world.size)

@@ -4,6 +4,7 @@ This is no `torch.optim.Optimizer`, whose first use imports the compiler and tak
 """
 
 from collections import defaultdict
+from collections.abc import Container
 from functools import partial
 
 import torch
@@ -24,7 +25,9 @@ class Optimizer:
         layout: ParallelLayout,
         precision: str,
         lazy_adamw: bool = False,
+        stored_slots: Container[str] = (),
     ) -> None:
+        """`stored_slots` are a checkpoint's. They outrank the model's roles, which a later release may refine."""
         self._config = config
         self._layout = layout
         # Newton-Schulz is stable in half precision, but only a GPU is faster at it.
@@ -41,7 +44,8 @@ class Optimizer:
         roles = model.roles()
         for name, parameter in self.parameters.items():
             is_row_per_id = roles[name] in ("embedding", "head") and len(parameter) == model.vocab_size
-            if config.name == "muon" and roles[name] == "matrix":
+            is_matrix = roles[name] == "matrix" and f"{name}.exp_avg" not in stored_slots
+            if config.name == "muon" and (is_matrix or f"{name}.momentum" in stored_slots):
                 self._muon_names.append(name)
                 slots = ["momentum"]
             elif lazy_adamw and is_row_per_id:
@@ -157,7 +161,7 @@ class Optimizer:
         if config.weight_decay:
             torch._foreach_mul_(weights, 1 - lr * config.weight_decay)
         by_scale = defaultdict(list)
-        for name, (fan_out, fan_in) in zip(names, shapes, strict=True):
+        for name, (*_, fan_out, fan_in) in zip(names, shapes, strict=True):
             # An orthogonal matrix's RMS is 1 / sqrt(its longer side). This makes it 1 / sqrt(fan_in) for all.
             by_scale[max(1, fan_out / fan_in) ** 0.5].append(name)
         for scale, alike in by_scale.items():

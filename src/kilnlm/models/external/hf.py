@@ -16,15 +16,20 @@ from kilnlm.config.model import ModelConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.models.built_in import reject_unsupported_arguments
 from kilnlm.models.cross_entropy import is_half, summed_cross_entropy
+from kilnlm.models.external.experts import BALANCING_KEY, Experts
+from kilnlm.models.external.rope_keys import older_rope_keys, with_rope_keys_as_installed
 from kilnlm.models.protocol import (
+    ATTENTION_FLOPS,
     CROSS_ENTROPY_SUM,
+    EXPERT_LOAD,
+    FLOPS_PER_PARAMETER,
     SPECIAL_IDS,
     AttentionPattern,
     Documents,
     LanguageModel,
     Output,
+    Role,
 )
-from kilnlm.models.rope_keys import older_rope_keys, with_rope_keys_as_installed
 from kilnlm.runtime.devices import is_out_of_memory
 from kilnlm.runtime.errors import UserError, first_line, require
 
@@ -72,7 +77,9 @@ class TransformersModel(LanguageModel):
         settings = inner.config.get_text_config().to_dict()
         loss_weights = [value for key, value in settings.items() if "loss" in key]  # as router_aux_loss_coef
         has_loss_weight = any(isinstance(weight, int | float) and weight for weight in loss_weights)
-        self._may_add_loss_terms = has_loss_weight or "auto_map" in settings
+        self._experts = Experts.find(inner, settings)
+        self._may_add_loss_terms = has_loss_weight or "auto_map" in settings or self._experts is not None
+        self._gives_router_logits = self._experts is not None and "output_router_logits" in settings
         has_own_loss = "auto_map" in settings or hasattr(inner, "_loss_function")
         if not has_own_loss and inner.loss_type in (None, "ForCausalLM"):
             inner.loss_function = _causal_lm_loss
@@ -102,12 +109,14 @@ class TransformersModel(LanguageModel):
             options["position_ids"] = documents.positions  # transformers masks documents where they restart
         if targets is None:
             return Output(logits=self.inner(input_ids=input_ids, **options).logits)
-        return self._output_with_loss(input_ids, targets, options)
+        return self._output_with_loss(input_ids, targets, lengths, options)
 
     def _cache_option(self, use_cache: bool) -> dict[str, Any]:
         return {"use_cache": use_cache} if "use_cache" in self._forward_arguments else {}
 
-    def _output_with_loss(self, inputs: Tensor, targets: Tensor, options: dict[str, Any]) -> Output:
+    def _output_with_loss(
+        self, inputs: Tensor, targets: Tensor, lengths: Tensor | None, options: dict[str, Any]
+    ) -> Output:
         """The model's own loss, with its logit caps and auxiliary terms, and the cross-entropy alone where it differs.
 
         The model shifts labels itself, so it gets them unshifted, with each sequence's last id put back.
@@ -123,14 +132,36 @@ class TransformersModel(LanguageModel):
                 options["position_ids"] = torch.cat([positions, positions[:, -1:] + 1], 1)
         count = (labels != IGNORE_INDEX).sum()
         labels[0, -1] = labels[0, -1].where(count > 0, 0)  # a mean over nothing would be NaN
+        is_token = torch.ones_like(inputs, dtype=torch.bool)
+        if self._experts and lengths is not None:
+            is_token = torch.arange(inputs.shape[1], device=inputs.device) <= lengths[:, None]
+        if self._gives_router_logits:
+            options["output_router_logits"] = True  # without which transformers leaves its balancing loss out
+            if "position_ids" not in options:  # a mask would turn off its masking of documents
+                options["attention_mask"] = is_token
         output = self.inner(input_ids=inputs, labels=labels, **options)
-        loss = output.loss * count
+        added_loss, metrics = self._balance(output, is_token)
+        loss = (output.loss + added_loss) * count
         if at_max_length:
             loss = loss + F.cross_entropy(output.logits[:, -1].float(), targets[:, -1], reduction="sum")
         if not self._may_add_loss_terms:
             return Output(loss=loss)
         logits = output.logits.detach()[:, : targets.shape[1]]
-        return Output(loss=loss, metrics={CROSS_ENTROPY_SUM: summed_cross_entropy(logits, targets)})
+        return Output(loss=loss, metrics=metrics | {CROSS_ENTROPY_SUM: summed_cross_entropy(logits, targets)})
+
+    def _balance(self, output: Any, is_token: Tensor) -> tuple[Tensor | float, dict[str, Tensor]]:
+        """The balancing loss that the model's own loss lacks, and the experts' load."""
+        experts = self._experts
+        router_logits = [
+            logits for logits in getattr(output, "router_logits", None) or () if logits is not None
+        ]
+        load = experts.load(router_logits, is_token) if experts else None
+        if experts is None or load is None:
+            return 0.0, {}
+        has_its_own = getattr(output, "aux_loss", None) is not None
+        if has_its_own or len(router_logits) != len(load):
+            return 0.0, {EXPERT_LOAD: load}
+        return experts.balancing_loss(router_logits, load, is_token), {EXPERT_LOAD: load}
 
     def _decode(self, input_ids: Tensor, cache: GenerationCache) -> Tensor:
         cache.ids = input_ids if cache.ids is None else torch.cat([cache.ids, input_ids], 1)
@@ -149,6 +180,22 @@ class TransformersModel(LanguageModel):
 
     def may_idle(self, parameter: str) -> bool:
         return "expert" in parameter
+
+    def roles(self) -> dict[str, Role]:
+        roles = super().roles()
+        stacked = self._experts.roles() if self._experts else {}
+        return {name: stacked.get(id(parameter), roles[name]) for name, parameter in self.named_parameters()}
+
+    def flops_per_token(self, length: int) -> float:
+        """Counted as for the built-in Llama. A token uses only its own experts."""
+        unused = self._experts.idle_parameters if self._experts else 0
+        embedding, head = self.inner.get_input_embeddings(), self.inner.get_output_embeddings()
+        if head is not None and head.weight is not embedding.weight:  # it is only looked up
+            unused += embedding.weight.numel()
+        heads = self.attention_pattern(length).heads
+        head_dim = getattr(self.config.get_text_config(), "head_dim", None) or self.width / max(heads, 1)
+        attention = ATTENTION_FLOPS * len(self.blocks()) * heads * head_dim * length
+        return super().flops_per_token(length) - FLOPS_PER_PARAMETER * unused + attention
 
     def attention_pattern(self, length: int) -> AttentionPattern:
         settings = self.config.get_text_config()
@@ -237,6 +284,8 @@ def apply_overrides(
         *inspect.signature(cls).parameters,
         "head_dim",
     }
+    if "output_router_logits" in known:
+        known.add(BALANCING_KEY)
     if "rope_parameters" in known:
         known |= {"rope_theta", "rope_scaling"}
     for key, value in changes.items():
