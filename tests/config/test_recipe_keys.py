@@ -1,7 +1,7 @@
 import pytest
 
 from kilnlm import UserError
-from kilnlm.config.recipe_keys import drop_overridden_keys, resolve_aliases
+from kilnlm.config.flags.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.yaml_files import read_keys
 
 

@@ -1,22 +1,26 @@
 """The parse step of `train`, `plan` and `prepare`: from a recipe and keys to the config that the user gave."""
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from kilnlm.config.ambiguity import refuse_ambiguous_values
 from kilnlm.config.data import FIRST_PIPELINE_VERSION
+from kilnlm.config.flags.foreign_flags import translate_flags
 from kilnlm.config.keys import SOURCE_KEYS, flatten, quoted
-from kilnlm.config.recipe_keys import drop_overridden_keys, resolve_aliases
+from kilnlm.config.model import ModelConfig
+from kilnlm.config.flags.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.schema import Config, overlay
 from kilnlm.config.yaml_files import is_built_in, read_keys, recipes
-from kilnlm.data.in_memory import with_data_stored
+from kilnlm.data.in_memory import with_data_stored, with_named_sources
 from kilnlm.data.readers.hf_datasets import is_hub_source
 from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.launch import find_placement, ranks_to_launch
 from kilnlm.tokenizers.loading import BUILT_IN, has_tokenizer
 
 Recipe = Config | dict[str, Any] | str | Path | None
@@ -29,6 +33,41 @@ class StoredKeys(dict[str, Any]):
     """The keys that a run was given. What was a name then is one now, whatever the working folder holds."""
 
 
+@contextmanager
+def taking_model_object(keys: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """`keys`, with the name of a class, a factory or an instance under `model` in its place."""
+    model = keys.get("model")
+    if not callable(model):
+        yield keys
+        return
+    # These import torch, as the caller has.
+    from kilnlm.models.external.custom import fixed_vocab_size
+    from kilnlm.models.external.given_model import arch_of, using_model
+
+    keys = flatten(with_named_sources({key: value for key, value in keys.items() if key != "model"}, "val"))
+    if "model.arch" in keys:
+        raise UserError("model is a Python object, and model.arch names another. Give only one of them.")
+    _check_pretrained_instance(model, keys)
+    own = {key.removeprefix("model."): value for key, value in keys.items() if key.startswith("model.")}
+    if vocab_size := fixed_vocab_size(model, ModelConfig(arch=arch_of(model), **own).own):
+        keys.setdefault("model.vocab_size", vocab_size)
+    with using_model(model):
+        yield keys | {"model.arch": arch_of(model)}
+
+
+def _check_pretrained_instance(model: Any, keys: dict[str, Any]) -> None:
+    from kilnlm.inference.loaded_module import loaded_from
+
+    origin = loaded_from(model)
+    if origin and not keys.get("tokenizer"):
+        raise UserError(f"The model was loaded from {origin}, so it needs that tokenizer. Add tokenizer={origin!r}.")
+    if origin and not keys.keys() & {"optim.lr", "optim.name", "learning_rate"}:
+        notices.warn(
+            "The learning rates are those for a model from scratch, which undo a pretrained one. Give optim.lr and "
+            f"optim.adam_lr, or model.init_from={origin!r} in place of the instance."
+        )
+
+
 def parse_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     config = merge_config(recipe, keys)
     typed_now = flatten(keys) if isinstance(recipe, StoredKeys) else config.given()
@@ -37,10 +76,12 @@ def parse_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
 
 def merge_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     """`keys` laid over a config, a dict of keys, a built-in recipe or a YAML file."""
-    keys = flatten(keys)
-    base = read_recipe(recipe)
+    keys = flatten(with_named_sources(keys, "val"))
+    base = translate_flags(read_recipe(recipe), {}, _count_ranks)
     if is_built_in(recipe):
         keys = resolve_aliases(str(recipe), keys)
+    keys = translate_flags(keys, base, _count_ranks)
+    if is_built_in(recipe):
         base = drop_overridden_keys(str(recipe), base, keys)
     # `model.rope_scaling: null` replaces `model.rope_scaling.factor`, and `data.train` a lone source's keys.
     replaced = tuple(f"{key}." for key in keys if "." in key)
@@ -52,6 +93,12 @@ def merge_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     is_stored = isinstance(recipe, StoredKeys) or "format_version" in base
     refuse_ambiguous_values(keys if is_stored else merged, merged.get("model.arch"))
     return Config(**with_data_stored(merged))
+
+
+def _count_ranks(keys: dict[str, Any]) -> int:
+    config = Config(**{key: keys[key] for key in ("devices", "train.device") if key in keys})
+    placement = find_placement()
+    return (placement.size if placement else 1) * ranks_to_launch(config.devices, config.train.device)
 
 
 def _is_config_of_first_release(keys: dict[str, Any]) -> bool:

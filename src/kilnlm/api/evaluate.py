@@ -4,7 +4,7 @@ from typing import Any
 
 from kilnlm.config.keys import flatten
 from kilnlm.config.schema import Config
-from kilnlm.data.in_memory import with_data_stored
+from kilnlm.data.in_memory import with_data_stored, with_named_sources
 from kilnlm.data.readers.listing_scope import listing_scope
 from kilnlm.inference.argument_types import WHOLE_NUMBER, check_types, optional
 from kilnlm.inference.corpus_evaluation import evaluate_corpus
@@ -35,7 +35,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score all of `data`, in windows of the trained length. Returns what `kilnlm eval --json` prints.
 
-    With a `stride`, a window starts every so many tokens, and scores those that no earlier one has.
+    `data` may map names to sources, each of which is also scored alone. With a `stride`, a window starts every so
+    many tokens, and scores those that no earlier one has.
     """
     notices.start()
     check_types(optional(WHOLE_NUMBER), stride=stride)
@@ -43,7 +44,7 @@ def evaluate(
         raise UserError(f"The stride is {stride}. Give 1 or more, or leave it out.")
     if data is not None:
         keys["data"] = data
-    keys = with_data_stored(flatten(keys))
+    keys = with_data_stored(flatten(with_named_sources(keys, "data")))
     config = Config(**keys)
     for key in keys:
         if not key.startswith(("data.", *_KEYS_BESIDE_DATA)):

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from kilnlm.api.arguments import Recipe, parse_config
+from kilnlm.api.arguments import Recipe, parse_config, taking_model_object
 from kilnlm.config.keys import flatten, quoted
 from kilnlm.config.schema import Config
 from kilnlm.config.yaml_files import is_built_in, read_keys
@@ -22,6 +22,11 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     """Return what `kilnlm plan --json` prints. With `gpu`, an estimate for `devices` of that kind."""
     clock.start()
     notices.start()
+    with taking_model_object(keys) as keys:
+        return _plan(config, gpu, keys)
+
+
+def _plan(config: Recipe, gpu: str | None, keys: dict[str, Any]) -> dict[str, Any]:
     given = parse_config(config, keys)
     if given.branch_from:
         raise UserError("plan takes no --from. Plan with the run's config.yaml and the new length.")

@@ -1,13 +1,15 @@
 """`train`: parse, resolve, open, build, loop, finish."""
 
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kilnlm.api.arguments import Recipe, parse_config
+from kilnlm.api.arguments import Recipe, parse_config, taking_model_object
+from kilnlm.config.model import IN_PROCESS
 from kilnlm.config.schema import Config
 from kilnlm.config.values import parse_duration
 from kilnlm.config.yaml_files import as_yaml
@@ -23,6 +25,8 @@ from kilnlm.runtime.launch import (
     ranks_to_launch,
     warn_about_idle_gpus,
 )
+from kilnlm.training.extensions.callback import Callback
+from kilnlm.training.extensions.extensions import Extensions, OptimizerFactory, Schedule
 
 
 @dataclass(frozen=True)
@@ -33,28 +37,57 @@ class Result:
     """The finished model, in Hugging Face layout."""
     metrics: dict[str, Any]
     """The last row of `metrics.jsonl`."""
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """All of its rows, also those from before a resume."""
 
 
-def train(config: Recipe = None, /, **keys: Any) -> Result:
-    """Prepare, train and export. The same call again resumes. `keys` are laid over `config`."""
+def train(
+    config: Recipe = None,
+    /,
+    *,
+    callbacks: Sequence[Callback] | Callback = (),
+    optimizer: OptimizerFactory | None = None,
+    schedule: Schedule | None = None,
+    quiet: bool = False,
+    verbose: bool = False,
+    **keys: Any,
+) -> Result:
+    """Prepare, train and export. The same call again resumes. `keys` are laid over `config`.
+
+    `model` may also be a class, a factory or an instance, and `data` a generator. docs/python.md has examples.
+    """
     clock.start()
     notices.start()
     follow_launcher()
-    # Parse
-    given = parse_config(config, keys)
-    if given.out is None:
-        given.out = _default_out(given)
-    run = RunFolder(given.out)
+    extensions = Extensions(callbacks, optimizer, schedule)
+    model = keys.get("model")
+    with console.showing(quiet=quiet, verbose=verbose), taking_model_object(extensions.with_keys(keys)) as keys:
+        # Parse
+        given = parse_config(config, keys)
+        if given.out is None:
+            given.out = _default_out(given)
+        run = RunFolder(given.out)
 
-    local_ranks = ranks_to_launch(given.devices, given.train.device)
-    if local_ranks > 1:
-        launch("train", local_ranks, as_yaml(given.given()))
-    else:
-        _train_as_rank(given, run, find_placement() or Placement())
-    return Result(run.path, run.model, run.metrics.last())
+        local_ranks = ranks_to_launch(given.devices, given.train.device)
+        if local_ranks > 1:
+            _refuse_objects_for_other_processes(given, extensions, local_ranks)
+            launch("train", local_ranks, as_yaml(given.given()))
+        else:
+            _train_as_rank(given, run, find_placement() or Placement(), extensions, model)
+    history = list(run.metrics)
+    return Result(run.path, run.model, history[-1] if history else {}, history)
 
 
-def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
+def _refuse_objects_for_other_processes(given: Config, extensions: Extensions, ranks: int) -> None:
+    names = extensions.names() + ["model"] * given.model.arch.startswith(IN_PROCESS)
+    if names:
+        raise UserError(
+            f"The Python objects under {' and '.join(names)} cannot be sent to {ranks} new processes. Give devices=1, "
+            f"or start this script on each rank: torchrun --nproc-per-node {ranks} SCRIPT"
+        )
+
+
+def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement, extensions: Extensions, model: Any) -> None:
     # These import torch, which a process that only launches the ranks can do without.
     from kilnlm.exporters.run_model import has_outlived_its_checkpoints
     from kilnlm.planning.branching import origin_run
@@ -68,7 +101,7 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
     from kilnlm.reporting.page import try_write_report
     from kilnlm.runtime.devices import device_type
     from kilnlm.runtime.distributed import join
-    from kilnlm.training.finishing import finish
+    from kilnlm.training.finishing import finish, give_weights_to
     from kilnlm.training.job import Job
     from kilnlm.training.stopping import refuse_restart_after_stop
 
@@ -95,12 +128,13 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
                 refuse_oversized_model(resolution, machine)
             elif world.on_rank_zero(partial(has_outlived_its_checkpoints, run)):
                 console.say(f"{run.path} has finished already. The model is in {run.model}.")
+                give_weights_to(model, run)
                 return
             # Open
             data = probe.open(resolution.config)
             # Build and loop
             try:
-                state = Job(run, resolution, data, world).train()
+                state = Job(run, resolution, data, world, extensions).train()
             except KilnError as error:
                 # A job that was asked to stop may have only moments left.
                 if world.is_rank_zero and run.metrics.last() and not isinstance(error, Stopped | UserError):
@@ -108,7 +142,12 @@ def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement) -> None:
                 raise
         # Finish. The other ranks have left, so a long export times none of them out.
         if world.is_rank_zero:
-            summary = finish(run, state)
+            try:
+                summary = finish(run, state)
+            except Exception as error:
+                run.log_failure(error)
+                raise
+            give_weights_to(model, run)
             try_write_report(run)
             warn_about_outcome(run)
             console.say(summary)

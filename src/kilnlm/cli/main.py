@@ -97,4 +97,4 @@ def _report_error(error: KilnError) -> None:
         # Most errors reach every rank, and torchrun or srun ends this one once rank 0 has reported and exited.
         time.sleep(_WAIT_FOR_RANK_ZERO_SECONDS)
     console.mute(False)
-    console.say(str(error) if isinstance(error, Stopped) else f"Error: {error}")
+    console.say_always(str(error) if isinstance(error, Stopped) else f"Error: {error}")

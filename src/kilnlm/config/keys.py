@@ -1,15 +1,19 @@
 """Dotted keys such as `train.seq_len`: to and from nested sections, and what to say when one is wrong."""
 
+import difflib
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from kilnlm.runtime.errors import UserError, did_you_mean
+from kilnlm.config.flag_names import RENAMED
+from kilnlm.runtime.errors import UserError
 
 _SHORT_KEYS = {"data": "data.train", "val": "data.val", "from": "branch_from"}
 _MAX_QUOTED_CHARS = 80
+_MIN_NAME_SIMILARITY = 0.75  # on difflib's scale: a slip of the fingers, and not another word
+_MAX_SUGGESTIONS = 3
 MAX_DEPTH = 32
 SOURCE_KEYS = ("data.train", "data.val")
 
@@ -81,14 +85,25 @@ def _both_value_and_section(key: str) -> UserError:
 
 
 def unknown_key_message(key: str, known: list[str]) -> str:
-    """The message for a key that does not exist. It suggests the same name in another section first."""
+    """The message for a key that does not exist. It suggests only keys of the same name, or of nearly that."""
     key = key[:_MAX_QUOTED_CHARS]
     name = key.rpartition(".")[2]
     same_name = [other for other in known if other.rpartition(".")[2] == name]
     if same_name:
         return f"Unknown key {key}. Did you mean {' or '.join(same_name)}?"
-    hint = did_you_mean(key, known) or " `kilnlm keys` lists them all."
-    return f"Unknown key {key}.{hint}"
+    # A shared section makes any two keys look alike, so the names alone are compared.
+    names = [other.rpartition(".")[2] for other in known]
+    near_names = difflib.get_close_matches(name, names, n=1, cutoff=_MIN_NAME_SIMILARITY)
+    words = set(name.split("_"))
+    near = [other for other, its_name in zip(known, names, strict=True) if its_name in near_names]
+    near = near or [other for other in known if other.replace(".", "_") == key.replace(".", "_")]
+    near = near or [RENAMED[flag] for flag in RENAMED if flag == name and RENAMED[flag] in known]
+    if not near:
+        near = [other for other, its_name in zip(known, names, strict=True) if words <= set(its_name.split("_"))]
+    in_section = [other for other in near if other.rpartition(".")[0] == key.rpartition(".")[0]]
+    if 0 < len(in_section or near) <= _MAX_SUGGESTIONS:
+        return f"Unknown key {key}. Did you mean {' or '.join(in_section or near)}?"
+    return f"Unknown key {key}. `kilnlm keys WORD` searches the keys, and `kilnlm keys` lists them all."
 
 
 def explain_validation_error(error: ValidationError, known: list[str], within: str = "") -> UserError:

@@ -19,6 +19,8 @@ SHAPES: dict[str, type[Section]] = {
     "bit": BitShape,
 }
 """The class that defines the keys of each built-in architecture."""
+IN_PROCESS = "<python>"
+"""Takes the module's place in `model.arch`, for a Python object that no other process can import."""
 
 
 class ModelConfig(Section):

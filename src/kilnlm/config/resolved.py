@@ -75,9 +75,6 @@ class ResolvedTrain(TrainConfig):
 
 class _ResolvedOptim(OptimConfig):
     model_config = _FROZEN
-    lr: float
-    betas: tuple[float, float]
-    weight_decay: float
     sparse_embedding: bool = False
     average: float = 0.0
     decay_power: float = 1.0
@@ -91,11 +88,21 @@ class _ResolvedOptim(OptimConfig):
         return self.warmup_fraction * total_steps
 
 
-class ResolvedAdamW(_ResolvedOptim):
+class ResolvedCustom(_ResolvedOptim):
+    name: Literal["custom"]
+
+
+class _BuiltInOptim(_ResolvedOptim):
+    lr: float
+    betas: tuple[float, float]
+    weight_decay: float
+
+
+class ResolvedAdamW(_BuiltInOptim):
     name: Literal["adamw"]
 
 
-class ResolvedMuon(_ResolvedOptim):
+class ResolvedMuon(_BuiltInOptim):
     name: Literal["muon"]
     adam_lr: float
     adam_weight_decay: float
@@ -103,7 +110,7 @@ class ResolvedMuon(_ResolvedOptim):
     ns_steps: int
 
 
-ResolvedOptim = ResolvedAdamW | ResolvedMuon
+ResolvedOptim = ResolvedAdamW | ResolvedMuon | ResolvedCustom
 
 
 class ResolvedCheckpoint(CheckpointConfig):

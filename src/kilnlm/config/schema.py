@@ -28,6 +28,8 @@ from kilnlm.config.values import (
 from kilnlm.runtime.errors import UserError
 
 FORMAT_VERSION = 1
+CUSTOM = "custom"
+"""The `optim.name` or `optim.schedule` of a run that is given a Python function for it."""
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs", "budget")
 
 _MUTUALLY_EXCLUSIVE_KEYS = (LENGTH_KEYS, ("optim.warmup_steps", "optim.warmup_fraction"))
@@ -119,8 +121,9 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["muon", "adamw"] = "muon"
-    """The optimizer. `muon` trains the hidden matrices with Muon, and the other parameters with AdamW."""
+    name: Literal["muon", "adamw", "custom"] = "muon"
+    """The optimizer. `muon` trains the hidden matrices with Muon, and the other parameters with AdamW. `custom`
+    stands for one that is given from Python."""
     lr: Positive | None = None
     """The peak learning rate: under `muon`, that of the hidden matrices."""
     adam_lr: Positive | None = None
@@ -146,8 +149,9 @@ class OptimConfig(Section):
     the run. 0 takes the last step's weights."""
     clip: Real = 1.0
     """Gradient clipping: the largest global L2 norm of the gradients. 0 does not clip."""
-    schedule: Literal["wsd", "cosine", "linear", "constant", "onecycle"] = "wsd"
-    """The learning-rate schedule after the warm-up. `wsd` (warmup-stable-decay) holds the peak, then decays."""
+    schedule: Literal["wsd", "cosine", "linear", "constant", "onecycle", "custom"] = "wsd"
+    """The learning-rate schedule after the warm-up. `wsd` (warmup-stable-decay) holds the peak, then decays.
+    `custom` stands for one that is given from Python."""
     warmup_steps: Whole | None = None
     """The learning-rate warm-up: steps over which the rate rises to its peak."""
     warmup_fraction: Fraction | None = None

@@ -4,11 +4,16 @@ import glob
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from kilnlm.config.data import DataConfig, Source
 from kilnlm.config.keys import SOURCE_KEYS, quoted
 from kilnlm.config.schema import Config
+from kilnlm.data.iterables import Bounds, as_json_value, is_iterable_source, json_lines
 from kilnlm.data.readers.formats.conversation_records import find_columns, is_message_list
 from kilnlm.data.readers.synthetic import is_copy_paste
 from kilnlm.data.tokenize.cache import cache_folder, explain_write_errors, use_entry
@@ -30,35 +35,66 @@ _MIN_LONE_DOCUMENT_CHARS = 200
 def with_data_stored(keys: dict[str, Any]) -> dict[str, Any]:
     """The config keys, with any data set or list of texts among the sources replaced by its file."""
     cache_dir = Config(**{"data.cache_dir": keys.get("data.cache_dir")}).data.cache_dir
+
+    def store(key: str, value: Any) -> Any:
+        is_table = hasattr(value, "to_parquet") and hasattr(value, "__len__")
+        if is_iterable_source(value) and not is_table:
+            return _write_lines(json_lines(key, value, _bounds(key, keys)), cache_dir)
+        if isinstance(value, NamedSource):
+            source = store(key, value.source)
+            if not isinstance(source, str | os.PathLike | dict):
+                raise UserError(f"{key} names {quoted(source)} {value.name}. Give each name one source.")
+            return (source if isinstance(source, dict) else {"path": source}) | {"name": value.name}
+        return _replace_object_by_file(key, value, cache_dir)
+
     stored = dict(keys)
     for key in SOURCE_KEYS:
         if key in keys:
-            stored[key] = _replace_object_by_file(key, keys[key], cache_dir)
+            stored[key] = store(key, keys[key])
             if isinstance(stored[key], list | tuple):
-                stored[key] = [_replace_object_by_file(key, item, cache_dir) for item in stored[key]]
+                stored[key] = [store(key, item) for item in stored[key]]
     return stored
 
 
+@dataclass(frozen=True)
+class NamedSource:
+    name: str
+    source: Any
+
+
+def with_named_sources(keys: dict[str, Any], key: str) -> dict[str, Any]:
+    """Takes `{"wiki": path, "code": texts}` under `key` for sources, unless it has a key of the data section."""
+    value = keys.get(key)
+    own_keys = DataConfig.model_fields.keys() | Source.model_fields.keys()
+    if not isinstance(value, Mapping) or not value or own_keys & value.keys():
+        return keys
+    return keys | {key: [NamedSource(str(name), source) for name, source in value.items()]}
+
+
+def _bounds(key: str, keys: dict[str, Any]) -> Bounds:
+    """Also checks the other keys, before any time goes into reading."""
+    config = Config(**{name: value for name, value in keys.items() if name not in (*SOURCE_KEYS, "data.weights")})
+    train = config.train
+    tokens = train.tokens or (train.steps or 0) * (train.batch_size or 0) * (train.seq_len or 0)
+    return Bounds(config.data.max_rows, tokens if key == "data.train" else None)
+
+
 def _replace_object_by_file(key: str, value: Any, cache_dir: str | None) -> Any:
-    if type(value).__name__ == "IterableDataset":
-        raise UserError(
-            "An IterableDataset cannot be resumed exactly. Give a Dataset, or the Hub name with data.stream."
-        )
     if type(value).__name__ in _COLUMN_TYPE_NAMES and getattr(value, "ndim", 1) == 1:
         value = list(value)
     if hasattr(value, "to_parquet"):  # a Dataset or a DataFrame
-        return _write_to_cache(value, cache_dir)
+        return _write_to_cache("dataset.parquet", partial(_write_table, value), cache_dir)
     if not isinstance(value, list | tuple) or not value:
         return value
     if _is_conversation(value[0]):
-        return _write_to_cache(
+        return _write_records(
             [item if isinstance(item, dict) else {"messages": item} for item in value], cache_dir
         )
     if all(isinstance(item, dict) and isinstance(item.get("text"), str) for item in value):
-        return _write_to_cache([item["text"] for item in value], cache_dir)
+        return _write_records([item["text"] for item in value], cache_dir)
     if all(isinstance(item, str) for item in value) and _are_documents(key, value):
         notices.note(f"Taking the {len(value):,} strings of {key} as documents.")
-        return _write_to_cache(value, cache_dir)
+        return _write_records(value, cache_dir)
     for index, item in enumerate(value):
         if item is None or isinstance(item, float):  # pandas has NaN for a missing text
             raise UserError(f"Item {index} of {key} is {item}, and not a text or a path. Leave it out.")
@@ -115,30 +151,34 @@ def _is_found(string: str) -> bool:
     return bool(is_glob and next(glob.iglob(path, recursive=True), None))  # noqa: PTH207
 
 
-def _as_json_value(value: Any) -> Any:
-    """pandas holds a list as an array. Anything else, such as a date, is no part of a conversation."""
-    return value.tolist() if hasattr(value, "tolist") else None
+def _write_table(table: Any, path: Path) -> None:
+    try:
+        table.to_parquet(str(path))
+    except (TypeError, ValueError, NotImplementedError) as error:  # Arrow's, for a mixed column
+        raise UserError(f"The table cannot be stored: {first_line(error)}. Give its column of texts alone.") from None
 
 
-def _write_to_cache(data: Any, cache_dir: str | None) -> str:
+def _write_records(items: Iterable[Any], cache_dir: str | None) -> str:
+    records = (item if isinstance(item, dict) else {"text": item} for item in items)
+    return _write_lines((json.dumps(record, default=as_json_value) + "\n" for record in records), cache_dir)
+
+
+def _write_lines(lines: Iterable[str], cache_dir: str | None) -> str:
+    def write(path: Path) -> None:
+        with path.open("w", encoding="ascii", newline="\n") as file:
+            file.writelines(lines)
+
+    return _write_to_cache("texts.jsonl", write, cache_dir)
+
+
+def _write_to_cache(name: str, write: Callable[[Path], None], cache_dir: str | None) -> str:
     """Returns the file's path. The same content gets the same path, so its tokens are found again."""
     cache = cache_folder(cache_dir)
     with explain_write_errors(cache):
         cache.mkdir(parents=True, exist_ok=True)
         with draft_folder(cache, "given") as scratch:
-            if hasattr(data, "to_parquet"):
-                draft = scratch / "dataset.parquet"
-                try:
-                    data.to_parquet(str(draft))
-                except (TypeError, ValueError, NotImplementedError) as error:  # Arrow's, for a mixed column
-                    raise UserError(
-                        f"The table cannot be stored: {first_line(error)}. Give its column of texts alone."
-                    ) from None
-            else:
-                draft = scratch / "texts.jsonl"
-                with draft.open("w", encoding="ascii", newline="\n") as file:
-                    records = (item if isinstance(item, dict) else {"text": item} for item in data)
-                    file.writelines(json.dumps(record, default=_as_json_value) + "\n" for record in records)
+            draft = scratch / name
+            write(draft)
             content = checksum(draft)
             with use_entry(cache, "given", content, "data given from Python") as entry:
                 path = entry / draft.name

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from kilnlm.config.schema import CUSTOM
 from kilnlm.runs.checkpoints import STATE, Checkpoint
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.saved_model import SavedModel
@@ -93,6 +94,7 @@ def _describe_training(checkpoint: Checkpoint, run: RunFolder) -> dict[str, str]
     epochs = metrics[-1].get("epochs", 0) if metrics else 0
     sources = [source for source in record.data.get("sources", []) if source["role"] == "train"]
     origin = config.model.init_from or config.branch_from
+    peak_lr = f"peak learning rate {optim.lr}, " if optim.lr and optim.name != CUSTOM else ""
     facts = {
         "Data": "; ".join(
             f"{source['name']}, {console.format_count(source['tokens'])} tokens" for source in sources
@@ -100,7 +102,7 @@ def _describe_training(checkpoint: Checkpoint, run: RunFolder) -> dict[str, str]
         "Started from": Path(origin).name if origin else "",
         "Tokens trained on": f"{state['tokens']:,} in {state['step']:,} steps",
         "Epochs": f"{epochs:.3g}",
-        "Optimizer": f"{optim.name}, peak learning rate {optim.lr}, {optim.schedule} schedule",
+        "Optimizer": f"{optim.name}, {peak_lr}{optim.schedule} schedule",
         "Hardware": f"{record.hardware.get('ranks')} x {record.hardware.get('device')}, {config.train.precision}",
         "Training time": console.format_duration(state["seconds"]),
     }

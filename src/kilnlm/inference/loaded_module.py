@@ -37,6 +37,16 @@ def load_with_origin(saved: SavedModel) -> LanguageModel:
     return model
 
 
+def loaded_from(model: object) -> str | None:
+    """The folder or the Hub name from which kilnlm or transformers loaded a module, or a part of it."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if origin := vars(module).get(_ORIGIN_ATTRIBUTE):
+            return str(origin.saved.folder)
+        if name := vars(module).get("name_or_path"):
+            return str(name)
+    return None
+
+
 class LoadedModule(LanguageModel):
     """Calls the caller's module, through any wrapper such as peft's, and leaves it as it was."""
 

@@ -37,7 +37,7 @@ def build_model(
 ) -> LanguageModel:
     """The model with storage. With no seed, the weights are left for a load to fill."""
     model = build_on_meta(config)
-    has_initialise = type(model).initialise is not LanguageModel.initialise
+    has_initialise = type(model).initialise is not LanguageModel.initialise and model.given_as == "class"
     has_buffers = next(model.buffers(), None) is not None
     with torch.random.fork_rng(devices=[]):
         if has_buffers or not has_initialise:  # only its constructor knows those values

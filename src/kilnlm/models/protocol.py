@@ -93,6 +93,9 @@ class LanguageModel(nn.Module):
     mixed_precision_bytes: float = 2.5
     """The mean size of a stored activation under autocast, where norms and the residual stream may stay float32."""
 
+    given_as: Literal["class", "factory", "instance"] = "class"
+    """A factory or an instance brings its own weights, so `initialise` is not called."""
+
     _built_from: dict[str, Any]
     _code_files: list[Path] = []  # noqa: RUF012  # replaced, never changed
 

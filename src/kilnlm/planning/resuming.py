@@ -1,14 +1,18 @@
 """What a resume inherits from the run in its folder, and refusing a command that describes another run."""
 
 import json
+import os
+from itertools import count
 from typing import Any
 
-from kilnlm.config.schema import FORMAT_VERSION, Config, kind_of
+from kilnlm.config.schema import FORMAT_VERSION, LENGTH_KEYS, Config, kind_of
 from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.readers.hf_datasets import at_revision
 from kilnlm.planning.stored_run import ONE_COMMAND_KEYS, StoredRun
+from kilnlm.runs.checkpoints import TENSOR_KINDS
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.model_code import checked_model_code
+from kilnlm.runtime.console import format_value
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.system.file_system import stored_name
 from kilnlm.runtime.system.terminal import quote
@@ -21,7 +25,10 @@ def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -
     _refuse_edited_config(stored.folder, stored.config)
     if given_now.get("tokenizer") == given_before.get("tokenizer"):
         given_now.pop("tokenizer", None)  # keep the stored one, which on a branch is its origin's copy
-    stored.refuse(_identity_changes(given, given_before, keys) + _bpe_change(given_now, keys))
+    changes = _identity_changes(given, given_before, keys) | _bpe_change(given_now, keys)
+    if changes and changes.keys() <= set(LENGTH_KEYS):
+        _refuse_other_length(stored, given_now, list(changes.values()))
+    stored.refuse(list(changes.values()))
     keys["model.arch"] = checked_model_code(stored.folder, given_now.get("model.arch", keys["model.arch"]))
 
     # Hardware keys were chosen to suit each other, so a change to one of them opens them all.
@@ -53,6 +60,34 @@ def resumed_config(given: Config, stored: StoredRun, hardware: dict[str, Any]) -
     return Config(**keys | {"format_version": FORMAT_VERSION})
 
 
+def _refuse_other_length(stored: StoredRun, given: dict[str, Any], changes: list[str]) -> None:
+    """The schedule was laid out for the old length, so more steps are a branch."""
+    run = stored.folder
+    key = next((key for key in LENGTH_KEYS if given.get(key)), None)
+    checkpoint = run.newest_checkpoint(skip=TENSOR_KINDS)
+    if key is None or checkpoint is None:
+        return
+    state = checkpoint.state()
+    done = {
+        "train.steps": state["step"],
+        "train.tokens": state["tokens"],
+        "train.epochs": run.metrics.last().get("epochs") or 0,
+    }
+    if key in done and given[key] <= done[key]:
+        return
+    names = (f"{os.path.normpath(run.path)}-longer{f'-{number}' * (number > 1)}" for number in count(1))
+    out = next(name for name in names if not os.path.lexists(name))
+    command = f"kilnlm train --from {quote(str(run.path))} --{key} {format_value(given[key])} --out {quote(out)}"
+    if ":" in stored.config.model.arch or stored.config.model.trust_remote_code:
+        command += " --model.trust_remote_code"
+    if state["progress"] >= 1:
+        raise UserError(f"{run.path} has finished, as a different run: {'; '.join(changes)}. To train on:\n  {command}")
+    raise UserError(
+        f"{run.path} holds a different run: {'; '.join(changes)}. To resume it as it was set up:\n  "
+        f"{run.resume_command()}\nTo go on with the new length:\n  {command}"
+    )
+
+
 def _refuse_edited_config(run: RunFolder, config: Config) -> None:
     """`config.yaml` may be edited only in the keys that a command may change too."""
     saved_file = run.saved_config_file()
@@ -76,10 +111,10 @@ def _refuse_edited_config(run: RunFolder, config: Config) -> None:
         )
 
 
-def _identity_changes(given: Config, given_before: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+def _identity_changes(given: Config, given_before: dict[str, Any], stored: dict[str, Any]) -> dict[str, str]:
     """A key may be given as it was before, or as it was resolved."""
     values = given.values()
-    changes = []
+    changes = {}
     for key in sorted(given.given().keys() | given_before.keys()):
         now = values.get(key)
         resolved = stored.get(key, now)
@@ -87,7 +122,7 @@ def _identity_changes(given: Config, given_before: dict[str, Any], stored: dict[
         left_out_both_times = now is None and given_before.get(key) is None
         is_same = _is_same(key, now, resolved) or now == before or left_out_both_times
         if kind_of(key) == "identity" and key != "data.revision" and not is_same:
-            changes.append(_describe_change(key, resolved, now))
+            changes[key] = _describe_change(key, resolved, now)
     return changes
 
 
@@ -101,12 +136,12 @@ def _describe_change(key: str, before: Any, now: Any) -> str:
     return f"{key} was {_format(before)} and is now {_format(now)}"
 
 
-def _bpe_change(given: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+def _bpe_change(given: dict[str, Any], stored: dict[str, Any]) -> dict[str, str]:
     """Other tokenizers are compared by fingerprint. A new `bpe:N` would first have to be trained."""
     name = given.get("tokenizer")
     if name and name.startswith("bpe:") and name != stored["tokenizer"]:
-        return [f"tokenizer was {_format(stored['tokenizer'])} and is now {name}"]
-    return []
+        return {"tokenizer": _describe_change("tokenizer", stored["tokenizer"], name)}
+    return {}
 
 
 def _format(value: Any) -> str:

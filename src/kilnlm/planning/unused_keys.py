@@ -1,11 +1,13 @@
 """Keys that the user set, and that another key leaves without effect."""
 
 from kilnlm.config.resolved import ResolvedConfig
-from kilnlm.config.schema import Config
+from kilnlm.config.schema import CUSTOM, Config
 from kilnlm.kernels import has_gemm_kernel
 from kilnlm.runtime import notices
 
 _MUON_KEYS = ("optim.adam_lr", "optim.momentum", "optim.ns_steps", "optim.adam_weight_decay")
+_OPTIMIZER_KEYS = ("optim.lr", "optim.betas", "optim.eps", "optim.weight_decay", "optim.sparse_embedding")
+_SCHEDULE_KEYS = ("optim.warmup_steps", "optim.warmup_fraction", "optim.final_lr_fraction")
 
 
 def note_unused_keys(given: Config, config: ResolvedConfig) -> None:
@@ -26,6 +28,11 @@ def _unused_keys(config: ResolvedConfig) -> dict[str, str]:
     unused: dict[str, str] = {}
     if optim.name != "muon":
         unused |= dict.fromkeys(_MUON_KEYS, f"optim.name is {optim.name}")
+    if optim.name == CUSTOM:
+        unused |= dict.fromkeys(_OPTIMIZER_KEYS, "the optimizer is given from Python")
+    if optim.schedule == CUSTOM:
+        set_keys = (key for key in _SCHEDULE_KEYS if config.values()[key])
+        unused |= dict.fromkeys(set_keys, "the schedule is given from Python")
     schedule = f"optim.schedule is {optim.schedule}"
     if optim.schedule != "wsd":
         unused |= dict.fromkeys(("optim.decay_fraction", "optim.decay_power"), schedule)

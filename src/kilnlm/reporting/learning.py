@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kilnlm.config.schema import CUSTOM
 from kilnlm.reporting.history import History, as_number
 
 _LOWER_THE_LR = "Lower optim.lr, or lengthen the warm-up."
@@ -71,7 +72,7 @@ def _has_had_time_to_learn(history: History) -> bool:
 
 
 def _check_lr_is_not_zero(history: History) -> str | None:
-    lr = history.config["optim.lr"]
+    lr = None if history.config["optim.name"] == CUSTOM else history.config["optim.lr"]
     steps = history.last_metrics.get("step")
     is_fine_tune = history.config["model.init_from"]
     minimum = _MIN_SUMMED_LR_OF_FINE_TUNE if is_fine_tune else _MIN_SUMMED_LR_FROM_SCRATCH
@@ -135,9 +136,10 @@ def _check_beats_its_start(history: History) -> str | None:
 
 
 def _check_validation_loss(history: History) -> str | None:
-    if not history.evaluations:
+    trained = [row for row in history.evaluations if row["step"]]  # `_check_beats_its_start` judges step 0
+    if not trained:
         return None
-    best = min(history.evaluations, key=lambda row: row["val_loss"])
+    best = min(trained, key=lambda row: row["val_loss"])
     lowest, latest = best["val_loss"], history.evaluations[-1]["val_loss"]
     change = _training_loss_change(history, since_tokens=best["tokens"])
     finding = (

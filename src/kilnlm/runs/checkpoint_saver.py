@@ -111,6 +111,7 @@ class AsyncCheckpointSaver:
         self._abandoned = threading.Event()
         self._may_pin = world.device.type == "cuda"
         self._mirror: PinnedMirror | None = None
+        self._mirrored_specs: list[TensorSpec] = []
         self._arriving: _Save | None = None
         """A save whose tensors are on their way to the mirror. The writer has not been given it yet."""
         # The lock guards the two fields below it, which both threads use.
@@ -119,9 +120,12 @@ class AsyncCheckpointSaver:
         self._unwritten_are_live = False
 
     def save(self, step: int, contents: CheckpointContents) -> None:
-        """Start a save, after any earlier one has ended. Every save must be of the same tensors."""
+        """Start a save, after any earlier one has ended."""
         self.wait()
         save = _Save(Checkpoint.at(self.folder, step).path, contents)
+        specs = [spec for of_kind in save.specs.values() for spec in of_kind.values()]
+        if specs != self._mirrored_specs:  # a user's optimizer may add to its state
+            self._mirror, self._mirrored_specs = None, specs
         self._unwritten = {
             (kind, name): tensor
             for kind, shards in contents.tensors.items()
@@ -229,7 +233,8 @@ class AsyncCheckpointSaver:
         with self._lock:
             tensor = self._unwritten.pop((kind, name))
             if self._unwritten_are_live:  # the optimizer may step while this tensor is being written
-                tensor = torch.from_numpy(tensor.numpy().copy())
+                raw = tensor.reshape(-1).view(torch.uint8).numpy().copy()  # NumPy has no bfloat16
+                tensor = torch.from_numpy(raw).view(tensor.dtype).view(tensor.shape) if raw.size else tensor
         tensor = tensor.cpu()
         if tensor.dtype == torch.float32 and not np.isfinite(tensor.numpy()).all():
             raise _NotFinite(name)

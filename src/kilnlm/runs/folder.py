@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from kilnlm.data.readers.hub_pins import HubListing
 from kilnlm.runs.checkpoints import TENSOR_KINDS, Checkpoint, list_checkpoints
 from kilnlm.runs.logs import JsonLines, Row
 from kilnlm.runtime.accelerators.gpu_specs import Rating
-from kilnlm.runtime.errors import UserError
+from kilnlm.runtime.errors import Stopped, UserError, first_line
 from kilnlm.runtime.files import (
     check_version,
     read_json,
@@ -64,6 +64,8 @@ class RunRecord:
     """The commit and the files of each Hub source, as they were when the run began."""
     rating: Rating | None = None
     """Of each GPU: what `mfu` is a fraction of."""
+    python: dict[str, Any] = field(default_factory=dict)
+    """The names of the callbacks, and values of the schedule, that the run was given from Python."""
 
 
 _RECORD_TYPE = TypeAdapter(RunRecord)
@@ -150,6 +152,12 @@ class RunFolder:
         """Append to `events.jsonl`, durably: a resume acts on the rollbacks recorded there."""
         self.events.append({"event": event, "step": step, "time": round(time.time(), 3), **details})
         self.events.flush()
+
+    def log_failure(self, error: Exception) -> None:
+        """For `kilnlm status`. A stop is no failure, and a job that is killed records nothing."""
+        if not isinstance(error, Stopped):
+            with suppress(OSError):
+                self.log_event("error", self.metrics.last().get("step", 0), message=first_line(error))
 
     def events_of(self, kind: str) -> list[Row]:
         return [event for event in self.events if event.get("event") == kind]

@@ -27,6 +27,12 @@ class JsonLines:
         with self.path.open("ab") as file:
             file.write(line.encode() + b"\n")
 
+    def amend_last(self, values: Row) -> None:
+        lines = [line for line, row in self._read_lines() if row]
+        lines[-1] = json.dumps(non_finite_to_null(orjson.loads(lines[-1]) | values)).encode() + b"\n"
+        with atomic_file(self.path) as file:
+            file.writelines(lines)
+
     def flush(self) -> None:
         """Push what was appended to the disk (fsync)."""
         if self.path.exists():

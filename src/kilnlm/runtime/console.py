@@ -1,5 +1,6 @@
 """Notices and progress on stderr, and numbers formatted for people. All ranks but rank 0 are muted."""
 
+import os
 import re
 import sys
 import time
@@ -17,12 +18,32 @@ _ROUNDS_UP_TO_ONE = 0.9995  # at three significant digits, so that 999,600 is 1M
 _FIRST_PROGRESS_LINE_SECONDS = 2.0
 _PROGRESS_LINE_INTERVAL_SECONDS = 10.0
 
+VERBOSITY_VARIABLE = "KILNLM_VERBOSITY"
+"""How the launcher passes `quiet` or `verbose` on to its ranks."""
+
 _muted = False
+_verbosity = os.environ.get(VERBOSITY_VARIABLE, "")
 
 
 def mute(muted: bool) -> None:
     global _muted
     _muted = muted
+
+
+def verbosity() -> str:
+    return _verbosity
+
+
+@contextmanager
+def showing(*, quiet: bool = False, verbose: bool = False) -> Iterator[None]:
+    """`quiet` leaves only warnings. `verbose` adds the reason for every automatic choice."""
+    global _verbosity
+    before = _verbosity
+    _verbosity = "quiet" if quiet else "verbose" if verbose else before
+    try:
+        yield
+    finally:
+        _verbosity = before
 
 
 def printable(text: str) -> str:
@@ -60,12 +81,17 @@ def lossy(stream: TextIO | None) -> TextIO:
 
 
 def say(text: str) -> None:
+    if _verbosity != "quiet":
+        say_always(text)
+
+
+def say_always(text: str) -> None:
     if not _muted:
         print(printable(text), file=lossy(sys.stderr), flush=True)
 
 
 def warn(text: str) -> None:
-    say(f"Warning: {text}")
+    say_always(f"Warning: {text}")
 
 
 def format_count(number: float) -> str:
@@ -100,14 +126,14 @@ def format_duration(seconds: float) -> str:
 
 def format_choice(key: str, value: object, reason: str) -> str:
     """One line of the table of automatic choices: the key, its value, and why it was chosen."""
-    setting = f"{key} = {_format_value(value)}"
+    setting = f"{key} = {format_value(value)}"
     return f"  {setting:<40} {reason}"
 
 
-def _format_value(value: object) -> str:
+def format_value(value: object) -> str:
     """A config value as it would be typed on the command line. Inline JSON is too long for a table."""
     if isinstance(value, list | tuple):
-        return ",".join(_format_value(item) for item in value)
+        return ",".join(format_value(item) for item in value)
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, str):
@@ -127,7 +153,7 @@ class Progress(Protocol):
 
 def progress(label: str) -> AbstractContextManager[Progress]:
     """A progress bar on a terminal; in a log, a plain line now and then."""
-    if lossy(sys.stderr).isatty() and not _muted:
+    if lossy(sys.stderr).isatty() and not _muted and _verbosity != "quiet":
         return _progress_bar(label)
     return _progress_lines(label)
 

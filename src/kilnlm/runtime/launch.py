@@ -20,7 +20,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilnlm.runtime import clock, notices
+from kilnlm.runtime import clock, console, notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import KilnError, Stopped, UserError
 from kilnlm.runtime.signals import StopRequest, stop_requests
@@ -248,6 +248,7 @@ def _rank_environment(placement: Placement, mailbox: Path) -> dict[str, str]:
         **os.environ,
         _MAILBOX_VARIABLE: str(mailbox),
         clock.STARTED_VARIABLE: str(clock.started()),
+        console.VERBOSITY_VARIABLE: console.verbosity(),
         "RANK": str(placement.rank),
         "LOCAL_RANK": str(placement.local_rank),
         "WORLD_SIZE": str(placement.size),

@@ -1,11 +1,14 @@
 """When a checkpoint is due, what goes into it, and which older ones stay. `runs/checkpoint_saver.py` writes it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kilnlm.config.resolved import ResolvedConfig
+from kilnlm.config.schema import CUSTOM
 from kilnlm.config.values import parse_duration
 from kilnlm.config.yaml_files import write_config
 from kilnlm.inference.evaluation import Score, combine_scores
@@ -23,8 +26,14 @@ from kilnlm.training.timing import IntervalTimer
 
 class Checkpointer:
     def __init__(
-        self, run: RunFolder, config: ResolvedConfig, engine: Engine, tokenizer: Tokenizer | None
+        self,
+        run: RunFolder,
+        config: ResolvedConfig,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        callback_states: Callable[[], dict[str, Any]] = dict,
     ) -> None:
+        self._callback_states = callback_states
         self._run = run
         self._config = config
         self._engine = engine
@@ -34,11 +43,16 @@ class Checkpointer:
         self._interval = IntervalTimer(config.checkpoint.every)
         self._keeps_best = config.checkpoint.keep_best or config.checkpoint.export == "best"
         self.saver = AsyncCheckpointSaver(run.checkpoints, engine.world, parse_duration(config.train.timeout))
-        shards = engine.shards_to_save().values()
-        self.bytes_per_rank = sum(tensor.nbytes for named in shards for _, tensor in named.values())
+        sizes = {
+            kind: sum(tensor.nbytes for _, tensor in named.values())
+            for kind, named in engine.shards_to_save().items()
+        }
+        if config.optim.name == CUSTOM:  # its state may not exist before its first step, so AdamW's is assumed
+            sizes["optimizer"] = max(sizes["optimizer"], 2 * sizes["weights"])
+        self.bytes_per_rank = sum(sizes.values())
 
-    def save_if_due(self, state: State, clock: float, scores: dict[str, Score], *, is_final: bool) -> None:
-        """After each step. Weights from inside a loss spike are saved only when the job is about to end."""
+    def save_if_due(self, state: State, clock: float, scores: dict[str, Score], *, is_final: bool) -> bool:
+        """After each step. Returns whether it saves. Weights from inside a loss spike are saved only when the job is about to end."""
         is_regular = is_final
         is_extra = False
         if not is_spiking(state):
@@ -52,6 +66,7 @@ class Checkpointer:
                 is_extra = True
         if is_regular or is_extra:
             self.save(state, is_regular=is_regular)
+        return is_regular or is_extra
 
     def save(self, state: State, *, is_regular: bool) -> None:
         """Returns at once; the files are written in the background."""
@@ -60,7 +75,9 @@ class Checkpointer:
             # Only extras that may still be on disk need remembering. The last two may not be pruned yet.
             on_disk = [state.stable_step, state.best_step, *state.extra_steps[-2:]]
             state.extra_steps = [step for step in state.extra_steps if step in on_disk] + [state.step]
-        saved_state = asdict(state)
+        state.callbacks = state.callbacks | self._callback_states()
+        _, optimizer_state = engine.optimizer.extra_state()
+        saved_state = asdict(state) | optimizer_state
         description = make_config_json(engine.model, tokenizer, config)
 
         def write_small_files(folder: Path) -> None:

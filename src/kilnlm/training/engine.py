@@ -26,9 +26,11 @@ from kilnlm.runs.saved_model import copy_tensors
 from kilnlm.runtime import clock, devices
 from kilnlm.runtime.accelerators.transfers import to_device
 from kilnlm.runtime.distributed import World
+from kilnlm.training.extensions.extensions import OptimizerFactory
 from kilnlm.training.graphs.static_graphs import StaticGraphs
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
+from kilnlm.training.optim.own_optimizer import OwnOptimizer
 from kilnlm.training.parallel import ParallelLayout, apply_activation_checkpointing
 from kilnlm.training.state import State, StepResult
 
@@ -38,7 +40,13 @@ _METRIC = "metric/"
 
 
 class Engine:
-    def __init__(self, config: ResolvedConfig, world: World, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(
+        self,
+        config: ResolvedConfig,
+        world: World,
+        checkpoint: Checkpoint | None = None,
+        own_optimizer: OptimizerFactory | None = None,
+    ) -> None:
         self.config = config
         self.world = world
         self.precision = config.train.precision
@@ -56,8 +64,11 @@ class Engine:
         if config.train.recompute and not self.model.recomputes:
             apply_activation_checkpointing(self.model)
         self._module: nn.Module = self.model  # inside DDP's wrapper, once training starts
+        setup = (self.model, config.optim, self.layout, self.precision)
         slots = checkpoint.tensors("optimizer").specs if checkpoint else ()
-        self.optimizer = Optimizer(self.model, config.optim, self.layout, self.precision, lazy_adamw, slots)
+        self.optimizer = (
+            OwnOptimizer(*setup, own_optimizer) if own_optimizer else Optimizer(*setup, lazy_adamw, slots)
+        )
         self._gradients: dict[str, Tensor] = {}
         self.graphs = StaticGraphs(self.model, world)
         self._trial_candidates = None
@@ -69,8 +80,13 @@ class Engine:
         if checkpoint:
             for kind, tensors in self.tensors.items():
                 copy_tensors(checkpoint.tensors(kind), tensors, checkpoint.path, self.layout.local_shard)
+            self.optimizer.load_extra_state(checkpoint)
         elif config.model.init_from:
             load_pretrained(self.model, config.model, self.layout.local_shard)
+
+    @property
+    def may_be_pretrained(self) -> bool:
+        return bool(self.config.model.init_from) or self.model.given_as == "instance"
 
     def prepare_for_training(self, state: State, expected_steps: int = 0) -> None:
         """Compile, capture, and wrap in DDP. The preflight and the memory trial come first, and need none of it."""
@@ -243,7 +259,8 @@ class Engine:
         """This rank's part of a checkpoint. Replicas take turns, so that each value is written once."""
         layout = self.layout
         shards: dict[str, dict[str, TensorShard]] = {kind: {} for kind in self.tensors}
-        for kind, tensors in self.tensors.items():
+        extra_tensors, _ = self.optimizer.extra_state()
+        for kind, tensors in (self.tensors | {"optimizer": self.optimizer.state | extra_tensors}).items():
             for index, (name, tensor) in enumerate(tensors.items()):
                 if index % layout.replicas != layout.replica_of(self.world.rank):
                     continue

@@ -2,11 +2,15 @@
 
 import gc
 
+from torch import nn
+
 from kilnlm.config.keys import nest
 from kilnlm.config.schema import Config
 from kilnlm.exporters.run_model import export_run_model, exported_step
+from kilnlm.models.build import stored_tensors
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.saved_model import SavedModel, copy_tensors
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError
 from kilnlm.runtime.files import ForeignFile, write_json
@@ -52,12 +56,21 @@ def finish(run: RunFolder, state: State) -> str:
         f"{epochs}in {console.format_duration(state.seconds)}. "
         f"The model of step {checkpoint.step} is in {run.model}, and the report in {run.report}."
     )
+    losses = {row["step"]: row.get("val_loss") for row in run.metrics}
+    if losses.get(0) and losses.get(checkpoint.step):
+        summary += f" Its validation loss went from {losses[0]:.4f} to {losses[checkpoint.step]:.4f}."
     if checkpoint.step != state.step:
         summary += (
             f" That step had the lowest validation loss, {state.best_loss:.4f}; "
             f"the last one is in {Checkpoint.at(run.checkpoints, state.step).path}."
         )
     return summary
+
+
+def give_weights_to(model: object, run: RunFolder) -> None:
+    """An instance was trained as a copy. Its owner expects it to have learnt, as in a loop of their own."""
+    if isinstance(model, nn.Module):
+        copy_tensors(SavedModel(run.model).weights, stored_tensors(model), run.model)
 
 
 def _checkpoint_to_export(run: RunFolder, config: Config, state: State) -> Checkpoint:

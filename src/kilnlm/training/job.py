@@ -6,8 +6,8 @@ This is also where running out of memory is dealt with, and a fast path that giv
 import gc
 import math
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,8 @@ from kilnlm.runtime.errors import KilnError, first_line
 from kilnlm.runtime.files import atomic_folder
 from kilnlm.runtime.system.shared_cores import sharing_cores
 from kilnlm.training.engine import Engine
+from kilnlm.training.extensions.extensions import Extensions
+from kilnlm.training.monitoring.announcement import announce_start
 from kilnlm.training.recovery import RolledBack, restore_latest
 from kilnlm.training.startup.branch_state import branch_state
 from kilnlm.training.startup.embedding_init import init_from_counts
@@ -46,7 +48,10 @@ _MAX_COMPILING_FRACTION = 0.5  # of a budget, without a warning
 
 
 class Job:
-    def __init__(self, run: RunFolder, resolution: Resolution, data: TrainingData, world: World) -> None:
+    def __init__(
+        self, run: RunFolder, resolution: Resolution, data: TrainingData, world: World, extensions: Extensions
+    ) -> None:
+        self.extensions = extensions
         self.run = run
         self.resolution = resolution
         self.data = data
@@ -67,6 +72,8 @@ class Job:
         if state.progress >= 1:
             console.say(f"{self.run.path} has finished its {state.step} steps already.")
             return state
+        described = self.world.on_rank_zero(lambda: self.run.record().python if self.is_resuming else {})
+        self.extensions.check(self.config, described)
         spent_by_earlier_commands = state.spent
         while True:
             try:
@@ -101,7 +108,7 @@ class Job:
         return None, State()
 
     def _build_and_train(self, checkpoint: Checkpoint | None, state: State) -> None:
-        engine = Engine(self.config, self.world, checkpoint)
+        engine = Engine(self.config, self.world, checkpoint, self.extensions.optimizer)
         if checkpoint is None and (self.config.train.counted_tokens or self.config.train.induction_init):
             # It learns from the data, so it counts as training time.
             started = time.perf_counter()
@@ -122,15 +129,25 @@ class Job:
             self._fall_back_on_fault(partial(check_preparation, engine, prepare), is_prepared=True)
         else:
             prepare()
-        with ExitStack() as stack:
-            trainer = Trainer(
-                self.run, self.config, engine, self.data, state, self.resolution.expected_steps, stack
-            )
+        with self._recording_failure(), ExitStack() as stack:
+            steps = self.resolution.expected_steps
+            trainer = Trainer(self.run, self.config, engine, self.data, state, steps, self.extensions, stack)
             if checkpoint and checkpoint.path.parent != self.run.checkpoints:
                 trainer.checkpointer.save(state, is_regular=True)  # so that a branch outlives its origin
             if self.world.is_rank_zero:
                 stack.callback(self._store_notices)
             trainer.train()
+
+    @contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except RolledBack:
+            raise
+        except Exception as error:
+            if self.world.is_rank_zero:
+                self.run.log_failure(error)
+            raise
 
     def _prepare(self, engine: Engine, state: State) -> None:
         """Compiling shows no progress, and nothing can cut it short, so its time is told."""
@@ -228,11 +245,7 @@ class Job:
         run, resolution, tokenizer = self.run, self.resolution, self.data.tokenizer
         earlier = run.record() if self.is_resuming else None
         reasons = earlier.reasons if earlier else {}
-        if resolution.choices:
-            console.say("Chosen for this run:")
-        for key, choice in resolution.choices.items():
-            console.say(console.format_choice(key, choice.value, choice.reason))
-            reasons[key] = choice.reason
+        reasons |= {key: choice.reason for key, choice in resolution.choices.items()}
         record = RunRecord(
             given=resolution.given,
             reasons=reasons,
@@ -246,6 +259,7 @@ class Job:
             },
             hub_listings=self.data.hub_listings,
             rating=resolution.rating,
+            python=self.extensions.describe(resolution.expected_steps) | (earlier.python if earlier else {}),
         )
         run.write(self.config, _with_new_notices(record))
         if tokenizer and not run.tokenizer.exists():
@@ -257,9 +271,7 @@ class Job:
 
         if self.is_resuming:
             run.log_event("resume", state.step, hardware=resolution.hardware)
-        verb = f"Resuming {run.path} from step {state.step}:" if self.is_resuming else "Training"
-        hardware = f"{self.world.size} x {resolution.hardware['device']}"
-        console.say(f"{verb} {console.format_count(resolution.parameters)} parameters on {hardware}.")
+        announce_start(run, resolution, state.step if self.is_resuming else None)
 
 
 def _with_new_notices(record: RunRecord) -> RunRecord:

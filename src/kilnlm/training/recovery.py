@@ -6,6 +6,7 @@ Going back to a checkpoint and skipping the batches since is how PaLM got past i
 from functools import partial
 
 from kilnlm.config.resolved import ResolvedConfig
+from kilnlm.config.schema import CUSTOM
 from kilnlm.runs.checkpoints import Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
@@ -46,7 +47,7 @@ def restore_latest(run: RunFolder, world: World) -> tuple[Checkpoint | None, Sta
         console.warn(
             f"Step {stops[-1]['step']} was saved, but {run.checkpoints} is empty, so the run starts again."
         )
-    world.on_rank_zero(partial(_truncate_logs, run, 0))
+    world.on_rank_zero(partial(_truncate_logs, run, -1))
     return None, State()
 
 
@@ -66,7 +67,7 @@ def _truncate_logs(run: RunFolder, step: int) -> None:
     skipped_to = max((rollback["to_position"] for rollback in run.events_of("rollback")), default=0)
 
     def will_not_recur(event: Row) -> bool:
-        if event.get("event") not in ("skip", "replan") or event["step"] <= step:
+        if event.get("event") not in ("skip", "replan", "early_stop") or event["step"] <= step:
             return True
         return "position" in event and event["position"] < skipped_to
 
@@ -90,9 +91,11 @@ def record_rollback(
     )
     if attempts >= config.guard.rollbacks:
         run.log_event("gave_up", state.step, reason=reason)
+        lr = None if config.optim.name == CUSTOM else config.optim.lr
+        lower_lr = f"--optim.lr {lr / 3:.2g}" if lr else "a lower one"
         raise KilnError(
             f"At step {state.step} {reason}, and {attempts} rollbacks did not help. Most often the learning rate is "
-            f"too high: train into a new --out with --optim.lr {config.optim.lr / 3:.2g} or a longer warm-up. "
+            f"too high: train into a new --out with {lower_lr} or a longer warm-up. "
             f"Otherwise look at the batches in {run.events.path}. The checkpoints are whole."
         )
     history = LossHistory.of(state)

@@ -29,6 +29,10 @@ class State:
     """The EMA of the weights has begun."""
     lr_scale: float = 1.0
     """On a branch, what makes the learning rate go on from where it was."""
+    lr_factor: float = 1.0
+    """The last step's learning rate over the peak, for a branch of a run whose schedule was a Python function."""
+    ended_early_at: float | None = None
+    """The progress at which a callback ended the run."""
 
     best_step: int | None = None
     best_loss: float | None = None
@@ -46,6 +50,8 @@ class State:
     """How many of the rollbacks in `events.jsonl` this state comes after."""
     guard: dict[str, Any] = field(default_factory=dict)
     """A `LossHistory`."""
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    """What each one's `state_dict` gave."""
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> "State":

@@ -14,12 +14,15 @@ from kilnlm.inference.evaluation import Score, score, total_cross_entropy
 from kilnlm.inference.samples import greedy_samples
 from kilnlm.models.built_in import full_softmax_cost
 from kilnlm.runs.folder import RunFolder
+from kilnlm.runs.logs import Row
 from kilnlm.training.budget_pace import BudgetPace, max_epochs
 from kilnlm.training.checkpointer import Checkpointer
 from kilnlm.training.engine import Engine
+from kilnlm.training.extensions.callback_runner import CallbackRunner
+from kilnlm.training.extensions.extensions import Extensions
 from kilnlm.training.monitoring.loss_probe import log_probe_loss
 from kilnlm.training.monitoring.loss_spikes import find_divergence
-from kilnlm.training.monitoring.metrics_logger import MetricsLogger
+from kilnlm.training.monitoring.metrics_logger import MetricsLogger, validation_metrics
 from kilnlm.training.optim.schedules import lr_factor, warmup_seq_len
 from kilnlm.training.pace import FixedPace, Pace, StreamPace
 from kilnlm.training.recovery import RolledBack, record_rollback, skip_rolled_back_data
@@ -39,6 +42,7 @@ class Trainer:
         data: TrainingData,
         state: State,
         expected_steps: int,
+        extensions: Extensions,
         stack: ExitStack,
     ) -> None:
         """Its threads and signal handlers last until `stack` closes."""
@@ -55,30 +59,42 @@ class Trainer:
         self.prefetcher = stack.enter_context(
             closing(Prefetcher(data.sampler, world, config.train.micro_batch_size, candidates))
         )
-        self.checkpointer = stack.enter_context(closing(Checkpointer(run, config, engine, data.tokenizer)))
+        self.extensions = extensions
+        self.callbacks = CallbackRunner(extensions, run, engine, data.tokenizer, state)
+        self.checkpointer = stack.enter_context(
+            closing(Checkpointer(run, config, engine, data.tokenizer, extensions.callback_states))
+        )
         self.logger = MetricsLogger(run, config, engine, data.sampler, state, stack)
         self.stopper = Stopper(run, config, world, self.checkpointer.bytes_per_rank, stack)
         self.pace = self._make_pace(expected_steps)
 
     def train(self) -> None:
-        config, state = self.config, self.state
+        config, state, callbacks = self.config, self.state, self.callbacks
         log_interval = IntervalTimer(config.log.every)
         eval_interval = IntervalTimer(config.eval.every)
         log_probe_loss(self.run, self.engine, self.data, state)
+        if state.step == 0 and self.engine.may_be_pretrained and self.data.validation_sets:
+            self._score_starting_weights()
         while state.progress < 1:
             positions, result = self.train_step()
             self._roll_back_if_diverged(positions, result)
-            is_last = state.progress >= 1
-            stops = not is_last and (result.stop_requested or state.step == config.train.stop_at_step)
+            metrics = self.logger.step_metrics(state, result)
+            callbacks.call("on_step", metrics)
+            callbacks.end_run_if_asked()
 
             scores = {}
-            if eval_interval.is_due(state.step, result.clock) or is_last:
-                scores = self.evaluate()
+            if eval_interval.is_due(state.step, result.clock) or state.progress >= 1:
+                scores = self.evaluate(metrics)
+                callbacks.end_run_if_asked()
+            is_last = state.progress >= 1
+            stops = not is_last and (result.stop_requested or state.step == config.train.stop_at_step)
             if is_last:
                 log_probe_loss(self.run, self.engine, self.data, state)
-            if log_interval.is_due(state.step, result.clock) or scores or is_last:
-                self.logger.write_row(state, result, scores)
-            self.checkpointer.save_if_due(state, result.clock, scores, is_final=is_last or stops)
+            logged = callbacks.take_logged()
+            if log_interval.is_due(state.step, result.clock) or scores or is_last or logged:
+                self.logger.write_row(state, metrics | logged)
+            if self.checkpointer.save_if_due(state, result.clock, scores, is_final=is_last or stops):
+                self._call_once_saved(["on_checkpoint", "on_end"] if is_last else ["on_checkpoint"], metrics | logged)
             if stops:
                 self.checkpointer.saver.wait()
                 raise self.stopper.stopped(state.step)
@@ -99,8 +115,8 @@ class Trainer:
             micro_batches, state.loss_scale, request_stop=self.stopper.is_requested()
         )
         self.checkpointer.saver.release()  # a checkpoint that is being written must not see the update
-        factor = state.lr_scale * lr_factor(config.optim, state.step, state.progress, next_progress)
-        self.engine.optimizer_step(state, result, factor, next_progress)
+        state.lr_factor = state.lr_scale * self._lr_factor(next_progress)
+        self.engine.optimizer_step(state, result, state.lr_factor, next_progress)
 
         state.step += 1
         state.position = positions.stop
@@ -108,11 +124,11 @@ class Trainer:
         state.tokens += result.tokens
         state.seconds += time.perf_counter() - started
         self.pace.after_step(state, result.clock)
-        self.logger.after_step(state, positions, result, lr=factor * config.optim.lr)
+        self.logger.after_step(state, positions, result, lr=state.lr_factor * self.engine.optimizer.peak_lr)
         return positions, result
 
-    def evaluate(self) -> dict[str, Score]:
-        """The score of each validation set. Also writes the samples."""
+    def evaluate(self, metrics: Row) -> dict[str, Score]:
+        """The score of each validation set, which is also added to `metrics`. Writes the samples too."""
         model, config = self.engine.model, self.config
         self.pace.before_evaluation()
         with self.engine.inference_mode():
@@ -127,9 +143,33 @@ class Trainer:
                 )
                 for name, validation_set in self.data.validation_sets.items()
             }
-        return scores | {
-            name: replace(scores[name], counts_in_total=False) for name in self.data.forgetting_sets
-        }
+        scores |= {name: replace(scores[name], counts_in_total=False) for name in self.data.forgetting_sets}
+        if scores:
+            metrics |= validation_metrics(scores)
+            self.callbacks.call("on_evaluation", metrics)
+        return scores
+
+    def _lr_factor(self, next_progress: float) -> float:
+        if self.extensions.schedule:
+            return self.extensions.lr_factor(self.state.step, self.state.progress)
+        return lr_factor(self.config.optim, self.state.step, self.state.progress, next_progress)
+
+    def _score_starting_weights(self) -> None:
+        """The row of step 0, which shows what the run gains. Its `loss` is that of the first batch."""
+        metrics: Row = {"step": 0, "tokens": 0, "seconds": 0.0, "lr": 0.0, "grad_norm": 0.0}
+        metrics["loss"] = self._loss_of_batch_at(self.state.position)
+        self.evaluate(metrics)
+        self.logger.write_row(self.state, metrics | self.callbacks.take_logged())
+
+    def _call_once_saved(self, events: list[str], metrics: Row) -> None:
+        if not any(map(self.callbacks.listens_to, events)):
+            return
+        self.checkpointer.saver.wait()
+        self.world.all_gather(None)  # rank 0 is the last to finish it
+        for event in events:
+            self.callbacks.call(event, metrics)
+        if logged := self.callbacks.take_logged():
+            self.logger.write_row(self.state, metrics | logged)
 
     def _write_samples(self) -> None:
         config, tokenizer = self.config, self.data.tokenizer

@@ -1,4 +1,4 @@
-"""A user's own model, named as `package.module:Class` or `file.py:Class`."""
+"""A user's own model: named as `package.module:Class` or `file.py:Class`, or given as a Python object."""
 
 import importlib
 import importlib.util
@@ -8,11 +8,22 @@ import zlib
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
 
 from kilnlm.config.keys import unknown_key_message
-from kilnlm.config.model import ModelConfig
+from kilnlm.config.model import IN_PROCESS, ModelConfig
+from kilnlm.models.build import build_on_meta, config_from_saved, stored_tensors
+from kilnlm.models.built_in import BuiltInModel
+from kilnlm.models.external.given_model import arch_of, float32_copy, given_model, takes_vocab_size
+from kilnlm.models.external.hf import TransformersModel
+from kilnlm.models.external.logits_model import LogitsModel, logits_of
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.runtime.errors import UserError, did_you_mean, first_line
+
+_built: WeakSet[nn.Module] = WeakSet()
 
 
 def _import_module(name: str) -> ModuleType:
@@ -38,24 +49,31 @@ def _import_file(path: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _find_class(where: str, name: str) -> type[LanguageModel]:
+def _find_factory(where: str, name: str) -> Any:
+    if where == IN_PROCESS:
+        raise UserError(
+            f"The model {name} was given as a Python object, which no file holds. Give it again: as model=... to "
+            "kilnlm.train or kilnlm.resume, or as architecture=... to kilnlm.load."
+        )
     try:
         module = _import_file(where) if where.endswith(".py") else _import_module(where)
     except (ImportError, OSError, SyntaxError, TypeError, ValueError) as error:
         raise UserError(
             f"Cannot import {where} for model.arch: {first_line(error)}. Check the path."
         ) from None
-    cls = getattr(module, name, None)
-    if not (isinstance(cls, type) and issubclass(cls, LanguageModel)):
-        hint = "" if cls else did_you_mean(name, vars(module))
+    factory = getattr(module, name, None)
+    is_other_class = isinstance(factory, type) and not issubclass(factory, nn.Module)
+    if not callable(factory) or is_other_class:
+        hint = "" if factory else did_you_mean(name, vars(module))
         raise UserError(
-            f"{where} has no subclass of kilnlm.LanguageModel named {name}.{hint} Check model.arch."
+            f"{where} has no subclass of kilnlm.LanguageModel named {name}, nor a torch module or a function that "
+            f"builds one.{hint} Check model.arch."
         )
-    return cls
+    return factory
 
 
-def _check_arguments(cls: type[LanguageModel], name: str, arguments: dict[str, Any]) -> None:
-    signature = inspect.signature(cls)
+def _check_arguments(factory: Any, name: str, arguments: dict[str, Any]) -> None:
+    signature = inspect.signature(factory)
     try:
         signature.bind(**arguments)
     except TypeError as error:
@@ -68,11 +86,60 @@ def _check_arguments(cls: type[LanguageModel], name: str, arguments: dict[str, A
         raise UserError(f"{name} takes the keys under model as its arguments: {error}. {advice}") from None
 
 
+def _new_module(factory: Any, name: str, keys: dict[str, Any]) -> nn.Module:
+    arguments = {key: value for key, value in keys.items() if key != "vocab_size"}
+    if isinstance(factory, nn.Module):
+        if arguments:
+            raise UserError(f"The model is built already, so model.{min(arguments)} cannot change it. Leave it out.")
+        return float32_copy(factory)
+    if takes_vocab_size(factory):
+        arguments["vocab_size"] = keys["vocab_size"]
+    _check_arguments(factory, name, arguments)
+    module = factory(**arguments)
+    if not isinstance(module, nn.Module):
+        raise UserError(f"{name} returned {module!r:.80}. It should return a torch module.")
+    if module in _built:
+        raise UserError(f"{name} returns the same model each time. Build a new one in it, or give the model itself.")
+    _built.add(module)
+    return module.float()
+
+
+def fixed_vocab_size(factory: Any, keys: dict[str, Any]) -> int | None:
+    """Of a model that is not told its vocabulary size: what its logits have."""
+    if not isinstance(factory, nn.Module) and takes_vocab_size(factory):
+        return None
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        module = _new_module(factory, arch_of(factory).rpartition(":")[2], keys).eval()
+        ids = torch.zeros(1, 2, dtype=torch.long, device=next(module.parameters()).device)
+        return logits_of(module, ids).shape[-1]
+
+
+def _as_language_model(module: nn.Module) -> LanguageModel:
+    if isinstance(module, LanguageModel):
+        return module
+    if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__):
+        return TransformersModel(module)
+    return LogitsModel(module)
+
+
+def _is_what_its_config_builds(model: LanguageModel) -> bool:
+    """Whether it is a built-in or a transformers model with nothing replaced, which then needs no code to load."""
+    if isinstance(model, TransformersModel) and type(model.inner).__module__.startswith("transformers."):
+        original = model.inner
+        with torch.device("meta"):
+            rebuilt = type(original)._from_config(original.config)
+    elif isinstance(model, BuiltInModel):
+        original, rebuilt = model, build_on_meta(config_from_saved(model.saved_config(), Path(), trusted=False))
+    else:
+        return False
+    shapes = [{name: one.shape for name, one in stored_tensors(module).items()} for module in (original, rebuilt)]
+    return repr(original) == repr(rebuilt) and shapes[0] == shapes[1]
+
+
 def build(config: ModelConfig) -> LanguageModel:
     where, _, name = config.arch.rpartition(":")
-    cls = _find_class(where, name)
-    _check_arguments(cls, name, config.own)
-    model = cls(**config.own)
+    factory = _find_factory(where, name) if given_model() is None else given_model()
+    model = _as_language_model(_new_module(factory, name, config.own))
     model.vocab_size = config.own["vocab_size"]
     model._code_files = [Path(where)] if where.endswith(".py") else []
     model._built_from = {
@@ -80,12 +147,19 @@ def build(config: ModelConfig) -> LanguageModel:
         "class": f"{Path(where).name}:{name}",
         "arguments": config.own,
     }
+    if isinstance(factory, type) and issubclass(factory, LanguageModel):
+        return model
+    model.given_as = "instance" if isinstance(factory, nn.Module) else "factory"
+    if not _is_what_its_config_builds(model):
+        vars(model)["saved_config"] = model._built_from.copy
     return model
 
 
 def from_saved(saved: dict[str, Any], folder: Path, trusted: bool) -> ModelConfig:
     where, _, name = str(saved.get("class")).rpartition(":")
-    if not trusted:
+    if given_model() is None and where == IN_PROCESS:
+        _find_factory(where, name)
+    if given_model() is None and not trusted:
         raise UserError(
             f"{folder} is built by the Python code in {where}. If you trust that code, add --trust-remote-code."
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kilnlm.models.protocol import Role, count_parameters
+from kilnlm.models.protocol import EXPERT_LOAD, Role, count_parameters
 
 BALANCING_KEY = "router_aux_loss_coef"
 _DEFAULT_BALANCING_WEIGHT = 0.001  # of most MoE configs in transformers
@@ -33,7 +33,8 @@ class Experts:
             return None
         for layer in layers:
             layer.register_forward_pre_hook(_remember_choice)
-        return cls(layers, count, top_k, settings.get(BALANCING_KEY, _DEFAULT_BALANCING_WEIGHT))
+        weights = (settings[key] for key in ("aux_loss_coef", BALANCING_KEY) if settings.get(key) is not None)
+        return cls(layers, count, top_k, next(weights, _DEFAULT_BALANCING_WEIGHT))
 
     @property
     def idle_parameters(self) -> float:
@@ -50,7 +51,26 @@ class Experts:
             if parameter.ndim == 3 or len(parameter) == self.count
         }
 
-    def load(self, router_logits: Sequence[Tensor], is_token: Tensor) -> Tensor | None:
+    def balanced_loss(self, output: Any, is_token: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The mean loss of a transformers output with Switch Transformer's balancing loss, and the experts' load.
+
+        That is taken for each layer (Fedus et al., arXiv 2101.03961). transformers' own, where a family has one,
+        pools the layers, and so is content if each layer collapses onto other experts. It counts padding too.
+        """
+        router_logits = [logits for logits in getattr(output, "router_logits", None) or () if logits is not None]
+        load = self._load(router_logits, is_token)
+        if load is None:
+            return output.loss, {}
+        if len(router_logits) != len(load):
+            return output.loss, {EXPERT_LOAD: load}
+        weights = is_token.reshape(-1, 1) / is_token.sum().clamp(min=1)
+        probabilities = [(logits.float().softmax(-1).flatten(0, -2) * weights).sum(0) for logits in router_logits]
+        imbalance = self.count * self.top_k * (load * torch.stack(probabilities)[:, : self.count]).sum(1).mean()
+        pooled = getattr(output, "aux_loss", None)
+        change = imbalance if pooled is None else imbalance - pooled
+        return output.loss + self.balancing_weight * change, {EXPERT_LOAD: load}
+
+    def _load(self, router_logits: Sequence[Tensor], is_token: Tensor) -> Tensor | None:
         """[layers, experts]: each expert's share of its layer's assignments in the last pass, without the padding."""
         choices = [vars(layer).get(_CHOSEN) for layer in self.layers]
         if any(chosen is None for chosen in choices):  # these experts are not told which of them are chosen
@@ -63,15 +83,6 @@ class Experts:
             assert chosen is not None
             row.index_add_(0, chosen.flatten().clamp(max=self.count), weights)
         return counts[:, :-1] / weights.sum().clamp(min=1)
-
-    def balancing_loss(self, router_logits: Sequence[Tensor], load: Tensor, is_token: Tensor) -> Tensor:
-        """Switch Transformer's (Fedus et al., arXiv 2101.03961), on the scale that it has in transformers."""
-        weights = is_token.reshape(-1, 1) / is_token.sum().clamp(min=1)
-        probabilities = [
-            (logits.float().softmax(-1).flatten(0, -2) * weights).sum(0) for logits in router_logits
-        ]
-        imbalance = (load * torch.stack(probabilities)[:, : self.count]).sum(1).mean()
-        return self.balancing_weight * self.count * self.top_k * imbalance
 
 
 def _count_experts(layer: nn.Module) -> int:

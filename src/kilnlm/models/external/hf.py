@@ -17,11 +17,11 @@ from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.models.built_in import reject_unsupported_arguments
 from kilnlm.models.cross_entropy import is_half, summed_cross_entropy
 from kilnlm.models.external.experts import BALANCING_KEY, Experts
+from kilnlm.models.external.logits_model import Wrapper
 from kilnlm.models.external.rope_keys import older_rope_keys, with_rope_keys_as_installed
 from kilnlm.models.protocol import (
     ATTENTION_FLOPS,
     CROSS_ENTROPY_SUM,
-    EXPERT_LOAD,
     FLOPS_PER_PARAMETER,
     SPECIAL_IDS,
     AttentionPattern,
@@ -58,16 +58,10 @@ def _causal_lm_loss(logits: Tensor, labels: Tensor, *args: Any, **options: Any) 
     return summed_cross_entropy(logits, targets) / (targets != IGNORE_INDEX).sum()
 
 
-class TransformersModel(LanguageModel):
-    inner: Any
-    """A `transformers.PreTrainedModel`."""
-
+class TransformersModel(Wrapper):
     def __init__(self, inner: Any) -> None:
-        super().__init__()
-        # Its submodules become this module's, and `inner` is not registered, so that no name gains a prefix.
-        for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[registry] = vars(inner)[registry]
-        vars(self)["inner"] = inner
+        """`inner` is a `transformers.PreTrainedModel`."""
+        super().__init__(inner)
         self.config = inner.config  # for peft, as is `prepare_inputs_for_generation`
         self.vocab_size = len(inner.get_input_embeddings().weight)
         limit = getattr(inner.config, "max_position_embeddings", None)
@@ -83,10 +77,6 @@ class TransformersModel(LanguageModel):
         has_own_loss = "auto_map" in settings or hasattr(inner, "_loss_function")
         if not has_own_loss and inner.loss_type in (None, "ForCausalLM"):
             inner.loss_function = _causal_lm_loss
-
-    def train(self, mode: bool = True) -> Self:
-        self.inner.training = mode
-        return super().train(mode)
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
         return self.inner.prepare_inputs_for_generation(*args, **kwargs)
@@ -132,36 +122,22 @@ class TransformersModel(LanguageModel):
                 options["position_ids"] = torch.cat([positions, positions[:, -1:] + 1], 1)
         count = (labels != IGNORE_INDEX).sum()
         labels[0, -1] = labels[0, -1].where(count > 0, 0)  # a mean over nothing would be NaN
-        is_token = torch.ones_like(inputs, dtype=torch.bool)
-        if self._experts and lengths is not None:
-            is_token = torch.arange(inputs.shape[1], device=inputs.device) <= lengths[:, None]
         if self._gives_router_logits:
-            options["output_router_logits"] = True  # without which transformers leaves its balancing loss out
-            if "position_ids" not in options:  # a mask would turn off its masking of documents
-                options["attention_mask"] = is_token
+            options["output_router_logits"] = True
         output = self.inner(input_ids=inputs, labels=labels, **options)
-        added_loss, metrics = self._balance(output, is_token)
-        loss = (output.loss + added_loss) * count
+        loss, metrics = output.loss, {}
+        if self._experts:
+            if lengths is None:
+                lengths = targets.new_full([len(targets)], targets.shape[1])
+            is_token = torch.arange(inputs.shape[1], device=inputs.device) < lengths[:, None]
+            loss, metrics = self._experts.balanced_loss(output, is_token)
+        loss = loss * count
         if at_max_length:
             loss = loss + F.cross_entropy(output.logits[:, -1].float(), targets[:, -1], reduction="sum")
         if not self._may_add_loss_terms:
             return Output(loss=loss)
         logits = output.logits.detach()[:, : targets.shape[1]]
         return Output(loss=loss, metrics=metrics | {CROSS_ENTROPY_SUM: summed_cross_entropy(logits, targets)})
-
-    def _balance(self, output: Any, is_token: Tensor) -> tuple[Tensor | float, dict[str, Tensor]]:
-        """The balancing loss that the model's own loss lacks, and the experts' load."""
-        experts = self._experts
-        router_logits = [
-            logits for logits in getattr(output, "router_logits", None) or () if logits is not None
-        ]
-        load = experts.load(router_logits, is_token) if experts else None
-        if experts is None or load is None:
-            return 0.0, {}
-        has_its_own = getattr(output, "aux_loss", None) is not None
-        if has_its_own or len(router_logits) != len(load):
-            return 0.0, {EXPERT_LOAD: load}
-        return experts.balancing_loss(router_logits, load, is_token), {EXPERT_LOAD: load}
 
     def _decode(self, input_ids: Tensor, cache: GenerationCache) -> Tensor:
         cache.ids = input_ids if cache.ids is None else torch.cat([cache.ids, input_ids], 1)

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from kilnlm.config.resolved import Resolution, ResolvedConfig
+from kilnlm.config.schema import CUSTOM
 from kilnlm.config.values import parse_duration
 from kilnlm.data.sampling.batch import Batch
 from kilnlm.data.sampling.prefetch import MicroBatch
@@ -54,6 +55,7 @@ def estimate_duration(
     optimizer_seconds = 0.0
 
     is_quick = seconds_per_token * micro_batch_tokens * machine.ranks < _MAX_TIMED_STEP_SECONDS
+    may_time = may_time and config.optim.name != CUSTOM
     was_timed = may_time and is_quick and _fits_beside_this_process(model, config, machine)
     if was_timed:
         forward_backward_seconds, optimizer_seconds = _time_steps(config)

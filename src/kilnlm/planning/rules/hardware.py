@@ -101,6 +101,7 @@ def _should_compile(machine: Machine, eager_seconds: float) -> tuple[bool, str]:
     # A GPU that a plan only names is assumed to come with the compiler's tools.
     missing = missing_compile_tool(machine.device) if machine.device else None
     if missing:
+        notices.note(f"The run is not compiled, and so is slower: {missing}")
         return False, missing
     return True, "the run is long enough to repay it"
 

@@ -7,7 +7,7 @@ Llamas of 130M to 1.2B parameters (Wen et al., 2025, arXiv 2509.02046). docs/per
 import math
 from pathlib import Path
 
-from kilnlm.config.schema import Config, is_chat_fine_tuning
+from kilnlm.config.schema import CUSTOM, Config, is_chat_fine_tuning
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.data.sampling.candidates import scored_ids
 from kilnlm.kernels import has_fused_loss
@@ -123,7 +123,7 @@ def choose_optimizer(
         lr_scale = _prepare_chat_fine_tuning(draft, model, length)
     if config.optim.name == "muon":
         _choose_muon(draft, model, length, lr_scale)
-    else:
+    elif config.optim.name == "adamw":
         _choose_adamw(draft, model.width, length.batch_tokens, lr_scale)
     _choose_schedule(draft, length.steps, needs_warmup=not short_runs.is_tuned(config))
 
@@ -228,6 +228,10 @@ def _choose_weight_decay(draft: Draft, key: str, lr: float, factor: float, lengt
 def _choose_schedule(draft: Draft, steps: int, needs_warmup: bool) -> None:
     optim = draft.config.optim
     is_one_cycle = optim.schedule == "onecycle"
+    if optim.schedule == CUSTOM:
+        for key in ("optim.warmup_steps", "optim.final_lr_fraction"):
+            draft.choose(key, 0, "left to the schedule's function")
+        return
     if optim.warmup_fraction is None:
         if needs_warmup or is_one_cycle:
             warmup = min(steps // _STEPS_PER_WARMUP_STEP, _MAX_WARMUP_STEPS)

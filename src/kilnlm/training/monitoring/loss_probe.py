@@ -1,7 +1,7 @@
 """The loss on a few fixed sequences, before and after a run that starts from trained weights.
 
-A run from scratch must beat ln(vocab_size). A fine-tune or a branch must beat the model that it started from, and its
-curves do not show that: they begin after the first steps have done their harm.
+A run from scratch must beat ln(vocab_size). A fine-tune or a branch must beat the model that it started from. A branch's
+curves do not show that, nor do those of a run without validation data: they begin after the first steps' harm.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def log_probe_loss(run: RunFolder, engine: Engine, data: TrainingData, state: St
             return has_first_probe
         return not has_first_probe and not run.metrics.last()
 
-    if not (config.model.init_from or config.branch_from) or not world.on_rank_zero(is_due):
+    if not (engine.may_be_pretrained or config.branch_from) or not world.on_rank_zero(is_due):
         return
 
     def loss_on(names: list[str]) -> float | None:

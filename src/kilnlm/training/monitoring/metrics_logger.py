@@ -18,6 +18,10 @@ from kilnlm.training.monitoring.expert_load import CollapseWatch
 from kilnlm.training.monitoring.trackers import open_trackers
 from kilnlm.training.state import State, StepResult
 
+BUILT_IN_METRICS = frozenset(
+    {"step", "tokens", "seconds", "loss", "lr", "grad_norm", "tokens_per_second", "perplexity", "epochs", "mfu"}
+    | {"waited_seconds", "memory_bytes", "loss_is_estimate", "aux_loss", "val_loss", "val_bpb", EXPERT_LOAD}
+)
 _LOAD_DECIMALS = 5
 
 
@@ -53,6 +57,7 @@ class MetricsLogger:
         self._since_start = _Throughput(state)
         self._since_last_row = _Throughput(state)
         self._lr = 0.0
+        self._last_row_step: int | None = None
         self._collapse = CollapseWatch()
         train = config.train
         self._loss_is_estimate = train.sampled_softmax > 0
@@ -80,12 +85,8 @@ class MetricsLogger:
                 "replan", state.step, steps=state.planned_steps, progress=state.progress, seconds_spent=spent
             )
 
-    def write_row(self, state: State, result: StepResult, scores: dict[str, Score]) -> None:
-        """One row of `metrics.jsonl`, which also goes to the trackers."""
-        if self._send is None:
-            return
-        speed = self._since_last_row.tokens_per_second(state)
-        self._since_last_row = _Throughput(state)
+    def step_metrics(self, state: State, result: StepResult) -> Row:
+        """What every rank knows of the last step."""
         row: Row = {
             "step": state.step,
             "tokens": state.tokens,
@@ -93,30 +94,55 @@ class MetricsLogger:
             "loss": result.loss,
             "lr": self._lr,
             "grad_norm": result.grad_norm,
+        }
+        return row | result.metrics
+
+    def write_row(self, state: State, metrics: Row) -> None:
+        """`metrics`, and the speed and the memory, as a row of `metrics.jsonl`. It also goes to the trackers."""
+        if self._send is None:
+            return
+        if state.step == self._last_row_step:
+            self._amend_row(metrics)
+            return
+        speed = self._since_last_row.tokens_per_second(state)
+        self._since_last_row = _Throughput(state)
+        row = metrics | {
             "tokens_per_second": speed,
-            "perplexity": perplexity(result.loss),
+            "perplexity": perplexity(metrics["loss"]),
             "epochs": self._sampler.epochs_at(state.position),
             "waited_seconds": state.waited,
             "memory_bytes": devices.peak_memory(self._world.device),
         }
-        if self._loss_is_estimate:
+        if self._loss_is_estimate and state.step:
             row["loss_is_estimate"] = True
         if self._rating:
             row["mfu"] = speed * self._flops_per_token / (self._rating.peak_flops * self._world.size)
-        row |= result.metrics
         if EXPERT_LOAD in row:
             row |= _expert_metrics(row[EXPERT_LOAD])
         source_epochs = self._sampler.source_epochs_at(state.position)
         if len(source_epochs) > 1:
             row |= {f"epochs/{name}": epochs for name, epochs in source_epochs.items()}
-        if scores:
-            row |= _validation_metrics(combine_scores(scores))
-            _announce(state.step, combine_scores(scores))
-        if len(scores) > 1:
-            for name, score in scores.items():
-                row |= _validation_metrics(score, suffix=f"/{name}")
+        if "val_loss" in row:
+            _announce(row)
         self._run.metrics.append(row)
         self._send(row)
+        self._last_row_step = state.step
+
+    def _amend_row(self, metrics: Row) -> None:
+        """A step has one row, also where a callback logs after it was written."""
+        assert self._send is not None
+        added = {name: value for name, value in metrics.items() if name.partition("/")[0] not in BUILT_IN_METRICS}
+        self._run.metrics.amend_last(added)
+        self._send(added | {"step": metrics["step"]})
+
+
+def validation_metrics(scores: dict[str, Score]) -> Row:
+    """Of all sources together, and of each where there are several."""
+    row = _validation_metrics(combine_scores(scores)) if scores else {}
+    if len(scores) > 1:
+        for name, score in scores.items():
+            row |= _validation_metrics(score, suffix=f"/{name}")
+    return row
 
 
 def _expert_metrics(load: list[list[float]]) -> Row:
@@ -134,8 +160,8 @@ def _validation_metrics(score: Score, suffix: str = "") -> Row:
     return {f"val_{name}{suffix}": value for name, value in metrics.items()}
 
 
-def _announce(step: int, score: Score) -> None:
-    message = f"Step {step}: validation loss {score.loss:.4f}"
-    if score.bits_per_byte and math.isfinite(score.bits_per_byte):
-        message += f", {score.bits_per_byte:.3f} bits per byte"
+def _announce(row: Row) -> None:
+    message = f"Step {row['step']}: validation loss {row['val_loss']:.4f}"
+    if row["val_bpb"] and math.isfinite(row["val_bpb"]):
+        message += f", {row['val_bpb']:.3f} bits per byte"
     console.say(message)

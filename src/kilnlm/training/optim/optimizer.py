@@ -6,12 +6,14 @@ This is no `torch.optim.Optimizer`, whose first use imports the compiler and tak
 from collections import defaultdict
 from collections.abc import Container
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kilnlm.config.resolved import ResolvedMuon, ResolvedOptim
 from kilnlm.models.protocol import LanguageModel
+from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runtime.devices import DTYPES
 from kilnlm.training.optim.muon import orthogonalize_updates
 from kilnlm.training.parallel import ParallelLayout, to_local
@@ -30,6 +32,7 @@ class Optimizer:
         """`stored_slots` are a checkpoint's. They outrank the model's roles, which a later release may refine."""
         self._config = config
         self._layout = layout
+        self.peak_lr = config.lr or 0.0
         # Newton-Schulz is stable in half precision, but only a GPU is faster at it.
         self._muon_dtype = torch.float32 if layout.world.device.type == "cpu" else DTYPES[precision]
         self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -45,7 +48,10 @@ class Optimizer:
         for name, parameter in self.parameters.items():
             is_row_per_id = roles[name] in ("embedding", "head") and len(parameter) == model.vocab_size
             is_matrix = roles[name] == "matrix" and f"{name}.exp_avg" not in stored_slots
-            if config.name == "muon" and (is_matrix or f"{name}.momentum" in stored_slots):
+            slots: list[str]
+            if config.name == "custom":
+                slots = []
+            elif config.name == "muon" and (is_matrix or f"{name}.momentum" in stored_slots):
                 self._muon_names.append(name)
                 slots = ["momentum"]
             elif lazy_adamw and is_row_per_id:
@@ -89,6 +95,7 @@ class Optimizer:
     def step(self, gradients: dict[str, Tensor], lr_factor: float, step_count: int) -> None:
         """`step_count` includes this step, for AdamW's bias correction. The gradients are overwritten."""
         config = self._config
+        assert config.name != "custom"
         if config.name == "muon":
             lr, weight_decay = config.adam_lr, config.adam_weight_decay
         else:
@@ -104,6 +111,13 @@ class Optimizer:
                 self._shards[key].index_copy_(0, rows, values)
         if config.name == "muon" and self._muon_names:
             self._muon_step(config, gradients, lr_factor * config.lr)
+
+    def extra_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """What a checkpoint holds beside `state`: more tensors, and entries of its state.json."""
+        return {}, {}
+
+    def load_extra_state(self, checkpoint: Checkpoint) -> None:
+        pass
 
     def update_ema(self, weight: float) -> None:
         """Move the EMA this fraction of the way to the present weights."""
@@ -129,6 +143,7 @@ class Optimizer:
         names = [name for name in names if gradients[name].numel()]  # a small tensor leaves some shards empty
         if not names:
             return
+        assert self._config.betas is not None
         beta1, beta2 = self._config.betas
         step = torch.full((), step_count, dtype=torch.float32, device=self._layout.world.device)
         torch._fused_adamw_(

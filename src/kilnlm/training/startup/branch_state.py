@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kilnlm.config.resolved import ResolvedConfig, ResolvedOptim
-from kilnlm.config.schema import Config
+from kilnlm.config.schema import CUSTOM, Config
 from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.corpus import TRAIN_SOURCE_LABEL
 from kilnlm.data.sampling.batch import Sampler
@@ -66,21 +66,31 @@ def branch_state(
     elif config.data.layout == "packed":
         state.position = old.position * old_config.train.seq_len // config.train.seq_len
 
-    old_lr = old.lr_scale * _decay_factor(old_config.optim, old.step, old.progress)
-    new_lr = _decay_factor(config.optim, state.step, state.progress)
-    if old_lr < _DECAYED_LR_FRACTION and old.progress > _LATE_IN_THE_RUN:
-        console.warn(
-            f"The learning rate of {origin.path} had decayed, so it jumps back up. An earlier checkpoint avoids that."
-        )
-    elif new_lr > 0:
-        state.lr_scale = old_lr / new_lr
-
+    if config.optim.schedule != CUSTOM:  # a user's function is followed as it is
+        _continue_learning_rate(origin, old_config.optim, old, config.optim, state)
     if config.optim.schedule == "wsd" and state.progress >= 1 - config.optim.decay_fraction:
         state.stable_step = state.step
     console.say(
         f"Branching from step {state.step} of {origin.path}, on {'the same' if has_same_data else 'other'} data."
     )
     return state
+
+
+def _continue_learning_rate(
+    origin: Checkpoint, old_optim: ResolvedOptim, old: State, optim: ResolvedOptim, state: State
+) -> None:
+    old_progress = old.ended_early_at or old.progress
+    if old_optim.schedule == CUSTOM:
+        old_lr = old.lr_factor
+    else:
+        old_lr = old.lr_scale * _decay_factor(old_optim, old.step, old_progress)
+    new_lr = _decay_factor(optim, state.step, state.progress)
+    if old_lr < _DECAYED_LR_FRACTION and old_progress > _LATE_IN_THE_RUN:
+        console.warn(
+            f"The learning rate of {origin.path} had decayed, so it jumps back up. An earlier checkpoint avoids that."
+        )
+    elif new_lr > 0:
+        state.lr_scale = old_lr / new_lr
 
 
 def _has_same_data(origin: Checkpoint, old_config: Config, config: Config, data: TrainingData) -> bool:

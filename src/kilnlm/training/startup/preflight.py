@@ -126,7 +126,7 @@ def perturbing_constant_weights(engine: Engine) -> Iterator[None]:
 def _check_initial_loss(probe: _Probe) -> None:
     """On random targets no causal model beats ln(vocab_size), and a well initialised one is near it."""
     loss = probe.loss(probe.targets).item() / probe.seq_len
-    if math.isfinite(loss) and probe.engine.config.model.init_from:
+    if math.isfinite(loss) and probe.engine.may_be_pretrained:
         return
     uniform = math.log(probe.vocab_size)
     finding = f"The initial loss on random ids is {loss:.3g}, where a uniform prediction gives {uniform:.3g}."

@@ -1,0 +1,1 @@
+"""Other names for the keys: the flags of the programs that people come from."""

@@ -1,0 +1,1 @@
+"""What a Python program adds to a run: callbacks, an optimizer, a schedule."""
