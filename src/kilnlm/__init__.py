@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from kilnlm.api.prepare import prepare
     from kilnlm.api.recipes import recipes
     from kilnlm.api.report import report
+    from kilnlm.api.research.fit_scaling import scaling
+    from kilnlm.api.research.status import status
+    from kilnlm.api.research.sweep import sweep
     from kilnlm.api.resume import resume
     from kilnlm.api.train import Result, train
     from kilnlm.config.schema import Config
@@ -22,15 +25,18 @@ if TYPE_CHECKING:
     from kilnlm.kernels import apply_kernels
     from kilnlm.models.protocol import LanguageModel, Output
     from kilnlm.runtime.errors import KilnError, Stopped, UserError
+    from kilnlm.training.extensions.callback import Callback, RunContext
 
 __version__ = "0.1.0"
 __all__ = [
+    "Callback",
     "Chat",
     "Config",
     "KilnError",
     "LanguageModel",
     "Output",
     "Result",
+    "RunContext",
     "Stopped",
     "UserError",
     "apply_kernels",
@@ -47,18 +53,23 @@ __all__ = [
     "recipes",
     "report",
     "resume",
+    "scaling",
+    "status",
     "stream",
+    "sweep",
     "train",
 ]
 
 # Each name is imported on first use, so that `import kilnlm` does not wait for torch.
 _MODULE_OF = {
+    "Callback": "kilnlm.training.extensions.callback",
     "Chat": "kilnlm.inference.chat_session",
     "Config": "kilnlm.config.schema",
     "KilnError": "kilnlm.runtime.errors",
     "LanguageModel": "kilnlm.models.protocol",
     "Output": "kilnlm.models.protocol",
     "Result": "kilnlm.api.train",
+    "RunContext": "kilnlm.training.extensions.callback",
     "Stopped": "kilnlm.runtime.errors",
     "UserError": "kilnlm.runtime.errors",
     "apply_kernels": "kilnlm.kernels",
@@ -75,7 +86,10 @@ _MODULE_OF = {
     "recipes": "kilnlm.api.recipes",
     "report": "kilnlm.api.report",
     "resume": "kilnlm.api.resume",
+    "scaling": "kilnlm.api.research.fit_scaling",
+    "status": "kilnlm.api.research.status",
     "stream": "kilnlm.api.generate",
+    "sweep": "kilnlm.api.research.sweep",
     "train": "kilnlm.api.train",
 }
 

@@ -9,9 +9,9 @@ from typing import Any
 from kilnlm.config.ambiguity import refuse_ambiguous_values
 from kilnlm.config.data import FIRST_PIPELINE_VERSION
 from kilnlm.config.flags.foreign_flags import translate_flags
+from kilnlm.config.flags.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.keys import SOURCE_KEYS, flatten, quoted
 from kilnlm.config.model import ModelConfig
-from kilnlm.config.flags.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.schema import Config, overlay
 from kilnlm.config.yaml_files import is_built_in, read_keys, recipes
 from kilnlm.data.in_memory import with_data_stored, with_named_sources
@@ -60,7 +60,9 @@ def _check_pretrained_instance(model: Any, keys: dict[str, Any]) -> None:
 
     origin = loaded_from(model)
     if origin and not keys.get("tokenizer"):
-        raise UserError(f"The model was loaded from {origin}, so it needs that tokenizer. Add tokenizer={origin!r}.")
+        raise UserError(
+            f"The model was loaded from {origin}, so it needs that tokenizer. Add tokenizer={origin!r}."
+        )
     if origin and not keys.keys() & {"optim.lr", "optim.name", "learning_rate"}:
         notices.warn(
             "The learning rates are those for a model from scratch, which undo a pretrained one. Give optim.lr and "

@@ -1,6 +1,5 @@
 """`plan`: resolve a run as `train` would, and estimate it without training."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,9 @@ from kilnlm.config.yaml_files import is_built_in, read_keys
 from kilnlm.data.corpus import Survey
 from kilnlm.data.readers.hf_datasets import is_hub_source
 from kilnlm.data.readers.listing_scope import listing_scope
-from kilnlm.planning.data_probe import CountedData, EstimatedData, survey_sources
+from kilnlm.planning.data_probe import survey_sources
 from kilnlm.runtime import clock, console, notices
 from kilnlm.runtime.errors import UserError
-
-_MAX_TOKENIZED_BYTES = 200e6  # more text than this is estimated, and not read
 
 
 def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> dict[str, Any]:
@@ -44,31 +41,14 @@ def _resolve_and_forecast(
     config: Recipe, given: Config, survey: Survey | None, gpu: str | None
 ) -> dict[str, Any]:
     # Imported here, so that a mistake in the keys does not wait for torch.
-    import torch
-
-    from kilnlm.planning.estimates.forecast import forecast
     from kilnlm.planning.machine import Machine
-    from kilnlm.planning.resolve import resolve
-    from kilnlm.runtime.distributed import World
+    from kilnlm.planning.planner import plan_run
 
     machine = Machine.with_gpus(gpu, given.devices or 1) if gpu else Machine.here(given)
     startup_seconds = clock.elapsed()  # the run will find its tokens cached, so tokenizing them here is free
-
-    with ExitStack() as files:
-        probe: CountedData | EstimatedData
-        if survey and (survey.all_token_files or survey.text_bytes < _MAX_TOKENIZED_BYTES):
-            given = given.updated({"data.stream": False})
-            probe, unread = CountedData(files, survey=survey), None
-        else:
-            # A built-in recipe is planned with no network.
-            has_recipes_tokenizer = (
-                is_built_in(config) and given.tokenizer == read_keys(str(config))["tokenizer"]
-            )
-            probe = unread = EstimatedData(survey, may_download=not has_recipes_tokenizer)
-        resolution = resolve(
-            given, machine, probe, World(torch.device("cpu")), elapsed=lambda: startup_seconds
-        )
-    return forecast(resolution, machine, unread, startup_seconds)
+    # A built-in recipe is planned with no network.
+    has_recipes_tokenizer = is_built_in(config) and given.tokenizer == read_keys(str(config))["tokenizer"]
+    return plan_run(given, survey, machine, startup_seconds, may_download=not has_recipes_tokenizer)[1]
 
 
 def _survey_if_local(config: Config, may_be_absent: bool) -> Survey | None:

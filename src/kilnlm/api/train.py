@@ -61,7 +61,10 @@ def train(
     follow_launcher()
     extensions = Extensions(callbacks, optimizer, schedule)
     model = keys.get("model")
-    with console.showing(quiet=quiet, verbose=verbose), taking_model_object(extensions.with_keys(keys)) as keys:
+    with (
+        console.showing(quiet=quiet, verbose=verbose),
+        taking_model_object(extensions.with_keys(keys)) as keys,
+    ):
         # Parse
         given = parse_config(config, keys)
         if given.out is None:
@@ -87,7 +90,9 @@ def _refuse_objects_for_other_processes(given: Config, extensions: Extensions, r
         )
 
 
-def _train_as_rank(given: Config, run: RunFolder, this_rank: Placement, extensions: Extensions, model: Any) -> None:
+def _train_as_rank(
+    given: Config, run: RunFolder, this_rank: Placement, extensions: Extensions, model: Any
+) -> None:
     # These import torch, which a process that only launches the ranks can do without.
     from kilnlm.exporters.run_model import has_outlived_its_checkpoints
     from kilnlm.planning.branching import origin_run

@@ -16,7 +16,9 @@ from kilnlm.cli.clean_summary import describe_corpus
 from kilnlm.cli.data_summary import describe
 from kilnlm.cli.doctor_summary import describe_checkup
 from kilnlm.cli.eval_summary import describe_scores, describe_task
+from kilnlm.cli.options import parse_varied
 from kilnlm.cli.plan_summary import describe_plan
+from kilnlm.cli.tables import describe_scaling, describe_status, describe_sweep
 from kilnlm.runs.logs import non_finite_to_null
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError, UserError, did_you_mean
@@ -24,6 +26,8 @@ from kilnlm.runtime.launch import find_placement
 from kilnlm.runtime.signals import signals_as_interrupts
 
 Keys = dict[str, Any]
+
+_EVAL_FLAGS = {"device": "train.device", "dtype": "train.precision", "batch_size": "train.micro_batch_size"}
 
 
 def _print(text: str, end: str = "\n") -> None:
@@ -51,13 +55,27 @@ def _options_of(arguments: Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name not in ("verb", "model")}
 
 
+def _verbosity(arguments: Namespace) -> Keys:
+    return {"quiet": arguments.quiet, "verbose": arguments.verbose}
+
+
+def _without_objects(keys: Keys) -> Keys:
+    """These name Python objects in `kilnlm.train`, which a command line has none of."""
+    for name, key in (("optimizer", "optim.name"), ("schedule", "optim.schedule"), ("callbacks", None)):
+        if name in keys:
+            raise UserError(
+                f"Unknown key {name}. {f'Did you mean {key}?' if key else 'They are given from Python.'}"
+            )
+    return keys
+
+
 def _train(arguments: Namespace, keys: Keys) -> None:
-    result = kilnlm.train(arguments.recipe, **keys)
+    result = kilnlm.train(arguments.recipe, **_verbosity(arguments) | _without_objects(keys))
     _print_on_rank_zero(str(result.model))
 
 
 def _resume(arguments: Namespace, keys: Keys) -> None:
-    result = kilnlm.resume(arguments.run, **keys)
+    result = kilnlm.resume(arguments.run, **_verbosity(arguments) | _without_objects(keys))
     _print_on_rank_zero(str(result.model))
 
 
@@ -84,7 +102,41 @@ def _plan(arguments: Namespace, keys: Keys) -> None:
         console.warn(warning)
 
 
+def _sweep(arguments: Namespace, keys: Keys) -> None:
+    options = {name: getattr(arguments, name) for name in ("seeds", "out", "parallel", "dry_run", "quiet")}
+    result = kilnlm.sweep(
+        arguments.recipe, vary=parse_varied(arguments.vary), **options | _without_objects(keys)
+    )
+    if arguments.json:
+        _print_json(result)
+    elif not arguments.dry_run:
+        _print(describe_sweep(result))
+    if result["failed"] and not arguments.dry_run:
+        first, message = next(iter(result["failed"].items()))
+        raise KilnError(
+            f"{len(result['failed'])} run(s) failed, and the others are ranked. {first}: {message}"
+        )
+
+
+def _scaling(arguments: Namespace, keys: Keys) -> None:
+    options = {name: getattr(arguments, name) for name in ("parameters", "tokens", "compute", "to")}
+    result = kilnlm.scaling(*arguments.sources, **options)
+    if arguments.json:
+        _print_json(result)
+    else:
+        _print(describe_scaling(result))
+
+
+def _status(arguments: Namespace, keys: Keys) -> None:
+    result = kilnlm.status(arguments.folder)
+    if arguments.json:
+        _print_json(result)
+    else:
+        _print(describe_status(result, arguments.folder))
+
+
 def _eval(arguments: Namespace, keys: Keys) -> None:
+    keys = {_EVAL_FLAGS.get(key, key): value for key, value in keys.items()}
     if arguments.tasks:
         _eval_tasks(arguments, keys)
     else:
@@ -198,9 +250,9 @@ def _doctor(arguments: Namespace, keys: Keys) -> None:
 
 
 def _keys(arguments: Namespace, keys: Keys) -> None:
-    from kilnlm.config.reference import reference
+    from kilnlm.config.reference import reference, search
 
-    _print(reference(), end="")
+    _print(search(arguments.words) if arguments.words else reference(), end="")
 
 
 COMMANDS: dict[str, Callable[[Namespace, Keys], None]] = {
@@ -209,6 +261,9 @@ COMMANDS: dict[str, Callable[[Namespace, Keys], None]] = {
     "clean": _clean,
     "prepare": _prepare,
     "plan": _plan,
+    "sweep": _sweep,
+    "scaling": _scaling,
+    "status": _status,
     "eval": _eval,
     "generate": _generate,
     "chat": _chat,

@@ -17,7 +17,8 @@ from kilnlm.runtime.system.terminal import write_utf8_to_pipes
 _INTERRUPTED_STATUS = 130  # SIGINT
 _BROKEN_PIPE_STATUS = 141  # SIGPIPE
 
-_TRAINING_VERBS = ("train", "resume")  # their result is on the disk, so a reader that has left is no failure
+# Their result is on the disk, so a reader that has left is no failure.
+_TRAINING_VERBS = ("train", "resume", "sweep")
 _WAIT_FOR_RANK_ZERO_SECONDS = 2
 _ALLOCATIONS_PER_COLLECTION = 50_000
 

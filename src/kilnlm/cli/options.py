@@ -1,6 +1,8 @@
 """Config keys as command-line options: `--section.key VALUE`."""
 
+import glob
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +28,7 @@ _OPTIONAL_PATH_KEYS = (
     "model_name",
     "model.overrides",
 )
+_NAMED_SOURCE = re.compile(r"([\w-]+)=(.+)")
 _YAML_SUFFIXES = (".yaml", ".yml")
 _DASHES_OF_A_WORD_PROCESSOR = ("\u2013", "\u2014")
 
@@ -62,6 +65,39 @@ def parse_options(words: Sequence[str]) -> dict[str, Any]:
     for key in repeated:
         say_last_counts(f"--{key}")
     return keys
+
+
+def parse_varied(texts: Sequence[str]) -> dict[str, list[Any]]:
+    """Of `--vary KEY=A,B,C`. A value with commas of its own goes in brackets or quotes."""
+    varied: dict[str, list[Any]] = {}
+    for text in texts:
+        name, _, listed = text.partition("=")
+        key = canonical_key(name.removeprefix("--"))
+        values = _split_at_commas(listed)
+        if not key or not all(values):
+            raise UserError(
+                f"--vary is followed by {quoted(text)}. Write KEY=A,B,C, with no space and no empty value."
+            )
+        if any(re.fullmatch(r"0\d\d", value) for value in values[1:]):
+            raise UserError(
+                f"In --vary {text}, each comma parts two values. Write 1000 or 1k, and not 1,000."
+            )
+        for value in values:
+            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+            parsed = value[1:-1] if is_quoted else _parse_value(key, value)
+            varied.setdefault(key, []).append(_as_list_items(key, parsed) if key in _LIST_KEYS else parsed)
+    return varied
+
+
+def _split_at_commas(text: str) -> list[str]:
+    values, depth = [""], 0
+    for piece in re.findall(r"""\B'[^']*'|\B"[^"]*"|.""", text, re.DOTALL):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += piece
+    return [value.strip() for value in values]
 
 
 def _group_by_option(words: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -118,6 +154,10 @@ def _parse_value(key: str, text: str) -> Any:
     if text in ("null", "None"):
         return None
     is_existing_path = key in _PATH_LIST_KEYS and os.path.lexists(text)
+    named = _NAMED_SOURCE.fullmatch(text) if key in SOURCE_KEYS else None
+    # A partitioned data set has folders such as `lang=en`.
+    if named and not is_existing_path and not next(glob.iglob(text.partition("/")[0]), None):  # noqa: PTH207
+        return [{"name": named[1], "path": named[2]}]
     if (text[:1], text[-1:]) in (("[", "]"), ("{", "}")) and not is_existing_path:
         return parse_yaml(text, f"--{key}")
     return text

@@ -6,63 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from kilnlm import __version__
+from kilnlm.cli.help_texts import VERBS, epilog
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError, did_you_mean
 
 OPTION = re.compile(r"--[^\W\d_][^\s=]*(=|\Z)")
 """How an option starts. `---` and `--and so on` are values."""
 
-_RECIPE_HELP = """RECIPE is a built-in name or a YAML file.
-Every config key is an option, and overrides the recipe. `kilnlm keys` lists them all. The usual ones:
-
-  --data PATH                 text or token files, a folder, a glob or a Hub data set; may repeat
-  --val PATH                  validation data; by default 1% is split off the training data
-  --out FOLDER                the run's folder
-  --budget 10m                the wall-clock time to spend; the model and hyperparameters are chosen to fit
-  --train.tokens N            the length of the run; or --train.steps, --train.epochs
-  --train.seq_len N           the sequence (context) length
-  --train.batch_size N        the global batch size, in sequences
-  --train.micro_batch_size N  sequences per forward pass; gradient accumulation makes up the batch
-  --train.recompute           activation (gradient) checkpointing: less memory, more compute
-  --tokenizer NAME            bpe:N, bytes, a Hub name, a folder or a tokenizer.json
-  --devices N                 local ranks to start, for data parallelism (DDP or FSDP)
-  --from RUN                  for train: branch a run or a checkpoint, to cool it down now or extend it"""
-_CLEAN_HELP = """example:
-  kilnlm clean --data pile/ --val val.jsonl --to corpus/
-  kilnlm train --data corpus/ --budget 10m
-
-RECIPE is a YAML file of keys. `kilnlm keys` lists every stage's clean.* keys. The usual options:
-
-  --data PATH            web pages, WARC, PDF, EPUB, DOCX, zip and tar, and all that train reads; may repeat
-  --val PATH             remove documents that overlap this text; so does --clean.held_out PATH
-  --languages de,en      keep only these languages, and source code
-  --clean.mask           replace e-mail addresses, IP addresses and keys by placeholders
-  --clean.quality false  turn a stage off; also clean.repetition, clean.near_duplicates and others
-  --data.workers N       processes; by default one for each core"""
 _TOKENIZER_HELP = "in place of the model's own; MODEL/tokenizer.json reads that file as it is written"
-_KEYS_HELP = {
-    "clean": _CLEAN_HELP,
-    "resume": "Also takes the config keys of the kinds free and hardware, such as --devices 4.",
-    "eval": "--data PATH is the data to score. Also takes the data.* keys and --tokenizer.",
-}
-
-_VERBS = {
-    "train": "prepare, train and export; the same command again resumes",
-    "resume": "resume a run from its newest checkpoint, with its stored config",
-    "clean": "extract, filter and deduplicate a pile of files, into a corpus to train on",
-    "prepare": "tokenize only, and describe the data",
-    "plan": "parameters, tokens, steps, memory, disk and time; trains nothing",
-    "eval": "loss, perplexity and bits per byte on the data given by --data PATH",
-    "generate": "continue a prompt, by sampling or greedy decoding",
-    "chat": "talk to a model that was trained on conversations",
-    "export": "write a model as a Hugging Face folder or a GGUF file",
-    "report": "one offline HTML page with the loss curves; several runs are overlaid",
-    "recipes": "list the built-in recipes, or print one",
-    "cache": "list the cached token shards and tokenizers, or clear them",
-    "doctor": "check and time this machine, in about a minute; the output suits a bug report",
-    "keys": "print the config reference",
-}
-_VERBS_WITH_RECIPE = ("train", "clean", "prepare", "plan")
+_VERBS_WITH_RECIPE = ("train", "clean", "prepare", "plan", "sweep")
 # These two take config keys beside a positional argument, which must then come first.
 _LEADING_POSITIONAL = {"resume": "RUN", "eval": "MODEL"}
 _VERBS_WITH_CONFIG_KEYS = (*_VERBS_WITH_RECIPE, *_LEADING_POSITIONAL)
@@ -105,7 +57,7 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         raise UserError(f"kilnlm {verb} does not take {rest[0]}.{hint}")
     given_options = [word.partition("=")[0] for word in words]
     for option in verbs[verb].option_names:
-        if given_options.count(option) > 1:
+        if given_options.count(option) > 1 and option != "--vary":
             say_last_counts(option)
         if option in _TASK_OPTIONS and option in given_options and not arguments.tasks:
             console.say(
@@ -152,22 +104,34 @@ def _build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser.add_argument("--version", action="version", version=f"kilnlm {__version__}")
     subparsers = parser.add_subparsers(dest="verb", metavar="COMMAND")
     verbs: dict[str, _Parser] = {}
-    for name, purpose in _VERBS.items():
+    for name, purpose in VERBS.items():
         takes_recipe = name in _VERBS_WITH_RECIPE
         verbs[name] = subparsers.add_parser(
             name,
             help=purpose,
             description=purpose,
             usage=f"kilnlm {name} [RECIPE] [options]" if takes_recipe else None,
-            epilog=_KEYS_HELP.get(name, _RECIPE_HELP if takes_recipe else None),
+            epilog=epilog(name),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # or a config key could be read as the start of an option
         )
 
     for name in ("eval", "generate", "chat", "export"):
         _add_model_arguments(verbs[name])
-    for name in ("clean", "prepare", "plan", "eval", "doctor"):
+    for name in ("clean", "prepare", "plan", "sweep", "scaling", "status", "eval", "doctor"):
         verbs[name].add_argument("--json", action="store_true", help="print one JSON object")
+    for name in ("train", "resume", "sweep"):
+        verbs[name].add_argument(
+            "--quiet", action="store_true", help="print only warnings, errors and the result"
+        )
+    for name in ("train", "resume"):
+        verbs[name].add_argument(
+            "--verbose", action="store_true", help="print the reason for every automatic choice"
+        )
+    verbs["status"].add_argument(
+        "folder", nargs="?", default=".", metavar="FOLDER", help="(default: this one)"
+    )
+    verbs["keys"].add_argument("words", nargs="*", metavar="WORD", help="show only the keys that have these")
     verbs["clean"].add_argument("--to", metavar="DIR", help="the folder for the corpus")
     verbs["clean"].add_argument("--overwrite", action="store_true", help="replace an earlier corpus in it")
     verbs["resume"].add_argument("run", metavar="RUN", help="a run's folder")
@@ -175,6 +139,8 @@ def _build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
         "--gpu", metavar="NAME", help="estimate for this GPU, such as H100, times --devices"
     )
     verbs["recipes"].add_argument("name", nargs="?", metavar="NAME", help="the recipe to print")
+    _add_sweep_arguments(verbs["sweep"])
+    _add_scaling_arguments(verbs["scaling"])
     _add_eval_arguments(verbs["eval"])
     _add_generate_arguments(verbs["generate"])
     _add_chat_arguments(verbs["chat"])
@@ -188,6 +154,33 @@ def _add_model_arguments(parser: _Parser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a run, a checkpoint, a model folder or a Hub name")
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
+
+
+def _add_sweep_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add(
+        "--vary",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=A,B,C",
+        help="a key and its values; may repeat",
+    )
+    add("--seeds", type=whole_number, default=1, metavar="N", help="runs of each setting (default: 1)")
+    add("--out", metavar="DIR", help="the folder for the runs and the report")
+    add("--parallel", type=whole_number, metavar="N", help="runs at a time (default: whatever is fastest)")
+    add("--dry-run", action="store_true", help="plan every run, tell the time, and train nothing")
+
+
+def _add_scaling_arguments(parser: _Parser) -> None:
+    add = parser.add_argument
+    add(
+        "sources", nargs="+", metavar="SOURCE", help="a run, a sweep, or a CSV file of parameters,tokens,loss"
+    )
+    add("--parameters", metavar="N", help="with --tokens: predict the loss of this run")
+    add("--tokens", metavar="D", help="its training tokens")
+    add("--compute", metavar="FLOPS", help="find the best parameters and tokens for this compute")
+    add("--to", metavar="PATH", help="the plot (default: scaling.png, in the sweep's folder or here)")
 
 
 def _add_eval_arguments(parser: _Parser) -> None:
@@ -255,7 +248,7 @@ def _add_export_arguments(parser: _Parser) -> None:
 
 def _add_report_arguments(parser: _Parser) -> None:
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="a run's folder")
+    add("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs")
     add("--to", metavar="PATH", help="(default: the run's report.html, or comparison.html)")
 
 

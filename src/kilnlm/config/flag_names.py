@@ -38,7 +38,10 @@ _NAMES_OF = {
 RENAMED = {flag: key for key, flags in _NAMES_OF.items() for flag in flags}
 
 _ADVICE_FOR = {
-    "The same command resumes a run, and --from RUN starts a new one from it.": ("resume_from_checkpoint", "resume"),
+    "The same command resumes a run, and --from RUN starts a new one from it.": (
+        "resume_from_checkpoint",
+        "resume",
+    ),
     "kilnlm replaces no run. Choose another --out, or delete that folder.": ("overwrite_output_dir",),
     "A run starts from scratch, or from --model.init_from NAME. The same command resumes it.": ("init_from",),
     "Give train.batch_size for the sequences of a step, or train.micro_batch_size for those of one pass.": (
@@ -50,7 +53,10 @@ _ADVICE_FOR = {
     "eval.every takes steps, or a duration such as 5m.": ("eval_strategy", "evaluation_strategy"),
     "checkpoint.every takes steps, or a duration such as 5m.": ("save_strategy", "always_save_checkpoint"),
     "log.every takes steps, or a duration such as 5m.": ("logging_strategy",),
-    "The decay ends with the run. optim.schedule and optim.decay_fraction shape it.": ("lr_decay_iters", "decay_lr"),
+    "The decay ends with the run. optim.schedule and optim.decay_fraction shape it.": (
+        "lr_decay_iters",
+        "decay_lr",
+    ),
     "optim.final_lr_fraction is the last learning rate as a fraction of the peak.": ("min_lr",),
     "data.val_fraction is a fraction, such as 0.05 or 5%.": ("validation_split_percentage",),
     "Give train.parallel fsdp, or leave it to kilnlm.": ("deepspeed", "fsdp"),
@@ -64,7 +70,9 @@ _ADVICE_FOR = {
     "The run is named after --out.": ("run_name", "wandb_run_name"),
     "Set WANDB_PROJECT, and give --log.trackers wandb.": ("wandb_project",),
     "Upload RUN/model with `hf upload`.": ("push_to_hub", "hub_model_id"),
-    "Batches are read ahead by themselves. data.workers sets the threads that tokenize.": ("dataloader_num_workers",),
+    "Batches are read ahead by themselves. data.workers sets the threads that tokenize.": (
+        "dataloader_num_workers",
+    ),
     "On CUDA, TF32 is on unless train.kernels is false.": ("tf32",),
     "Use kilnlm eval.": ("eval_only",),
 }

@@ -99,7 +99,9 @@ def unknown_key_message(key: str, known: list[str]) -> str:
     near = near or [other for other in known if other.replace(".", "_") == key.replace(".", "_")]
     near = near or [RENAMED[flag] for flag in RENAMED if flag == name and RENAMED[flag] in known]
     if not near:
-        near = [other for other, its_name in zip(known, names, strict=True) if words <= set(its_name.split("_"))]
+        near = [
+            other for other, its_name in zip(known, names, strict=True) if words <= set(its_name.split("_"))
+        ]
     in_section = [other for other in near if other.rpartition(".")[0] == key.rpartition(".")[0]]
     if 0 < len(in_section or near) <= _MAX_SUGGESTIONS:
         return f"Unknown key {key}. Did you mean {' or '.join(in_section or near)}?"

@@ -1,20 +1,25 @@
 """The config reference (`kilnlm keys` and docs/config.md), generated from the keys' own descriptions."""
 
 import json
-from collections.abc import Container
+import textwrap
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 from pydantic.fields import FieldInfo
 
 from kilnlm.config.cleaning import CleanConfig
 from kilnlm.config.data import ReadOptions, Source
-from kilnlm.config.keys import MAX_DEPTH
+from kilnlm.config.flag_names import ADVICE, RENAMED
+from kilnlm.config.keys import MAX_DEPTH, quoted
 from kilnlm.config.limits import LIMITS
 from kilnlm.config.model import SHAPES
 from kilnlm.config.schema import Config, kind_of, section_classes
 from kilnlm.config.shapes import RopeScaling
 from kilnlm.config.values import Section
 from kilnlm.config.yaml_files import MAX_BYTES, MAX_VALUES
+from kilnlm.runtime.errors import UserError
 
+_SEARCH_WIDTH = 96
 _INTRODUCTION = """# Config reference
 
 <!-- Written by `make docs` from the config's own descriptions. -->
@@ -40,8 +45,8 @@ These limits are checked before any work:
 |---|---|
 {limits}
 
-A key with no default is derived or unused. Derived values are printed with their reasons and stored in the run's
-`config.yaml`. A key's kind says what a resume does with it:
+A key with no default is derived or unused. Derived values are stored in the run's `config.yaml`; `kilnlm plan`,
+`--verbose` and the report give their reasons. A key's kind says what a resume does with it:
 
 | Kind | On a resume |
 |---|---|
@@ -52,19 +57,62 @@ A key with no default is derived or unused. Derived values are printed with thei
 """
 
 
+class _Table(NamedTuple):
+    title: str
+    fields: dict[str, FieldInfo]
+    """By dotted key."""
+
+
 def reference() -> str:
+    return "\n".join([_INTRODUCTION.format(limits=_format_limits()), *map(_format_table, _tables())])
+
+
+def search(words: Sequence[str]) -> str:
+    """The keys that have all the words: first in their name or another program's, then in their description."""
+    wanted = _searchable(" ".join(words)).split()
+    fields = {key: field for table in reversed(_tables()) for key, field in table.fields.items()}
+    flags = {key: [f"--{flag}" for flag in RENAMED if RENAMED[flag] == key] for key in fields}
+    names = {key: _searchable(" ".join([key, *flags[key]])) for key in fields}
+    in_name = [key for key in sorted(fields) if all(word in names[key] for word in wanted)]
+    in_text = [
+        key
+        for key in sorted(fields)
+        if key not in in_name
+        and all(word in names[key] + _searchable(_meaning(fields[key])) for word in wanted)
+    ]
+    advice = ADVICE.get("_".join(words).strip("-").replace("-", "_"))
+    if not (in_name or in_text or advice):
+        raise UserError(
+            f"No key has {quoted(' '.join(words))}. Try one word, or see them all with `kilnlm keys`."
+        )
+    entries = [advice] if advice else []
+    for key in in_name + in_text:
+        default = _format_default(fields[key]).strip("`")
+        heading = ", or ".join([f"--{key}", *flags[key]])
+        if default:
+            heading += f" (default: {default})"
+        entries.append(
+            f"{heading}\n{textwrap.indent(textwrap.fill(_meaning(fields[key]), _SEARCH_WIDTH), '    ')}"
+        )
+    return "\n".join(entries) + "\n"
+
+
+def _searchable(text: str) -> str:
+    """`warm-up`, `warm_up` and `warmup` are one word."""
+    return text.lower().replace("-", "").replace("_", "")
+
+
+def _tables() -> list[_Table]:
     sections = section_classes()
-    introduction = _INTRODUCTION.format(limits=_format_limits())
-    parts = [introduction, _format_table("Top level", "", Config, skip=sections)]
+    tables = [_table("Top level", "", Config, skip=sections)]
     for name, cls in sections.items():
-        parts.append(_format_table(name, f"{name}.", cls))
+        tables.append(_table(name, f"{name}.", cls))
         if name == "data":
             title = "data: one source, which also takes the keys from `format` to `revision`"
-            parts.append(_format_table(title, "data.train.N.", Source, skip=ReadOptions.model_fields))
+            tables.append(_table(title, "data.train.N.", Source, skip=ReadOptions.model_fields))
         if name == "model":
-            parts += _format_architecture_tables()
-    parts.append(_format_table("clean: for `kilnlm clean` alone", "clean.", CleanConfig))
-    return "\n".join(parts)
+            tables += _architecture_tables()
+    return [*tables, _table("clean: for `kilnlm clean` alone", "clean.", CleanConfig)]
 
 
 def _format_limits() -> str:
@@ -75,24 +123,26 @@ def _format_limits() -> str:
     return "\n".join(rows)
 
 
-def _format_architecture_tables() -> list[str]:
+def _architecture_tables() -> list[_Table]:
     tables = []
     for shape in dict.fromkeys(SHAPES.values()):  # architectures that share a shape share a table
         names = " and ".join(arch for arch in SHAPES if SHAPES[arch] is shape)
-        tables.append(_format_table(f"model: {names}", "model.", shape))
-    tables.append(_format_table("model.rope_scaling", "model.rope_scaling.", RopeScaling))
-    return tables
+        tables.append(_table(f"model: {names}", "model.", shape))
+    return [*tables, _table("model.rope_scaling", "model.rope_scaling.", RopeScaling)]
 
 
-def _format_table(title: str, prefix: str, cls: type[Section], skip: Container[str] = ()) -> str:
+def _table(title: str, prefix: str, cls: type[Section], skip: Container[str] = ()) -> _Table:
     cls.model_rebuild()  # sections are built on first use
-    lines = [f"## {title}", "", "| Key | Default | Kind | Meaning |", "|---|---|---|---|"]
-    for name, field in cls.model_fields.items():
-        if name not in skip:
-            key = prefix + name
-            lines.append(
-                f"| `{key}` | {_format_default(field)} | {kind_of(key)} | {_format_meaning(field)} |"
-            )
+    return _Table(
+        title, {prefix + name: field for name, field in cls.model_fields.items() if name not in skip}
+    )
+
+
+def _format_table(table: _Table) -> str:
+    lines = [f"## {table.title}", "", "| Key | Default | Kind | Meaning |", "|---|---|---|---|"]
+    for key, field in table.fields.items():
+        meaning = _meaning(field).replace("|", "\\|")
+        lines.append(f"| `{key}` | {_format_default(field)} | {kind_of(key)} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 
@@ -105,6 +155,5 @@ def _format_default(field: FieldInfo) -> str:
     return f"`{text}`"
 
 
-def _format_meaning(field: FieldInfo) -> str:
-    one_line = " ".join((field.description or "").split())
-    return one_line.replace("|", "\\|")
+def _meaning(field: FieldInfo) -> str:
+    return " ".join((field.description or "").split())

@@ -73,7 +73,9 @@ def with_named_sources(keys: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _bounds(key: str, keys: dict[str, Any]) -> Bounds:
     """Also checks the other keys, before any time goes into reading."""
-    config = Config(**{name: value for name, value in keys.items() if name not in (*SOURCE_KEYS, "data.weights")})
+    config = Config(
+        **{name: value for name, value in keys.items() if name not in (*SOURCE_KEYS, "data.weights")}
+    )
     train = config.train
     tokens = train.tokens or (train.steps or 0) * (train.batch_size or 0) * (train.seq_len or 0)
     return Bounds(config.data.max_rows, tokens if key == "data.train" else None)
@@ -155,7 +157,9 @@ def _write_table(table: Any, path: Path) -> None:
     try:
         table.to_parquet(str(path))
     except (TypeError, ValueError, NotImplementedError) as error:  # Arrow's, for a mixed column
-        raise UserError(f"The table cannot be stored: {first_line(error)}. Give its column of texts alone.") from None
+        raise UserError(
+            f"The table cannot be stored: {first_line(error)}. Give its column of texts alone."
+        ) from None
 
 
 def _write_records(items: Iterable[Any], cache_dir: str | None) -> str:

@@ -48,7 +48,9 @@ def json_lines(key: str, source: Any, bounds: Bounds) -> Iterator[str]:
             if count == bounds.max_rows:
                 return
             if enough and size >= enough:
-                notices.note(f"The first {count:,} records of {key} are enough for this run, so no more are read.")
+                notices.note(
+                    f"The first {count:,} records of {key} are enough for this run, so no more are read."
+                )
                 return
             if not (enough or bounds.max_rows) and (size > MAX_BYTES or count > MAX_RECORDS):
                 raise UserError(

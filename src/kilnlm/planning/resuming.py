@@ -77,11 +77,15 @@ def _refuse_other_length(stored: StoredRun, given: dict[str, Any], changes: list
         return
     names = (f"{os.path.normpath(run.path)}-longer{f'-{number}' * (number > 1)}" for number in count(1))
     out = next(name for name in names if not os.path.lexists(name))
-    command = f"kilnlm train --from {quote(str(run.path))} --{key} {format_value(given[key])} --out {quote(out)}"
+    command = (
+        f"kilnlm train --from {quote(str(run.path))} --{key} {format_value(given[key])} --out {quote(out)}"
+    )
     if ":" in stored.config.model.arch or stored.config.model.trust_remote_code:
         command += " --model.trust_remote_code"
     if state["progress"] >= 1:
-        raise UserError(f"{run.path} has finished, as a different run: {'; '.join(changes)}. To train on:\n  {command}")
+        raise UserError(
+            f"{run.path} has finished, as a different run: {'; '.join(changes)}. To train on:\n  {command}"
+        )
     raise UserError(
         f"{run.path} holds a different run: {'; '.join(changes)}. To resume it as it was set up:\n  "
         f"{run.resume_command()}\nTo go on with the new length:\n  {command}"

@@ -5,6 +5,7 @@ The files may be damaged or edited. A value of the wrong type reads as missing, 
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -28,6 +29,8 @@ Series: TypeAlias = NDArray[np.float64]
 @dataclass(frozen=True)
 class History:
     name: str
+    path: Path
+    """Absolute."""
     config: dict[str, Any]
     """By dotted key."""
     record: RunRecord
@@ -49,6 +52,12 @@ class History:
     @property
     def finished(self) -> bool:
         return bool(self.events_of("export"))
+
+    @property
+    def model_scores(self) -> dict[str, float]:
+        """The evaluation of the step that `model/` holds, which under a budget need not be the last."""
+        exports = self.events_of("export")
+        return next((row for row in self.evaluations if exports and row["step"] == exports[-1]["step"]), {})
 
     def events_of(self, kind: str) -> list[Row]:
         return [event for event in self.events if event["event"] == kind]
@@ -87,6 +96,7 @@ def read_history(run: RunFolder, name: str) -> History:
     record = run.record()
     return History(
         name=name,
+        path=run.path.absolute(),
         config=run.config().values(),
         record=record,
         series={metric: points for metric, points in finite.items() if len(points)},

@@ -1,15 +1,20 @@
 """The report: what goes into each of its tables. `report.html.jinja` lays them out."""
 
 import base64
+import json
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kilnlm.reporting.curves import draw_curves
+from kilnlm.reporting.comparison import comparison_warnings, differing_keys, folder_names, name_runs, shorten
+from kilnlm.reporting.curves import COLOURS, draw_curves, line_style
 from kilnlm.reporting.findings import list_findings
 from kilnlm.reporting.history import History, as_number, as_type, numbers_of, read_history
+from kilnlm.reporting.ranking_table import ranking_table
 from kilnlm.reporting.template import load_template
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row
@@ -23,6 +28,7 @@ TableRow = list[object]
 
 _MAX_SAMPLE_STEPS = 6
 _MAX_EVENTS = 200
+_MAX_CELL_CHARS = 28
 # The first three have columns of their own. The others are too long, or of use to kilnlm only.
 _NOT_EVENT_DETAILS = ("event", "step", "time", "texts", "files", "launches", "plain_text")
 _LAST_UNIX_TIME = 2**32  # `time.localtime` raises on times far beyond it
@@ -31,12 +37,13 @@ _LAST_UNIX_TIME = 2**32  # `time.localtime` raises on times far beyond it
 @dataclass(frozen=True)
 class RunSection:
     name: str
-    findings: list[str]
+    path: str
     notes: list[str]
     is_chat: bool
     samples: list[TableRow]
     forgetting: list[TableRow]
     sources: list[TableRow]
+    expert_load: list[TableRow]
     events: list[TableRow]
     omitted_events: int
     config: list[TableRow]
@@ -44,14 +51,36 @@ class RunSection:
 
 def write_report(runs: Sequence[RunFolder], page: Path, *, named_by_user: bool = False) -> None:
     """The page, and beside it the curves as a PNG of the same name."""
-    histories = [read_history(run, name) for run, name in zip(runs, _name_runs(runs), strict=True)]
+    histories = [read_history(run, "") for run in runs]
+    histories = [replace(one, name=name) for one, name in zip(histories, name_runs(histories), strict=True)]
+    title = histories[0].name if len(histories) == 1 else f"{len(histories)} runs"
+    _write_page(histories, page, title, comparison_warnings(histories), None, named_by_user)
+
+
+def _write_page(
+    histories: Sequence[History],
+    page: Path,
+    title: str,
+    warnings: list[str],
+    sweep: dict[str, Any] | None,
+    named_by_user: bool = False,
+) -> None:
     png = draw_curves(histories)
+    folders = folder_names([history.path for history in histories])
     summaries = [_summarize(history, with_name=len(histories) > 1) for history in histories]
+    if len(histories) > 1 and folders != [history.name for history in histories]:
+        summaries = [summary | {"Folder": folder} for summary, folder in zip(summaries, folders, strict=True)]
     html = load_template().render(
+        title=title,
+        warnings=warnings,
+        ranking=ranking_table(sweep) if sweep else None,
+        notes=sweep["notes"] if sweep else [],
         runs=[_make_section(history) for history in histories],
+        line_styles=[line_style(index) for index in range(len(histories))],
         summary_headings=list(summaries[0]),
         summary_rows=[list(summary.values()) for summary in summaries],
         differences=_config_differences(histories),
+        findings=_findings_by_text(histories),
         curves=base64.b64encode(png).decode(),
     )
     picture = page.with_suffix(".png")
@@ -65,19 +94,32 @@ def write_report(runs: Sequence[RunFolder], page: Path, *, named_by_user: bool =
 
 
 def try_write_report(run: RunFolder) -> None:
-    """Write a run's report at the end of a job. A failure only warns, so as not to hide the job's own result."""
+    """Write a run's report at the end of a job."""
+    _try_writing(partial(write_report, [run], run.report))
+
+
+def try_write_sweep_report(ranked: Sequence[History], sweep: dict[str, Any], page: Path) -> bool:
+    """`ranked` has a run of each setting, the best first."""
+    shown = ranked[: len(COLOURS)]
+    which = "each setting" if len(shown) == len(ranked) else f"each of the best {len(shown)} settings"
+    sweep = sweep | {"notes": [*sweep["notes"], f"Below is one run of {which}."]}
+    warnings = [
+        *sweep["warnings"],
+        *(f"{Path(run).name} failed: {why}" for run, why in sweep["failed"].items()),
+    ]
+    return _try_writing(partial(_write_page, shown, page, page.absolute().parent.name, warnings, sweep))
+
+
+def _try_writing(write: Callable[[], None]) -> bool:
+    """A failure only warns, so as not to hide the job's own result."""
     try:
-        write_report([run], run.report)
+        write()
+        return True
     except ForeignFile as error:
         console.warn(f"{error} `kilnlm report --to` writes the report elsewhere.")
     except Exception as error:
         console.warn(f"The report was not written ({first_line(error)}). `kilnlm report` tries again.")
-
-
-def _name_runs(runs: Sequence[RunFolder]) -> list[str]:
-    """Each run's folder name, or its path where two have the same name."""
-    names = [run.path.absolute().name for run in runs]
-    return [name if names.count(name) == 1 else str(run.path) for run, name in zip(runs, names, strict=True)]
+    return False
 
 
 def _summarize(history: History, *, with_name: bool) -> dict[str, object]:
@@ -99,13 +141,32 @@ def _summarize(history: History, *, with_name: bool) -> dict[str, object]:
 
 
 def _config_differences(histories: Sequence[History]) -> list[TableRow]:
-    keys = dict.fromkeys(key for history in histories for key in history.config)
+    """A long value is cut where the runs' values stay apart. Each run's own config has it whole."""
     rows: list[TableRow] = []
-    for key in keys:
+    for key in differing_keys(histories):
         values = [history.config.get(key) for history in histories]
-        if key != "out" and any(value != values[0] for value in values[1:]):
-            rows.append([key, *values])
+        whole = ["" if value is None else _as_text(value) for value in values]
+        short = [shorten(text, _MAX_CELL_CHARS) for text in whole]
+        rows.append([key, *(short if len(set(short)) == len(set(whole)) else whole)])
     return rows
+
+
+def _as_text(value: Any) -> str:
+    is_paths = isinstance(value, list) and all(
+        isinstance(one, dict) and one.keys() == {"path"} for one in value
+    )
+    if is_paths:
+        return ", ".join(source["path"] for source in value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _findings_by_text(histories: Sequence[History]) -> dict[str, list[str]]:
+    """With the names of the runs that have each, as one about the data holds for many."""
+    findings = defaultdict(list)
+    for history in histories:
+        for finding in list_findings(history):
+            findings[finding].append(history.name)
+    return findings
 
 
 def _make_section(history: History) -> RunSection:
@@ -115,7 +176,7 @@ def _make_section(history: History) -> RunSection:
     reasons = history.record.reasons
     return RunSection(
         name=history.name,
-        findings=list_findings(history),
+        path=str(history.path),
         notes=[notice.text for notice in history.notices if notice.level == "note"],
         samples=[
             [row["step"], row.get("prompt"), row.get("text")]
@@ -125,10 +186,16 @@ def _make_section(history: History) -> RunSection:
         is_chat=any(source.get("conversations") for source in history.sources),
         forgetting=_forgetting_rows(history),
         sources=[_source_row(source) for source in history.sources],
+        expert_load=_expert_rows(history),
         events=[_event_row(event) for event in events],
         omitted_events=len(history.events) - len(events),
         config=[[key, value, reasons.get(key)] for key, value in history.config.items() if value is not None],
     )
+
+
+def _expert_rows(history: History) -> list[TableRow]:
+    layers = [] if history.expert_load is None else history.expert_load.tolist()
+    return [[number, *(f"{share:.1%}" for share in shares)] for number, shares in enumerate(layers)]
 
 
 def _forgetting_rows(history: History) -> list[TableRow]:

@@ -30,6 +30,7 @@ RUN_NAMES = (
     "report.png",
 )
 """What a run writes into its folder."""
+SWEEP_RECORD, SWEEP_LOGS, SWEEP_LOCK = "sweep.json", "logs", ".kilnlm-sweep.lock"
 CORPUS_MARKER = ".kilnlm-corpus"
 """Shows that a folder is a corpus of `kilnlm clean` before it has a summary."""
 CORPUS_LOCK = ".kilnlm.lock"
@@ -55,6 +56,7 @@ _RUN_OUTPUT = re.compile(
     + r"|wandb|tensorboard|replaced-model-\d+"
     + r"|log(\.txt)?|.*\.(log|out|err)"  # what the job printed, as a shell or a scheduler saves it
 )
+_SWEEP_OUTPUT = re.compile(rf"{re.escape(SWEEP_RECORD)}|{SWEEP_LOGS}")
 _MODEL_OUTPUT = re.compile(
     r".*\.(safetensors|py|jinja|model)|README\.md|(merges|vocab)\.txt|additional_chat_templates"
     r"|(.*config|.*tokenizer|.*\.index|vocab|added_tokens|special_tokens_map)\.json"
@@ -100,8 +102,10 @@ def is_own_file(path: Path) -> bool:
         return is_corpus(folder.parent)
     if path.name in _FIRST_RUN_FILES:
         return has_run_record(folder)
+    if path.name == SWEEP_RECORD:
+        return is_sweep(folder)
     if path.name in (RUN_MARKER, RUN_LOCK):
-        return _is_run(folder)
+        return is_run(folder)
     if path.name in RUN_NAMES and path.is_file() and has_run_record(folder):
         head = _head(path)
         # A power cut can leave a file empty or zeroed, and the samples outlive a damaged first line.
@@ -114,9 +118,11 @@ def is_own_file(path: Path) -> bool:
 
 
 def output_names(folder: Path) -> re.Pattern[str] | None:
-    """The names that are output, and so never data, in a run or a model folder. Both may hold a user's data too."""
-    if _is_run(folder):
+    """The names that are output, and so never data, in a run, a sweep or a model. Each may hold a user's data too."""
+    if is_run(folder):
         return _RUN_OUTPUT
+    if is_sweep(folder):
+        return _SWEEP_OUTPUT
     return _MODEL_OUTPUT if _is_model(folder) else None
 
 
@@ -145,6 +151,10 @@ def has_run_record(folder: Path) -> bool:
     return _read_object(folder / "run.json").keys() >= {"format_version", "given", "content", "hardware"}
 
 
+def is_sweep(folder: Path) -> bool:
+    return _read_object(folder / SWEEP_RECORD).keys() >= {"format_version", "varied", "shared", "runs"}
+
+
 def is_corpus(folder: Path) -> bool:
     """Finished or not."""
     return os.path.lexists(folder / CORPUS_MARKER) or "fingerprint" in _read_object(folder / CORPUS_SUMMARY)
@@ -159,7 +169,7 @@ def _is_corpus_part(path: Path) -> bool:
         return CORPUS_PART_MARK in file.read()
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
     return os.path.lexists(folder / RUN_MARKER) or has_run_record(folder)
 
 

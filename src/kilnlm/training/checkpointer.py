@@ -47,12 +47,14 @@ class Checkpointer:
             kind: sum(tensor.nbytes for _, tensor in named.values())
             for kind, named in engine.shards_to_save().items()
         }
-        if config.optim.name == CUSTOM:  # its state may not exist before its first step, so AdamW's is assumed
+        if (
+            config.optim.name == CUSTOM
+        ):  # its state may not exist before its first step, so AdamW's is assumed
             sizes["optimizer"] = max(sizes["optimizer"], 2 * sizes["weights"])
         self.bytes_per_rank = sum(sizes.values())
 
     def save_if_due(self, state: State, clock: float, scores: dict[str, Score], *, is_final: bool) -> bool:
-        """After each step. Returns whether it saves. Weights from inside a loss spike are saved only when the job is about to end."""
+        """Returns whether it saves. Weights from inside a loss spike are saved only when the job is about to end."""
         is_regular = is_final
         is_extra = False
         if not is_spiking(state):

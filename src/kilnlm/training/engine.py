@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -26,7 +26,6 @@ from kilnlm.runs.saved_model import copy_tensors
 from kilnlm.runtime import clock, devices
 from kilnlm.runtime.accelerators.transfers import to_device
 from kilnlm.runtime.distributed import World
-from kilnlm.training.extensions.extensions import OptimizerFactory
 from kilnlm.training.graphs.static_graphs import StaticGraphs
 from kilnlm.training.optim import loss_scaling
 from kilnlm.training.optim.optimizer import Optimizer
@@ -45,7 +44,7 @@ class Engine:
         config: ResolvedConfig,
         world: World,
         checkpoint: Checkpoint | None = None,
-        own_optimizer: OptimizerFactory | None = None,
+        own_optimizer: Callable[[Any], Any] | None = None,
     ) -> None:
         self.config = config
         self.world = world

@@ -94,7 +94,9 @@ class Trainer:
             if log_interval.is_due(state.step, result.clock) or scores or is_last or logged:
                 self.logger.write_row(state, metrics | logged)
             if self.checkpointer.save_if_due(state, result.clock, scores, is_final=is_last or stops):
-                self._call_once_saved(["on_checkpoint", "on_end"] if is_last else ["on_checkpoint"], metrics | logged)
+                self._call_once_saved(
+                    ["on_checkpoint", "on_end"] if is_last else ["on_checkpoint"], metrics | logged
+                )
             if stops:
                 self.checkpointer.saver.wait()
                 raise self.stopper.stopped(state.step)

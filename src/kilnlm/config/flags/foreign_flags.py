@@ -34,8 +34,9 @@ _ACCUMULATION = "gradient_accumulation_steps"
 _PER_DEVICE = "per_device_train_batch_size"
 
 
-
-def translate_flags(keys: dict[str, Any], base: Mapping[str, Any], count_ranks: Callable[..., int]) -> dict[str, Any]:
+def translate_flags(
+    keys: dict[str, Any], base: Mapping[str, Any], count_ranks: Callable[..., int]
+) -> dict[str, Any]:
     """`keys` in kilnlm's own names. `base` is what they are laid over, and `count_ranks` takes the keys of both."""
     flags = _Flags(keys, base)
     for flag, key in RENAMED.items():
@@ -68,7 +69,9 @@ class _Flags:
 
     def set(self, flag: str, key: str, value: Any) -> None:
         if key in self.keys:
-            raise UserError(f"--{flag} and --{self._set_by.get(key, key)} both set {key}. Give only one of them.")
+            raise UserError(
+                f"--{flag} and --{self._set_by.get(key, key)} both set {key}. Give only one of them."
+            )
         self.keys[key], self._set_by[key] = value, flag
 
     def take(self, flag: str, kind: Any) -> Any:
@@ -94,7 +97,9 @@ def _translate_model(flags: _Flags) -> None:
     if not isinstance(name, str) and not hasattr(name, "__fspath__"):
         return
     name = str(flags.keys.pop("model"))
-    if name in (*SHAPES, "hf") or (":" in name[2:] and name.rpartition(":")[2].isidentifier()):  # past a drive
+    if name in (*SHAPES, "hf") or (
+        ":" in name[2:] and name.rpartition(":")[2].isidentifier()
+    ):  # past a drive
         flags.set("model", "model.arch", name)
         return
     flags.set("model", "model.init_from", name)
@@ -117,7 +122,9 @@ def _translate_optimizer(flags: _Flags, uses_adamw: bool) -> None:
     # Under Muon, AdamW's usual rate would be some fifty times too low.
     if uses_adamw and not any(flags.merged.get(key) for key in ("optim.name", "branch_from")):
         flags.keys["optim.name"] = "adamw"
-        console.say("These flags are AdamW's, so it is used. Muon, the default, learns sooner; its rate is --optim.lr.")
+        console.say(
+            "These flags are AdamW's, so it is used. Muon, the default, learns sooner; its rate is --optim.lr."
+        )
 
 
 def _translate_batch(flags: _Flags, count_ranks: Callable[..., int]) -> None:
@@ -132,7 +139,9 @@ def _translate_batch(flags: _Flags, count_ranks: Callable[..., int]) -> None:
     passes = (steps or 1) * count_ranks(flags.merged)
     if per_device:
         flags.set(_PER_DEVICE, "train.micro_batch_size", per_device)
-    micro_batch_size, batch_size = (flags.read(f"train.{key}", Count) for key in ("micro_batch_size", "batch_size"))
+    micro_batch_size, batch_size = (
+        flags.read(f"train.{key}", Count) for key in ("micro_batch_size", "batch_size")
+    )
     if "train.micro_batch_size" in flags.keys or (micro_batch_size and not batch_size):
         if steps or "train.batch_size" not in flags.keys:
             flags.set(_ACCUMULATION if steps else _PER_DEVICE, "train.batch_size", micro_batch_size * passes)

@@ -90,7 +90,9 @@ def _new_module(factory: Any, name: str, keys: dict[str, Any]) -> nn.Module:
     arguments = {key: value for key, value in keys.items() if key != "vocab_size"}
     if isinstance(factory, nn.Module):
         if arguments:
-            raise UserError(f"The model is built already, so model.{min(arguments)} cannot change it. Leave it out.")
+            raise UserError(
+                f"The model is built already, so model.{min(arguments)} cannot change it. Leave it out."
+            )
         return float32_copy(factory)
     if takes_vocab_size(factory):
         arguments["vocab_size"] = keys["vocab_size"]
@@ -99,7 +101,9 @@ def _new_module(factory: Any, name: str, keys: dict[str, Any]) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise UserError(f"{name} returned {module!r:.80}. It should return a torch module.")
     if module in _built:
-        raise UserError(f"{name} returns the same model each time. Build a new one in it, or give the model itself.")
+        raise UserError(
+            f"{name} returns the same model each time. Build a new one in it, or give the model itself."
+        )
     _built.add(module)
     return module.float()
 
@@ -129,10 +133,15 @@ def _is_what_its_config_builds(model: LanguageModel) -> bool:
         with torch.device("meta"):
             rebuilt = type(original)._from_config(original.config)
     elif isinstance(model, BuiltInModel):
-        original, rebuilt = model, build_on_meta(config_from_saved(model.saved_config(), Path(), trusted=False))
+        original, rebuilt = (
+            model,
+            build_on_meta(config_from_saved(model.saved_config(), Path(), trusted=False)),
+        )
     else:
         return False
-    shapes = [{name: one.shape for name, one in stored_tensors(module).items()} for module in (original, rebuilt)]
+    shapes = [
+        {name: one.shape for name, one in stored_tensors(module).items()} for module in (original, rebuilt)
+    ]
     return repr(original) == repr(rebuilt) and shapes[0] == shapes[1]
 
 

@@ -57,15 +57,21 @@ class Experts:
         That is taken for each layer (Fedus et al., arXiv 2101.03961). transformers' own, where a family has one,
         pools the layers, and so is content if each layer collapses onto other experts. It counts padding too.
         """
-        router_logits = [logits for logits in getattr(output, "router_logits", None) or () if logits is not None]
+        router_logits = [
+            logits for logits in getattr(output, "router_logits", None) or () if logits is not None
+        ]
         load = self._load(router_logits, is_token)
         if load is None:
             return output.loss, {}
         if len(router_logits) != len(load):
             return output.loss, {EXPERT_LOAD: load}
         weights = is_token.reshape(-1, 1) / is_token.sum().clamp(min=1)
-        probabilities = [(logits.float().softmax(-1).flatten(0, -2) * weights).sum(0) for logits in router_logits]
-        imbalance = self.count * self.top_k * (load * torch.stack(probabilities)[:, : self.count]).sum(1).mean()
+        probabilities = [
+            (logits.float().softmax(-1).flatten(0, -2) * weights).sum(0) for logits in router_logits
+        ]
+        imbalance = (
+            self.count * self.top_k * (load * torch.stack(probabilities)[:, : self.count]).sum(1).mean()
+        )
         pooled = getattr(output, "aux_loss", None)
         change = imbalance if pooled is None else imbalance - pooled
         return output.loss + self.balancing_weight * change, {EXPERT_LOAD: load}

@@ -23,7 +23,9 @@ _given: ContextVar[Any] = ContextVar("model", default=None)
 def using_model(model: Any) -> Iterator[None]:
     """Within this, `model` builds every model of a user's own."""
     if isinstance(model, str) or not callable(model):
-        raise UserError(f"The model is {model!r:.80}. Give a torch module, its class, or a function that builds it.")
+        raise UserError(
+            f"The model is {model!r:.80}. Give a torch module, its class, or a function that builds it."
+        )
     token = _given.set(model)
     try:
         yield

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,6 @@ from kilnlm.models.protocol import (
     SPECIAL_IDS,
     AttentionPattern,
     Documents,
-    LanguageModel,
     Output,
     Role,
 )
@@ -125,7 +124,8 @@ class TransformersModel(Wrapper):
         if self._gives_router_logits:
             options["output_router_logits"] = True
         output = self.inner(input_ids=inputs, labels=labels, **options)
-        loss, metrics = output.loss, {}
+        loss = output.loss
+        metrics: dict[str, Tensor] = {}
         if self._experts:
             if lengths is None:
                 lengths = targets.new_full([len(targets)], targets.shape[1])

@@ -31,7 +31,9 @@ class LogitsModel(Wrapper):
 
     def forward(self, input_ids: Tensor, *, targets: Tensor | None = None, **unused: Any) -> Output:
         logits = logits_of(self.inner, input_ids)
-        return Output(logits=logits) if targets is None else Output(loss=summed_cross_entropy(logits, targets))
+        return (
+            Output(logits=logits) if targets is None else Output(loss=summed_cross_entropy(logits, targets))
+        )
 
 
 def logits_of(module: nn.Module, input_ids: Tensor) -> Tensor:

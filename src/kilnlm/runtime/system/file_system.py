@@ -108,6 +108,27 @@ def supports_flock(folder: Path) -> bool:
     return True
 
 
+def is_locked(path: Path) -> bool | None:
+    """Whether a living process holds this lock file, which stays as it is. None on a file system without flock."""
+    try:
+        with path.open("rb") as file:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        is_held = isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError)
+        return True if is_held else None
+    return False
+
+
 def raise_open_file_limit() -> None:
     if sys.platform == "darwin":  # the limit is the whole process's, so Linux's higher one is left alone
         import resource

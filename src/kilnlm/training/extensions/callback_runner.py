@@ -19,7 +19,12 @@ from kilnlm.training.state import State
 
 class CallbackRunner:
     def __init__(
-        self, extensions: Extensions, run: RunFolder, engine: Engine, tokenizer: Tokenizer | None, state: State
+        self,
+        extensions: Extensions,
+        run: RunFolder,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        state: State,
     ) -> None:
         self._callbacks = list(extensions.callbacks.values())
         self._run = run
@@ -31,7 +36,9 @@ class CallbackRunner:
         extensions.restore_callbacks(state.callbacks)
 
     def listens_to(self, event: str) -> bool:
-        return any(getattr(type(callback), event) is not getattr(Callback, event) for callback in self._callbacks)
+        return any(
+            getattr(type(callback), event) is not getattr(Callback, event) for callback in self._callbacks
+        )
 
     def call(self, event: str, metrics: Row) -> None:
         """On every rank."""
@@ -79,7 +86,9 @@ def _as_numbers(logged: dict[str, Any], callback: str) -> Row:
     numbers: Row = {}
     for name, value in logged.items():
         if not isinstance(name, str) or name.partition("/")[0] in BUILT_IN_METRICS:
-            raise UserError(f"{callback} logs {name!r}, a name that kilnlm uses or cannot store. Choose another.")
+            raise UserError(
+                f"{callback} logs {name!r}, a name that kilnlm uses or cannot store. Choose another."
+            )
         try:
             numbers[name] = value if type(value) is int else float(value)
         except (TypeError, ValueError, RuntimeError):

@@ -32,7 +32,9 @@ class Extensions:
         self.callbacks = _by_name(callbacks if isinstance(callbacks, list | tuple) else [callbacks])
         self.optimizer = optimizer
         self.schedule = schedule
-        _check_function("optimizer", optimizer, ["model"], "lambda model: torch.optim.SGD(model.parameters(), 0.1)")
+        _check_function(
+            "optimizer", optimizer, ["model"], "lambda model: torch.optim.SGD(model.parameters(), 0.1)"
+        )
         _check_function("schedule", schedule, ["step", "progress"], "lambda step, progress: 1 - progress")
         self._first_states = self.callback_states()
 
@@ -43,16 +45,22 @@ class Extensions:
     def with_keys(self, keys: dict[str, Any]) -> dict[str, Any]:
         """`keys`, and those that say which functions are given."""
         added = {key: CUSTOM for name, key in _KEY_OF.items() if getattr(self, name)}
-        for key, value in flatten({key: value for key, value in keys.items() if key.startswith("optim")}).items():
+        for key, value in flatten(
+            {key: value for key, value in keys.items() if key.startswith("optim")}
+        ).items():
             if key in added and value != CUSTOM:
-                raise UserError(f"{key} is {value}, and a function is given for it too. Give only one of them.")
+                raise UserError(
+                    f"{key} is {value}, and a function is given for it too. Give only one of them."
+                )
         return keys | added
 
     def lr_factor(self, step: int, progress: float) -> float:
         assert self.schedule is not None
         factor = float(self.schedule(step, progress))
         if not 0 <= factor < math.inf:
-            raise UserError(f"The schedule gives {factor} at step {step}. It must give a factor of 0 or more.")
+            raise UserError(
+                f"The schedule gives {factor} at step {step}. It must give a factor of 0 or more."
+            )
         return factor
 
     def callback_states(self) -> dict[str, Any]:
@@ -78,7 +86,9 @@ class Extensions:
         described: dict[str, Any] = {"callbacks": list(self.callbacks)} if self.callbacks else {}
         if self.schedule:
             sampled = sorted({steps * index // _SCHEDULE_SAMPLES for index in range(_SCHEDULE_SAMPLES)})
-            described["schedule"] = [[step, step / steps, self.lr_factor(step, step / steps)] for step in sampled]
+            described["schedule"] = [
+                [step, step / steps, self.lr_factor(step, step / steps)] for step in sampled
+            ]
         return described
 
     def check(self, config: Config, described: dict[str, Any]) -> None:
@@ -93,7 +103,7 @@ class Extensions:
             if not math.isclose(self.lr_factor(step, progress), factor):
                 raise UserError(
                     f"The schedule gives {self.lr_factor(step, progress):.4g} at step {step}, and gave {factor:.4g} "
-                    "when the run began. Give the same one, or choose another out. It must depend on its arguments alone."
+                    "when the run began. Give the same one, which depends on its arguments alone, or another out."
                 )
         if missing := [name for name in described.get("callbacks", ()) if name not in self.callbacks]:
             notices.warn(f"The run began with the callbacks {', '.join(missing)}, and goes on without them.")
@@ -104,12 +114,19 @@ def _by_name(callbacks: Sequence[Any]) -> dict[str, Callback]:
     named: dict[str, Callback] = {}
     for callback in callbacks:
         if not isinstance(callback, Callback):
-            raise UserError(f"callbacks holds {callback!r:.80}. Give instances of subclasses of kilnlm.Callback.")
+            raise UserError(
+                f"callbacks holds {callback!r:.80}. Give instances of subclasses of kilnlm.Callback."
+            )
         name = type(callback).__name__
         for method in dir(callback):
-            if method.startswith("on_") and method not in EVENTS and inspect.ismethod(getattr(callback, method)):
+            if (
+                method.startswith("on_")
+                and method not in EVENTS
+                and inspect.ismethod(getattr(callback, method))
+            ):
                 raise UserError(
-                    f"{name}.{method} would never be called.{did_you_mean(method, EVENTS)} There are {', '.join(EVENTS)}."
+                    f"{name}.{method} would never be called.{did_you_mean(method, EVENTS)} "
+                    f"There are {', '.join(EVENTS)}."
                 )
         same_class = sum(type(other).__name__ == name for other in named.values())
         named[f"{name} {same_class + 1}" if same_class else name] = callback

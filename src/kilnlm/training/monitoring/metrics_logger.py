@@ -19,7 +19,18 @@ from kilnlm.training.monitoring.trackers import open_trackers
 from kilnlm.training.state import State, StepResult
 
 BUILT_IN_METRICS = frozenset(
-    {"step", "tokens", "seconds", "loss", "lr", "grad_norm", "tokens_per_second", "perplexity", "epochs", "mfu"}
+    {
+        "step",
+        "tokens",
+        "seconds",
+        "loss",
+        "lr",
+        "grad_norm",
+        "tokens_per_second",
+        "perplexity",
+        "epochs",
+        "mfu",
+    }
     | {"waited_seconds", "memory_bytes", "loss_is_estimate", "aux_loss", "val_loss", "val_bpb", EXPERT_LOAD}
 )
 _LOAD_DECIMALS = 5
@@ -106,7 +117,7 @@ class MetricsLogger:
             return
         speed = self._since_last_row.tokens_per_second(state)
         self._since_last_row = _Throughput(state)
-        row = metrics | {
+        row: Row = metrics | {
             "tokens_per_second": speed,
             "perplexity": perplexity(metrics["loss"]),
             "epochs": self._sampler.epochs_at(state.position),
@@ -131,7 +142,9 @@ class MetricsLogger:
     def _amend_row(self, metrics: Row) -> None:
         """A step has one row, also where a callback logs after it was written."""
         assert self._send is not None
-        added = {name: value for name, value in metrics.items() if name.partition("/")[0] not in BUILT_IN_METRICS}
+        added = {
+            name: value for name, value in metrics.items() if name.partition("/")[0] not in BUILT_IN_METRICS
+        }
         self._run.metrics.amend_last(added)
         self._send(added | {"step": metrics["step"]})
 

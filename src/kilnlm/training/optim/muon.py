@@ -66,6 +66,7 @@ def orthogonalize_updates(
     A stack of matrices, as an MoE's experts are, is sharded between its matrices. Each rank takes those that it holds.
     """
     world = layout.world
+    matrices: list[tuple[Tensor, torch.Size]]
     matrices = [(shard, shape) for shard, shape in zip(shards, shapes, strict=True) if len(shape) == 2]
     stacked = [matrix for shard in shards if shard.ndim == 3 for matrix in shard.unbind()]
     if layout.shards > 1:

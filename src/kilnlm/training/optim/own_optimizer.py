@@ -31,7 +31,9 @@ class OwnOptimizer(Optimizer):
         super().__init__(model, config, layout, precision)
         self._inner = factory(model)
         if not isinstance(self._inner, torch.optim.Optimizer):
-            raise UserError(f"optimizer returned {self._inner!r:.80}. It should return a torch.optim.Optimizer.")
+            raise UserError(
+                f"optimizer returned {self._inner!r:.80}. It should return a torch.optim.Optimizer."
+            )
         groups = self._inner.param_groups
         held = {id(parameter) for group in groups for parameter in group["params"]}
         for name, parameter in self.parameters.items():
@@ -106,7 +108,8 @@ def _sharded_zeros(shape: tuple[int, ...], dtype: torch.dtype, like: Any) -> Ten
 def _describe_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
     if before["class"] != now["class"] or len(before["groups"]) != len(now["groups"]):
         return " and is now ".join(
-            f"{'it was ' * (one is before)}{one['class']} with {len(one['groups'])} group(s)" for one in (before, now)
+            f"{'it was ' * (one is before)}{one['class']} with {len(one['groups'])} group(s)"
+            for one in (before, now)
         )
     for old_group, new_group in zip(before["groups"], now["groups"], strict=True):
         old, new = dict(old_group["dict"]), dict(new_group["dict"])

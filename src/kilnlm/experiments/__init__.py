@@ -1,0 +1,1 @@
+"""Many runs at once: sweeps over a grid of settings, and scaling laws."""
