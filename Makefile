@@ -44,6 +44,7 @@ bench: setup
 	$(BIN)/python benchmarks/traffic.py
 	$(BIN)/python benchmarks/cleaning.py
 	$(BIN)/python benchmarks/chat.py
+	$(BIN)/python benchmarks/experiments.py
 
 bench-quality: setup
 	$(BIN)/python benchmarks/quality.py

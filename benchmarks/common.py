@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -44,6 +45,22 @@ def last_tenth_apart(name: str, folder: Path) -> tuple[Path, Path]:
     for path, part in zip(parts, (text[:cut], text[cut:]), strict=True):
         path.write_text(part, "utf-8")
     return parts
+
+
+def write_python_sources(path: Path, wanted_bytes: float) -> int:
+    """Text that every machine has: the .py files of the installed packages, and of the standard library."""
+    folders = dict.fromkeys(sysconfig.get_path(name) for name in ("purelib", "stdlib"))
+    files = (file for folder in folders for file in sorted(Path(folder).rglob("*.py")) if file.is_file())
+    written = 0
+    with path.open("w") as out:
+        for file in files:
+            source = file.read_text("utf-8", "ignore")[: int(wanted_bytes)]
+            if source.strip():
+                print(json.dumps({"text": source}), file=out)
+                written += len(source.encode())
+            if written >= wanted_bytes:
+                break
+    return written
 
 
 def random_ids(path: Path, vocab_size: int, count: int) -> dict[str, Any]:

@@ -13,7 +13,6 @@ import math
 import os
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +23,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from common import OUT, figures_folder, options, run_figures
+from common import OUT, figures_folder, options, run_figures, write_python_sources
 
 from kilnlm.cli.options import parse_options
 from kilnlm.config.values import parse_duration
@@ -160,22 +159,6 @@ class Bench:
         figures |= {"error": error} if error else run_figures(run, 0)
         self.record("budget", "kilnlm", figures)
         return figures
-
-
-def write_python_sources(path: Path, wanted_bytes: float) -> int:
-    """Text that every machine has: the .py files of the installed packages, and of the standard library."""
-    folders = dict.fromkeys(sysconfig.get_path(name) for name in ("purelib", "stdlib"))
-    files = (file for folder in folders for file in sorted(Path(folder).rglob("*.py")) if file.is_file())
-    written = 0
-    with path.open("w") as out:
-        for file in files:
-            source = file.read_text("utf-8", "ignore")[: int(wanted_bytes)]
-            if source.strip():
-                print(json.dumps({"text": source}), file=out)
-                written += len(source.encode())
-            if written >= wanted_bytes:
-                break
-    return written
 
 
 def judge(part: str, cases: dict[str, Figures]) -> Iterator[Line]:

@@ -1,7 +1,7 @@
 """The loss on a few fixed sequences, before and after a run that starts from trained weights.
 
-A run from scratch must beat ln(vocab_size). A fine-tune or a branch must beat the model that it started from. The curves
-of a branch, or of a run without validation data, do not show that: they begin after the first steps' harm.
+A run from scratch must beat ln(vocab_size). A fine-tune or a branch must beat the model that it started from. The
+curves of a branch, or of a run without validation data, do not show that: they begin after the first steps.
 """
 
 from collections.abc import Callable
