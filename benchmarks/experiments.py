@@ -13,8 +13,13 @@ import kilnlm
 
 TEXT_BYTES = 60e6
 KEYS = {"tokenizer": "bpe:1024", "train.seq_len": 256, "train.device": "cpu"}
-WIDTHS = (32, 48, 64, 96)
-LENGTHS = (250_000, 500_000, 1_000_000, 2_000_000)
+# The longest run of each width has about the same compute. Below width 64 the induction initialisation is off.
+LENGTHS_OF_WIDTH = {
+    64: ("500k", "1M", "2M", "4M"),
+    96: ("500k", "1M", "2M"),
+    128: ("500k", "1M"),
+    160: ("500k",),
+}
 TARGET_WIDTH = 160
 COMPUTE_FACTOR = 10
 MAX_ERROR = 0.03
@@ -28,16 +33,20 @@ def text_in(folder: Path) -> dict[str, str]:
 
 def ladder(folder: Path) -> None:
     keys = KEYS | text_in(folder) | {"eval.max_tokens": 260_000}
-    vary = {"model.hidden_size": WIDTHS, "train.tokens": LENGTHS}
-    rows = kilnlm.sweep(keys, vary=vary, out=folder / "ladder", quiet=True)["rows"]
+    rows = []
+    for width, lengths in LENGTHS_OF_WIDTH.items():
+        vary = {"model.hidden_size": [width], "train.tokens": lengths}
+        rows += kilnlm.sweep(keys, vary=vary, out=folder / "ladder", quiet=True)["rows"]
     runs = [json.loads(Path(row["runs"][0], "results.json").read_text()) for row in rows]
     largest = max(run["parameters"] * run["tokens"] for run in runs)
 
     keys |= {"model.hidden_size": TARGET_WIDTH}
-    parameters = kilnlm.plan(keys | {"train.tokens": LENGTHS[-1]})["parameters"]
+    parameters = kilnlm.plan(keys | {"train.tokens": "1M"})["parameters"]
     tokens = round(COMPUTE_FACTOR * largest / parameters)
     law = kilnlm.scaling(folder / "ladder", parameters=parameters, tokens=tokens)
-    print(f"{len(runs)} runs, fitted within {law['rms_error']:.1%}: alpha {law['alpha']:.2f}, beta {law['beta']:.2f}")
+    print(
+        f"{len(runs)} runs, fitted within {law['rms_error']:.1%}: alpha {law['alpha']:.2f}, beta {law['beta']:.2f}"
+    )
     print(f"{parameters:,} parameters on {tokens:,} tokens, {COMPUTE_FACTOR} times the largest run's compute")
     print(f"  predicted  {law['predicted']:.4f} ({law['low']:.4f} to {law['high']:.4f})")
     loss = train(keys | {"train.tokens": tokens, "out": folder / "target"})["metrics"]["val_loss"]
@@ -49,10 +58,22 @@ def ladder(folder: Path) -> None:
 def sharing(folder: Path) -> None:
     keys = KEYS | text_in(folder) | {"model.hidden_size": 64, "train.tokens": 500_000}
     measure("-m", "kilnlm", "prepare", *options(keys))
-    sweep = ["-m", "kilnlm", "sweep", *options(keys), "--vary", "optim.lr=0.01,0.02,0.04", "--seeds", 2, "--json"]
+    sweep = [
+        "-m",
+        "kilnlm",
+        "sweep",
+        *options(keys),
+        "--vary",
+        "optim.lr=0.01,0.02,0.04",
+        "--seeds",
+        2,
+        "--json",
+    ]
     for name, flags in {"as chosen": [], "one at a time": ["--parallel", 1]}.items():
         result = measure(*sweep, *flags, "--out", folder / name)
-        print(f"6 runs, {name}: {result['wall']:.0f} s, of which {result['planned_seconds']:.0f} s were planned")
+        print(
+            f"6 runs, {name}: {result['wall']:.0f} s, of which {result['planned_seconds']:.0f} s were planned"
+        )
 
 
 if __name__ == "__main__":

@@ -121,7 +121,7 @@ def in_ranks(count, jobs, folder, script="rank.py"):
     (folder / "jobs.json").write_text(json.dumps(jobs))
     ranks = [
         subprocess.Popen(
-            [sys.executable, str(Path(__file__).with_name(script)), str(folder)],
+            [sys.executable, str(Path(__file__).parent / script), str(folder)],
             env=os.environ
             | {
                 "RANK": str(rank),

@@ -55,6 +55,23 @@ def test_replays_train_exactly_as_eager_passes_do(t4, tiny, tmp_path):
     assert not notices(replayed)
 
 
+def layer_calls_seen_by_a_hook(keys):
+    calls = []
+
+    class Hooks(kilnlm.Callback):
+        def on_step(self, run):
+            if run.step == 1:
+                run.model.blocks()[0].register_forward_hook(lambda layer, *_: calls.append(layer.training))
+
+    kilnlm.train(keys | CUDA, callbacks=Hooks())
+    return sum(calls)
+
+
+def test_no_replay_skips_a_callbacks_hook(h100, tiny):
+    keys = tiny | {"train.steps": 3, "train.cuda_graphs": True, "model.num_hidden_layers": 1}
+    assert h100.run(layer_calls_seen_by_a_hook, keys)[0] == 2
+
+
 def count_graphs(monkeypatch):
     train.backend = CountingBackend(monkeypatch)
 

@@ -34,7 +34,7 @@ class StoredKeys(dict[str, Any]):
 
 
 @contextmanager
-def taking_model_object(keys: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def taking_model_object(recipe: Recipe, keys: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """`keys`, with the name of a class, a factory or an instance under `model` in its place."""
     model = keys.get("model")
     if not callable(model):
@@ -47,12 +47,14 @@ def taking_model_object(keys: dict[str, Any]) -> Iterator[dict[str, Any]]:
     keys = flatten(with_named_sources({key: value for key, value in keys.items() if key != "model"}, "val"))
     if "model.arch" in keys:
         raise UserError("model is a Python object, and model.arch names another. Give only one of them.")
-    _check_pretrained_instance(model, keys)
-    own = {key.removeprefix("model."): value for key, value in keys.items() if key.startswith("model.")}
-    if vocab_size := fixed_vocab_size(model, ModelConfig(arch=arch_of(model), **own).own):
-        keys.setdefault("model.vocab_size", vocab_size)
+    keys["model.arch"] = arch_of(model)
+    given = read_recipe(recipe) | keys
+    _check_pretrained_instance(model, given)
+    section = {key.removeprefix("model."): value for key, value in given.items() if key.startswith("model.")}
+    if "model.vocab_size" not in given and (size := fixed_vocab_size(model, ModelConfig(**section).own)):
+        keys["model.vocab_size"] = size
     with using_model(model):
-        yield keys | {"model.arch": arch_of(model)}
+        yield keys
 
 
 def _check_pretrained_instance(model: Any, keys: dict[str, Any]) -> None:

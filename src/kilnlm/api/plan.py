@@ -19,7 +19,7 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     """Return what `kilnlm plan --json` prints. With `gpu`, an estimate for `devices` of that kind."""
     clock.start()
     notices.start()
-    with taking_model_object(keys) as keys:
+    with taking_model_object(config, keys) as keys:
         return _plan(config, gpu, keys)
 
 

@@ -63,7 +63,7 @@ def train(
     model = keys.get("model")
     with (
         console.showing(quiet=quiet, verbose=verbose),
-        taking_model_object(extensions.with_keys(keys)) as keys,
+        taking_model_object(config, extensions.with_keys(keys)) as keys,
     ):
         # Parse
         given = parse_config(config, keys)

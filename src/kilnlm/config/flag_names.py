@@ -69,7 +69,7 @@ _ADVICE_FOR = {
     "The one seed also orders the data.": ("data_seed",),
     "The run is named after --out.": ("run_name", "wandb_run_name"),
     "Set WANDB_PROJECT, and give --log.trackers wandb.": ("wandb_project",),
-    "Upload RUN/model with `hf upload`.": ("push_to_hub", "hub_model_id"),
+    "Upload RUN/model with `hf upload`.": ("push_to_hub", "hub_model_id", "hub_revision", "hub_token"),
     "Batches are read ahead by themselves. data.workers sets the threads that tokenize.": (
         "dataloader_num_workers",
     ),

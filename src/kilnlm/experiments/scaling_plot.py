@@ -46,6 +46,8 @@ def draw_fit(points: Points, fit: Fit, result: dict[str, Any]) -> bytes:
             axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span.max() < 100 * span.min() else (1,)))
             axis.set_major_formatter(lambda value, _: console.format_count(value))
             axis.set_minor_formatter(NullFormatter())
+        by_compute.xaxis.set_major_formatter(lambda value, _: f"{value:.0e}".replace("+", ""))
+        by_compute.xaxis.set_minor_formatter(NullFormatter())
         for axes in (by_tokens, by_compute):
             axes.grid(color="#e7e5e4")
         png = io.BytesIO()

@@ -116,7 +116,7 @@ def _fastest_sharing(
     if None in seconds:
         return Sharing(most, {"train.threads": machine.cores // most}), seconds
     longest = seconds.index(max(seconds))
-    (on_all_cores,) = _plan_all([settings[longest]], shared | {"train.threads": machine.cores})
+    on_all_cores = _plan(settings[longest], shared | {"train.threads": machine.cores})
     saved = (seconds[longest] - on_all_cores.forecast["seconds"]) / (seconds[longest] - _STARTUP_SECONDS)
     parallel_fraction = min(1.0, max(0.0, saved / (1 - 1 / machine.cores)))
     of_each_run = [one for one, count in zip(seconds, run_counts, strict=True) for _ in range(count)]
@@ -130,13 +130,17 @@ def _plan_all(settings: Sequence[Setting], added: dict[str, Any]) -> list[_Plann
     with console.progress("Planning") as progress:
         for number, setting in enumerate(settings):
             progress(number / len(settings), f"setting {number + 1} of {len(settings)}")
-            with setting.named_in_errors(), console.showing(quiet=True):
-                planned.append(_plan(Config(**run_keys(setting, added))))
+            planned.append(_plan(setting, added))
         progress(1, f"{len(settings)} setting(s)")
     return planned
 
 
-def _plan(config: Config) -> _Planned:
+def _plan(setting: Setting, added: dict[str, Any]) -> _Planned:
+    with setting.named_in_errors(), console.showing(quiet=True):
+        return _plan_config(Config(**run_keys(setting, added)))
+
+
+def _plan_config(config: Config) -> _Planned:
     is_remote = any(is_hub_source(source.path) for source in (*config.data.train, *config.data.val))
     survey = None if is_remote or config.branch_from else survey_sources(config)
     resolution, forecast = plan_run(config, survey, Machine.here(config), _STARTUP_SECONDS)

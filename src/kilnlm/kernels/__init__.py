@@ -1,5 +1,6 @@
 """Fast paths for CPU and GPU, applied to a plain model from outside."""
 
+from kilnlm.kernels.bypass import has_hook
 from kilnlm.kernels.compilation import Compilation
 from kilnlm.kernels.compile_tools import missing_compile_tool
 from kilnlm.kernels.cpu.library import has_cpu_kernels
@@ -17,6 +18,7 @@ __all__ = [
     "has_cpu_kernels",
     "has_fused_loss",
     "has_gemm_kernel",
+    "has_hook",
     "loss_chunk_size",
     "matmul",
     "missing_compile_tool",

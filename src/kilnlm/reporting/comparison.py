@@ -55,6 +55,7 @@ def name_runs(histories: Sequence[History]) -> list[str]:
     folders = folder_names([history.path for history in histories])
     given = [key for key in differing_keys(histories) if any(key in one.record.given for one in histories)]
     keys = [key for key in given if kind_of(key) in ("identity", "content")] or given
+    keys.sort(key=lambda key: key == "seed")
     if not 0 < len(keys) <= _MAX_NAMING_KEYS:
         return folders
     names = [describe_setting({key: history.config.get(key) for key in keys}) for history in histories]

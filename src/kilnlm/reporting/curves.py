@@ -128,7 +128,7 @@ def _draw_panel(axes: "Axes", metric: str, histories: Sequence[History]) -> None
         axes.set(xticks=[], yticks=[])
     title = _TITLES[metric]
     if metric == "loss" and any(history.config["train.sampled_softmax"] for history in histories):
-        title += " (sampled softmax estimate)"
+        title += " (an estimate)"
     axes.set_title(title, loc="left", fontweight="bold", y=1.0)
     axes.grid(color="#e7e5e4")
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kilnlm.reporting.comparison import comparison_warnings, differing_keys, folder_names, name_runs, shorten
+from kilnlm.reporting.comparison import comparison_warnings, differing_keys, name_runs, shorten
 from kilnlm.reporting.curves import COLOURS, draw_curves, line_style
 from kilnlm.reporting.findings import list_findings
 from kilnlm.reporting.history import History, as_number, as_type, numbers_of, read_history
@@ -66,10 +66,10 @@ def _write_page(
     named_by_user: bool = False,
 ) -> None:
     png = draw_curves(histories)
-    folders = folder_names([history.path for history in histories])
     summaries = [_summarize(history, with_name=len(histories) > 1) for history in histories]
-    if len(histories) > 1 and folders != [history.name for history in histories]:
-        summaries = [summary | {"Folder": folder} for summary, folder in zip(summaries, folders, strict=True)]
+    if len(histories) > 1 and len({summary["Hardware"] for summary in summaries}) == 1:
+        for summary in summaries:
+            del summary["Hardware"]
     html = load_template().render(
         title=title,
         warnings=warnings,

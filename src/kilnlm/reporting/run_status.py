@@ -54,7 +54,7 @@ def run_state(run: RunFolder) -> tuple[RunState, str]:
 
 def run_status(run: RunFolder) -> dict[str, Any]:
     """One entry of `kilnlm status --json`."""
-    status: dict[str, Any] = {"path": str(run.path), "state": "failed", "step": 0}
+    status: dict[str, Any] = {"path": str(run.path), "state": None, "step": 0}
     status |= dict.fromkeys(("steps", "progress", "seconds_left", "loss", "val_loss", "detail"))
     try:
         state, detail = run_state(run)
@@ -75,7 +75,7 @@ def run_status(run: RunFolder) -> dict[str, Any]:
         elif run.exists():
             status |= _outlook(run, status["step"], rows[-_RECENT_ROWS:])
     except (UserError, OSError) as error:  # one damaged run must not hide the others
-        status["detail"] = str(error)
+        status |= {"state": "failed", "detail": str(error)}
     return status
 
 

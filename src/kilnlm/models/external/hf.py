@@ -270,6 +270,8 @@ def apply_overrides(
         key = cls.attribute_map.get(key, key)
         if isinstance(value, float) and value.is_integer() and type(defaults.get(key)) is int:
             value = int(value)  # such as 1e3
+        elif type(value) is int and type(defaults.get(key)) is float:
+            value = float(value)  # transformers 5 refuses a dropout of 0
         if key == "rope_theta" and result.get("rope_parameters"):
             result["rope_parameters"] = result["rope_parameters"] | {key: value}
         if key == "num_hidden_layers" and result.get("layer_types") and "layer_types" not in changes:

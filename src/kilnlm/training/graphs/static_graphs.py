@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from kilnlm.config.resolved import ResolvedTrain
 from kilnlm.data.sampling.batch import Batch
-from kilnlm.kernels import CapturedPass, Compilation, Pass
+from kilnlm.kernels import CapturedPass, Compilation, Pass, has_hook
 from kilnlm.models.llama import Llama
 from kilnlm.models.protocol import LanguageModel, Output, model_arguments
 from kilnlm.runtime import notices
@@ -68,7 +68,9 @@ class StaticGraphs:
 
     def run(self, run_pass: Pass, batch: Batch, scale: float) -> Output:
         arguments = model_arguments(batch, self._world.device)
-        if self._captured and batch.inputs.shape == self.shapes[-1] and self._model.training:
+        is_captured_pass = [batch.inputs.shape] == self.shapes[-1:] and self._model.training
+        # A replay runs no Python, so it would skip a callback's hooks.
+        if self._captured and is_captured_pass and not any(map(has_hook, self._model.modules())):
             return self._captured(arguments, scale)
         with self._kernels_for(batch):
             return run_pass(arguments, scale)
