@@ -1,25 +1,20 @@
-"""Sweeps and scaling laws: python benchmarks/experiments.py [ladder] [sharing]
+"""Sweeps and scaling laws: python benchmarks/experiments.py [python] [wikitext] [sharing]
 
-ladder   a sweep of small runs predicts the loss of one with ten times the compute of the largest
-sharing  a sweep's time, its runs side by side and one after another
+python, wikitext  a ladder of small runs predicts the loss of one with ten times the compute of the largest
+sharing           a sweep's time, its runs side by side and one after another
 """
 
 import json
 from pathlib import Path
 
-from common import main, measure, options, train, write_python_sources
+from common import main, measure, options, real_data, train, write_python_sources
 
 import kilnlm
 
 TEXT_BYTES = 60e6
 KEYS = {"tokenizer": "bpe:1024", "train.seq_len": 256, "train.device": "cpu"}
-# The longest run of each width has about the same compute. Below width 64 the induction initialisation is off.
-LENGTHS_OF_WIDTH = {
-    64: ("500k", "1M", "2M", "4M"),
-    96: ("500k", "1M", "2M"),
-    128: ("500k", "1M"),
-    160: ("500k",),
-}
+# From 1 to 8 tokens per parameter, around the target's 3. Below width 64 the induction initialisation is off.
+LENGTHS_OF_WIDTH = {64: ("350k", "700k", "1.4M"), 96: ("500k", "1M", "2M"), 128: ("1M",)}
 TARGET_WIDTH = 160
 COMPUTE_FACTOR = 10
 MAX_ERROR = 0.03
@@ -31,8 +26,18 @@ def text_in(folder: Path) -> dict[str, str]:
     return {"data": str(folder / "python.jsonl")}
 
 
-def ladder(folder: Path) -> None:
-    keys = KEYS | text_in(folder) | {"eval.max_tokens": 260_000}
+def python(folder: Path) -> None:
+    ladder(folder / "python", text_in(folder))
+
+
+def wikitext(folder: Path) -> None:
+    """In bytes, so that no run repeats its data."""
+    train_text, test_text = (str(real_data(f"wikitext-2/{name}.txt.gz")) for name in ("train", "test"))
+    ladder(folder / "wikitext", {"data": train_text, "val": test_text, "tokenizer": "bytes"})
+
+
+def ladder(folder: Path, text: dict[str, str]) -> None:
+    keys = KEYS | text | {"eval.max_tokens": 260_000}
     rows = []
     for width, lengths in LENGTHS_OF_WIDTH.items():
         vary = {"model.hidden_size": [width], "train.tokens": lengths}
@@ -77,4 +82,4 @@ def sharing(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main({"ladder": ladder, "sharing": sharing})
+    main({"python": python, "wikitext": wikitext, "sharing": sharing})

@@ -10,14 +10,17 @@ functions:
     evaluate_tasks: "(model, /, tasks, *, task_path=None, limit=None, shots=None, device='auto', trust_remote_code=False)"
     export: "(model, /, to, *, format=None, dtype='float32', verify=False, shard_size=None, trust_remote_code=False)"  # hf, unless `to` ends in .gguf
     generate: "(model, /, prompt='', **options)"
-    load: "(model, /, *, device='cpu', trust_remote_code=False)"
+    load: "(model, /, *, device='cpu', trust_remote_code=False, architecture=None)"
     plan: "(config=None, /, *, gpu=None, **keys)"
     prepare: "(config=None, /, **keys)"
     recipes: "()"
     report: "(*runs, to=None)"
     resume: "(run, /, **keys)"
+    scaling: "(*sources, parameters=None, tokens=None, compute=None, to=None)"
+    status: "(folder='.', /)"
+    sweep: "(config=None, /, *, vary=None, seeds=1, out=None, parallel=None, dry_run=False, quiet=False, **keys)"
     stream: "(model, /, prompt='', *, max_new_tokens=200, temperature=0.8, top_k=None, top_p=1.0, seed=0, tokenizer=None, device='auto', trust_remote_code=False)"
-    train: "(config=None, /, **keys)"
+    train: "(config=None, /, *, callbacks=(), optimizer=None, schedule=None, quiet=False, verbose=False, **keys)"
     eval: "(model, /, data=None, *, trust_remote_code=False, **keys)"
   kilnlm.tokenizers.bits:
     decode_lenient: "(bits)"
@@ -29,7 +32,7 @@ functions:
 exported:
   kilnlm:
     [Config, KilnError, LanguageModel, Output, Result, Stopped, UserError, evaluate, evaluate_tasks, export,
-     generate, load, plan, prepare, recipes, report, resume, stream, train]
+     generate, load, plan, prepare, recipes, report, resume, stream, train, Callback, RunContext, scaling, status, sweep]
   kilnlm.tokenizers.bits: [decode_lenient, decode_strict, encode, repair_parity]
 
 classes:
@@ -42,6 +45,20 @@ classes:
       updated: "(self, keys)"
   Result:
     fields: "(out, model, metrics)"
+    annotations: [history]
+  Callback:
+    methods:
+      on_step: "(self, run)"
+      on_evaluation: "(self, run)"
+      on_checkpoint: "(self, run)"
+      on_end: "(self, run)"
+      state_dict: "(self)"
+      load_state_dict: "(self, state)"
+  RunContext:
+    annotations: [out, config, model, tokenizer, rank, step, progress, metrics, checkpoint]
+    methods:
+      log: "(self, metrics=None, /, **named)"
+      stop: "(self)"
   LanguageModel:
     base: torch.nn.Module
     attributes: {max_length: null, reach: null, recomputes: false}
@@ -145,6 +162,26 @@ commands:
     options:
       --json: {default: false}
   keys: {}
+  sweep:
+    config_keys: true
+    positionals: [[a-recipe]]
+    options:
+      --json: {default: false}
+      --seeds: {default: 1, example: 3}
+      --parallel: {default: null, example: 2}
+      --dry-run: {default: false}
+  scaling:
+    required: [a-sweep]
+    options:
+      --json: {default: false}
+      --parameters: {default: null, example: 5M}
+      --tokens: {default: null, example: 50M}
+      --compute: {default: null, example: 1P}
+      --to: {default: null, example: plot.png}
+  status:
+    positionals: [[a-folder]]
+    options:
+      --json: {default: false}
 
 recipes: [apex-350m, arc-100m, bit-1b, nanomind, pmnet-copy, pmnet-copy-no-memory]
 

@@ -164,7 +164,7 @@ def holds_itself():
         ({1: 2}, {}, "Unknown key 1"),
         (holds_itself(), {}, "nests deeper"),
         (None, {"data": 5}, "data.train"),
-        (None, {"data": iter(["a text"])}, "data.train"),
+        (None, {"data": iter([5])}, "data.train"),
         (None, {"data": np.zeros((2, 2))}, "data.train"),
         (None, {"data": [b"a text", b"another"]}, "data.train"),
         (None, {"data": ["a text", "another"], "data.cache_dir": ["x"]}, "data.cache_dir"),

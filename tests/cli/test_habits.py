@@ -38,6 +38,8 @@ def test_each_verbs_help_has_examples_that_parse(verb, capsys):
         (["MAX_STEPS"], "--train.steps", "--optim"),
         (["accumulation"], "--train.batch_size", "--optim"),
         (["eval_iters"], "eval.max_tokens limits", "--optim"),
+        (["--max_steps"], "--train.steps", "--optim.lr"),
+        (["attention_dropout"], "--model.attention_dropout (default: 0.0), for model.arch pmnet", "llama"),
     ],
 )
 def test_keys_searches(words, first, absent, capsys):
@@ -105,6 +107,9 @@ def test_eval_scores_each_named_source_as_it_would_alone(trained, corpus, tmp_pa
     )
     scores = json.loads(capsys.readouterr().out)["sources"]
     assert scores == kilnlm.evaluate(trained, {"animals": corpus, "other": "lang=en"})["sources"]
+    assert (
+        kilnlm.evaluate(trained, {"train": corpus, "test": "lang=en"})["sources"]["test"] == scores["other"]
+    )
     assert scores["animals"]["loss"] == kilnlm.evaluate(trained, corpus)["loss"] < scores["other"]["loss"]
     assert run(["eval", str(trained), "--data", "lang=en/*.txt", "--device", "cpu", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["loss"] == scores["other"]["loss"]

@@ -45,6 +45,7 @@ def given(line, recipe=None):
             "--train.batch_size 64 --gradient_accumulation_steps 8 --devices 2",
             "--train.micro_batch_size 4 --train.batch_size 64 --devices 2",
         ),
+        ("--max_steps -1 --warmup_steps 0 --warmup_ratio 0.1", "--optim.warmup_fraction 0.1"),
         ("--model org/name", "--model.init_from org/name"),
         ("--model qwen3 --n_embd=64", "--model.arch qwen3 --model.hidden_size 64"),
         ("--model own.py:Net", "--model.arch own.py:Net"),
@@ -69,6 +70,23 @@ def test_flags_override_a_recipe_and_work_in_a_file(tmp_path):
     assert given("--train.tokens 9", file) == {"train.tokens": 9, "optim.lr": 1e-4, "optim.name": "adamw"}
 
 
+IN_A_FILE = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 8, "devices": 1}
+IN_A_FILE |= {"learning_rate": 1e-3, "min_lr": 1e-4, "adam_beta1": 0.8}
+
+
+@pytest.mark.parametrize("flag", [*IN_A_FILE, "adam_beta2"])
+def test_a_flag_over_a_file_means_what_it_would_in_that_file(flag):
+    value = 2 * IN_A_FILE.get(flag, 0.45) if flag != "adam_beta1" else 0.7
+    assert (
+        given(f"--{flag} {value}", IN_A_FILE) == given("", IN_A_FILE | {flag: value}) != given("", IN_A_FILE)
+    )
+
+
+def test_a_smaller_micro_batch_leaves_the_batch_of_a_file_or_a_recipe():
+    assert given("--train.micro_batch_size 2", IN_A_FILE)["train.batch_size"] == 32
+    assert given("--per_device_train_batch_size 2", "apex-350m")["train.batch_size"] == 256
+
+
 def test_the_ranks_of_torchrun_count(monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setenv("WORLD_SIZE", "16")
@@ -81,6 +99,10 @@ def test_the_ranks_of_torchrun_count(monkeypatch):
         ("--batch_size 8", "train.batch_size for the sequences of a step"),
         ("--gradient_accumulation_steps 4", "needs --per_device_train_batch_size"),
         ("--gradient_accumulation_steps many --batch_size 2", "gradient_accumulation_steps is 'many'"),
+        (
+            "--batch_size 8 --per_device_train_batch_size 2 --gradient_accumulation_steps 2",
+            "Unknown key batch_size",
+        ),
         ("--max_steps 5 --train.steps 6", "both set train.steps"),
         ("--bf16 --fp16", "--fp16 and --bf16 both set"),
         ("--resume_from_checkpoint x", "The same command resumes"),

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import random
@@ -73,6 +74,17 @@ def test_an_endless_one_is_read_as_far_as_the_run_needs_or_refused(monkeypatch, 
         kilnlm.prepare(keys)
 
 
+def test_any_function_or_iterable_of_unknown_length_gives_documents(texts):
+    class Lines:
+        def __iter__(self):
+            return iter(texts)
+
+    for data in (Lines(), lambda: iter(texts), functools.partial(Stream, texts)):
+        assert kilnlm.prepare(data=data, tokenizer="bytes")["documents"] == 200
+    with pytest.raises(UserError, match="should yield the documents"):
+        kilnlm.prepare(data=lambda: "a text")
+
+
 def test_token_ids_and_conversations():
     ids = kilnlm.prepare(data=(torch.arange(number, number + 9) for number in range(50)), tokenizer="bytes")
     assert (ids["documents"], ids["tokens"]) == (50, 450)
@@ -87,6 +99,7 @@ def test_token_ids_and_conversations():
     [
         ([], "can be read only once"),
         (["a", None], "Item 2 of data.train"),
+        ([__file__], "yields paths"),
         ([["a", "b"]], "one document at a time"),
     ],
 )

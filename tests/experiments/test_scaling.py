@@ -43,6 +43,14 @@ def test_it_gives_the_published_fit_of_chinchillas_runs(real_data, no_plot):
     assert 15 < law["optimal"]["tokens"] / law["optimal"]["parameters"] < 25
 
 
+@pytest.mark.filterwarnings("error")
+def test_points_that_do_not_follow_the_size_give_no_best_size(tmp_path):
+    lines = [f"{n:.0f},{d:.0f},{LAW.loss(1e9, d) * (1 + n / 1e10)}" for n, d in GRID]
+    (tmp_path / "flat.csv").write_text("\n".join(["parameters,tokens,loss", *lines]))
+    law = kilnlm.scaling("flat.csv", compute=1e18)
+    assert "optimal" not in law and "how the loss follows the parameters, so" in law["warnings"][0]
+
+
 def test_it_finds_a_known_law_its_best_size_and_plots_it(tmp_path, capsys):
     words = ["scaling", str(table(tmp_path / "points.csv")), "--parameters", "100M", "--tokens", "5B"]
     assert run([*words, "--json"]) == 0

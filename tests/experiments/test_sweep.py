@@ -14,6 +14,7 @@ from kilnlm import UserError
 from kilnlm.cli.main import run as run_command
 from kilnlm.cli.options import parse_varied
 from kilnlm.experiments import run_pool
+from kilnlm.experiments.scaling_points import read_points
 from kilnlm.experiments.slots import share_cores, share_gpus, share_of_this_task, total_seconds
 
 LRS = {"optim.lr": [0.001, 0.03]}
@@ -64,6 +65,7 @@ def test_it_ranks_the_runs_that_train_would_make(keys, started, tmp_path):
     alone = kilnlm.train(keys | {"optim.lr": 0.03, "seed": 1, "out": str(tmp_path / "alone")})
     assert same_weights(best["runs"][1], alone.out)
     (warning,) = result["warnings"]
+    assert "differ in optim.lr, and are fitted as if" in read_points([keys["out"]]).warnings[0]
     page = Path(result["report"]).read_text()
     assert (
         "0.03, is the highest" in warning
@@ -87,6 +89,42 @@ def test_a_wider_grid_trains_only_what_is_new(keys, started):
 def test_a_hardware_key_that_is_varied_gives_runs_of_their_own(keys, started):
     result = kilnlm.sweep(keys, vary={"train.recompute": [False, True]})
     assert len({row["runs"][0] for row in result["rows"]}) == len(started) == 2
+    (row,) = kilnlm.sweep(keys | {"train.recompute": True}, seeds=2)["rows"]
+    assert Path(row["runs"][0]).name == "recompute=true,seed=0" and len(started) == 3
+    with pytest.raises(UserError, match=r"different sweep: train\.precision"):
+        kilnlm.sweep(keys | {"train.precision": "bf16"}, seeds=2)
+
+
+def test_its_data_may_move_but_not_change(keys, corpus, started, tmp_path, monkeypatch):
+    keys |= {"data": shutil.copy(corpus, tmp_path / "first.jsonl"), "val": str(corpus)}
+    kilnlm.sweep(keys, vary={"optim.lr": [0.01]})
+    moved = keys["data"] = keys["data"].rename(tmp_path / "moved.jsonl")
+    assert len(kilnlm.sweep(keys, vary={"optim.lr": [0.01, 0.02]})["warnings"]) == 1 and len(started) == 2
+
+    text = moved.read_text()
+    moved.write_text(text[:1000] + text[1000:].replace("the", "one", 1))
+    with pytest.raises(UserError, match=r"moved\.jsonl has changed since"):
+        kilnlm.sweep(keys, vary={"optim.lr": [0.01, 0.02]})
+    # In the middle of a large file, only the runs see it.
+    recorded = json.loads(Path(keys["out"], "sweep.json").read_text())["sources"]
+    monkeypatch.setattr("kilnlm.experiments.sweep_job.source_digests", lambda configs: recorded)
+    assert "training data changed" in kilnlm.sweep(keys, vary={"optim.lr": [0.01, 0.03]})["warnings"][0]
+
+
+def test_a_damaged_run_is_left_out_and_a_dry_run_judges_no_edge(keys, started):
+    best, _ = kilnlm.sweep(keys, vary=LRS)["rows"]
+    assert kilnlm.sweep(keys, vary={"optim.lr": [0.03, 0.01]}, dry_run=True)["warnings"] == []
+    Path(best["runs"][0], "run.json").write_text("{")
+    result = kilnlm.sweep(keys, vary=LRS)
+    assert list(result["failed"]) == best["runs"] and result["rows"][0]["keys"] == {"optim.lr": 0.001}
+    shutil.rmtree(best["runs"][0])
+    assert kilnlm.sweep(keys, vary=LRS)["rows"][0] == best
+
+
+def test_the_threads_of_the_environment_are_kept(keys, started, monkeypatch, capsys):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    kilnlm.sweep(keys, vary=LRS, parallel=1, dry_run=True)
+    assert "1 at a time, each on 1 core(s)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

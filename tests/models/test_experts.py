@@ -12,6 +12,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 import kilnlm
 from kilnlm.config.model import ModelConfig
 from kilnlm.models.build import build_model
+from kilnlm.models.external.experts import Experts
 from kilnlm.models.external.hf import TransformersModel
 from kilnlm.models.protocol import LanguageModel
 from kilnlm.training.monitoring.expert_load import CollapseWatch, describe_collapse
@@ -111,6 +112,29 @@ def test_a_run_logs_the_load_resumes_exactly_and_recomputes_alike(tiny, tmp_path
     assert whole.metrics["aux_loss"] == pytest.approx(0.002, rel=0.6)
     assert "Expert load" in (whole.out / "report.html").read_text()
     assert not json.loads((whole.model / "config.json").read_text())["output_router_logits"]
+
+
+def test_a_run_that_began_without_the_balancing_loss_is_told_of_it(tiny, monkeypatch, capsys):
+    keys = keys_of(tiny)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Experts, "find", lambda model, settings: None)
+        stopped(keys, 1)
+    assert "a layout that kilnlm does not know" in capsys.readouterr().err
+    stopped(keys, 2)
+    assert "without the load-balancing loss" in capsys.readouterr().err
+    stopped(keys, 3)
+    assert "load-balancing" not in capsys.readouterr().err
+
+
+def test_experts_under_other_names_are_found_too():
+    sizes = {"num_local_experts": 8, "kv_channels": 8, "num_key_value_heads": 2}
+    model = build_model(
+        ModelConfig(arch="hf", definition=json.dumps({"model_type": "jetmoe"} | SMALL | sizes)), 0
+    )
+    stacked = {name for name, parameter in model.named_parameters() if parameter.ndim == 3}
+    assert len(stacked) == 8 and {model.roles()[name] for name in stacked} == {"matrix"}
+    output = model(IDS[:, :-1], targets=IDS[:, 1:])
+    assert output.metrics["expert_load"].sum(1) == pytest.approx(1, abs=1e-5)
 
 
 def test_a_run_whose_experts_were_under_adamw_resumes_so(tiny, tmp_path, monkeypatch):

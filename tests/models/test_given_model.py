@@ -2,12 +2,14 @@
 
 import copy
 import json
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from running import losses, same_weights, weights, without_shape
+from safetensors.torch import load_file
 from torch import nn
 
 import kilnlm
@@ -88,11 +90,14 @@ def test_a_stock_transformers_instance_is_exported_for_transformers(keys):
         torch.testing.assert_close(loaded(ids).logits, model.eval()(ids).logits)
 
 
-@pytest.mark.parametrize("family", ["transformers", "built-in"])
+@pytest.mark.parametrize("family", ["transformers", "hook", "built-in"])
 def test_a_model_with_a_replaced_part_is_not_exported_as_the_stock_one(keys, trained, family):
     if family == "transformers":
         model = gpt2()
         model.transformer.h[0].mlp.act = nn.Tanh()
+    elif family == "hook":
+        model = gpt2()
+        model.transformer.ln_f.register_forward_hook(lambda module, inputs, output: 4 * output)
     else:
         model = kilnlm.load(trained)
         model.model.norm = nn.Sequential(model.model.norm, nn.Tanh())
@@ -122,6 +127,65 @@ def test_what_a_module_defines_is_found_again_by_name(keys):
     run = kilnlm.resume(keys["out"])
     assert kilnlm.load(run.out, trust_remote_code=True).head.in_features == 4
     assert kilnlm.plan(keys | {"model.width": 4}, model=Bigram)["parameters"] == 257 * 9
+
+
+class Stacked(Bigram):
+    def __init__(self, vocab_size, activation=nn.ReLU):
+        super().__init__(vocab_size)
+        self.recurrent = nn.GRU(16, 16, batch_first=True)
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), activation()) for _ in range(3)))
+        self.temperature = 1.0
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.dropout.eval()
+        return self
+
+    def forward(self, ids):
+        assert not self.dropout.training
+        return self.head(self.blocks(self.recurrent(self.embedding(ids))[0])) / self.temperature
+
+
+def test_muon_trains_every_hidden_matrix_and_a_callback_reaches_the_module(keys, tmp_path):
+    class Flattens(kilnlm.Callback):
+        def on_step(self, run):
+            assert run.model.blocks() == list(run.model.inner.blocks)
+            run.model.temperature *= 1e6
+
+    run = kilnlm.train(keys | {"model": Stacked, "train.steps": 2}, callbacks=Flattens())
+    assert run.metrics["loss"] == pytest.approx(math.log(257), abs=1e-4)
+    slots = load_file(run.out / "checkpoints/step-00000002/optimizer-00000.safetensors")
+    under_muon = {slot.removesuffix(".momentum") for slot in slots if slot.endswith(".momentum")}
+    recurrent = {"recurrent.weight_ih_l0", "recurrent.weight_hh_l0"}
+    assert under_muon == recurrent | {f"blocks.{index}.0.weight" for index in range(3)}
+
+
+def test_a_learning_rate_that_reaches_no_weight_is_warned_of(keys, capsys):
+    kilnlm.plan(keys | {"optim.lr": 0.1}, model=Bigram)
+    assert "optim.lr has no effect" in capsys.readouterr().err
+
+
+def test_another_model_of_the_same_name_and_shapes_is_refused(keys, capsys, monkeypatch):
+    def train(activation, **more):
+        return kilnlm.train(keys | more, model=lambda vocab_size: Stacked(vocab_size, activation))
+
+    with pytest.raises(kilnlm.Stopped):
+        train(nn.ReLU, **{"train.stop_at_step": 2})
+    for _ in ("stopped", "finished"):
+        with pytest.raises(UserError, match=r"had \(1\): ReLU\(\), where this one has \(1\): Tanh"):
+            train(nn.Tanh)
+        train(nn.ReLU)
+    monkeypatch.setattr(kilnlm, "__version__", "99")
+    train(nn.Tanh)
+    assert "A library was upgraded" in capsys.readouterr().err
+
+
+def test_a_transformers_instance_finds_its_finished_run(keys):
+    model, keys = gpt2(), keys | {"train.steps": 2}
+    assert kilnlm.train(keys, model=model) == kilnlm.train(keys, model=model)
+    model.config.scale_attn_weights = False
+    with pytest.raises(UserError, match="scale_attn_weights=False"):
+        kilnlm.train(keys, model=model)
 
 
 class LastOnly(Bigram):

@@ -35,6 +35,7 @@ def resolutions(monkeypatch):
         return returned[-1]
 
     monkeypatch.setattr(resolving, "resolve", recording)
+    monkeypatch.setattr("kilnlm.planning.planner.resolve", recording)
     return returned
 
 

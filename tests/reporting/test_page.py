@@ -90,7 +90,8 @@ def test_a_crashed_run_is_overlaid_on_another_and_text_stays_text_in_a_browser(
     source = page.read_text()
     assert "<script" not in source and "<b>" not in source and "\x1b" not in source
     assert "default-src 'none'" in source
-    assert read_table(source, "summary")[1][0] == crashed.name
+    assert read_table(source, "summary")[1][0] == "tokenizer=bytes seq_len=32 steps=12"
+    assert str(crashed) in html.unescape(source)
 
     if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("Chromium is not on the PATH")

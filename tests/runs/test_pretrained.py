@@ -167,7 +167,8 @@ def test_a_run_keeps_it_all_once_the_pretrained_folder_is_gone(tiny, tmp_path, c
     folder = write_model_folder(tmp_path / "source", VARIATIONS["llama3_instruct"])
     facts, _ = behaviour(folder)
     stopped(from_folder(tiny, folder) | {"train.steps": 3}, 1)
-    assert re.search(r"data\.marks = bos_eos +the model's tokenizer adds BOS", capsys.readouterr().err)
+    reasons = json.loads((tmp_path / "run/run.json").read_text())["reasons"]
+    assert reasons["data.marks"].startswith("the model's tokenizer adds BOS")
     shutil.rmtree(folder)
 
     from_checkpoint = kilnlm.export(tiny["out"], tmp_path / "export", verify=True)

@@ -44,9 +44,9 @@ def observe(name, layout):
         seen["matrices"] += [sorted(matrix.shape) for matrix in matrices]
         return newton_schulz(matrices, *arguments)
 
-    def counting_all_gathers(trainer):
+    def counting_all_gathers(trainer, metrics):
         with AllGathers() as all_gathers:
-            scores = evaluate(trainer)
+            scores = evaluate(trainer, metrics)
         seen["all_gathers"].append(all_gathers.count)
         seen["is_sharded_again"] = all(
             hasattr(weight, "to_local") for weight in trainer.engine.model.parameters()

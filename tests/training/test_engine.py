@@ -40,7 +40,7 @@ def test_adamw_steps_equal_a_plain_transformers_loop(tiny, tmp_path, seen, micro
         torch.tensor(np.concatenate([getattr(batch, part) for batch in seen]))
         for part in ("inputs", "targets")
     )
-    for row, x, y in zip(rows(run.out / "metrics.jsonl"), inputs.chunk(5), targets.chunk(5), strict=True):
+    for row, x, y in zip(rows(run.out / "metrics.jsonl")[1:], inputs.chunk(5), targets.chunk(5), strict=True):
         loss = torch.nn.functional.cross_entropy(model(x).logits.mT, y)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)

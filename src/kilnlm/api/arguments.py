@@ -8,7 +8,7 @@ from typing import Any
 
 from kilnlm.config.ambiguity import refuse_ambiguous_values
 from kilnlm.config.data import FIRST_PIPELINE_VERSION
-from kilnlm.config.flags.foreign_flags import translate_flags
+from kilnlm.config.flags.foreign_flags import translate_flags, with_dependent_flags_on_top
 from kilnlm.config.flags.recipe_keys import drop_overridden_keys, resolve_aliases
 from kilnlm.config.keys import SOURCE_KEYS, flatten, quoted
 from kilnlm.config.model import ModelConfig
@@ -31,6 +31,15 @@ _MAYBE_PATH_KEYS = ("tokenizer", "branch_from", "model.init_from", "model.config
 
 class StoredKeys(dict[str, Any]):
     """The keys that a run was given. What was a name then is one now, whatever the working folder holds."""
+
+
+def with_model_object_among_keys(recipe: Recipe, keys: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+    if not isinstance(recipe, dict) or not callable(recipe.get("model")):
+        return recipe, keys
+    others = {key: value for key, value in recipe.items() if key != "model"}
+    if isinstance(keys.get("model"), Mapping):  # the object's arguments
+        return others, keys | flatten({"model": keys["model"]}) | {"model": recipe["model"]}
+    return others, {"model": recipe["model"]} | keys
 
 
 @contextmanager
@@ -81,7 +90,8 @@ def parse_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
 def merge_config(recipe: Recipe, keys: dict[str, Any]) -> Config:
     """`keys` laid over a config, a dict of keys, a built-in recipe or a YAML file."""
     keys = flatten(with_named_sources(keys, "val"))
-    base = translate_flags(read_recipe(recipe), {}, _count_ranks)
+    base, keys = with_dependent_flags_on_top(read_recipe(recipe), keys)
+    base = translate_flags(base, {}, _count_ranks)
     if is_built_in(recipe):
         keys = resolve_aliases(str(recipe), keys)
     keys = translate_flags(keys, base, _count_ranks)
@@ -112,7 +122,7 @@ def _is_config_of_first_release(keys: dict[str, Any]) -> bool:
 
 def read_recipe(recipe: object) -> dict[str, Any]:
     if recipe is None or isinstance(recipe, Mapping):
-        return flatten(recipe or {})
+        return flatten(with_named_sources(dict(recipe or {}), "val"))
     if isinstance(recipe, Config):
         keys = recipe.given()
         for key in keys.keys() & SOURCE_KEYS:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kilnlm.api.arguments import Recipe, parse_config, taking_model_object
+from kilnlm.api.arguments import Recipe, parse_config, taking_model_object, with_model_object_among_keys
 from kilnlm.config.keys import flatten, quoted
 from kilnlm.config.schema import Config
 from kilnlm.config.yaml_files import is_built_in, read_keys
@@ -19,6 +19,7 @@ def plan(config: Recipe = None, /, *, gpu: str | None = None, **keys: Any) -> di
     """Return what `kilnlm plan --json` prints. With `gpu`, an estimate for `devices` of that kind."""
     clock.start()
     notices.start()
+    config, keys = with_model_object_among_keys(config, keys)
     with taking_model_object(config, keys) as keys:
         return _plan(config, gpu, keys)
 

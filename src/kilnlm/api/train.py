@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kilnlm.api.arguments import Recipe, parse_config, taking_model_object
+from kilnlm.api.arguments import Recipe, parse_config, taking_model_object, with_model_object_among_keys
 from kilnlm.config.model import IN_PROCESS
 from kilnlm.config.schema import Config
 from kilnlm.config.values import parse_duration
@@ -60,6 +60,7 @@ def train(
     notices.start()
     follow_launcher()
     extensions = Extensions(callbacks, optimizer, schedule)
+    config, keys = with_model_object_among_keys(config, keys)
     model = keys.get("model")
     with (
         console.showing(quiet=quiet, verbose=verbose),
@@ -106,6 +107,7 @@ def _train_as_rank(
     from kilnlm.reporting.page import try_write_report
     from kilnlm.runtime.devices import device_type
     from kilnlm.runtime.distributed import join
+    from kilnlm.training.extensions.model_description import check_given_model
     from kilnlm.training.finishing import finish, give_weights_to
     from kilnlm.training.job import Job
     from kilnlm.training.stopping import refuse_restart_after_stop
@@ -131,7 +133,10 @@ def _train_as_rank(
             resolution = resolve(given, machine, probe, world, stored)
             if stored is None:
                 refuse_oversized_model(resolution, machine)
-            elif world.on_rank_zero(partial(has_outlived_its_checkpoints, run)):
+            else:
+                extensions.check_schedule(stored.record.python)
+                check_given_model(resolution.config.model, stored.record.python)
+            if stored and world.on_rank_zero(partial(has_outlived_its_checkpoints, run)):
                 console.say(f"{run.path} has finished already. The model is in {run.model}.")
                 give_weights_to(model, run)
                 return

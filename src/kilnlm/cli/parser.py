@@ -52,6 +52,8 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     verb = arguments.verb
     if verb is None:
         parser.error("a command is missing")
+    if verb == "keys":  # a flag is looked up as it is typed
+        arguments.words, rest = arguments.words + rest, []
     if rest and verb not in _VERBS_WITH_CONFIG_KEYS:
         hint = did_you_mean(rest[0], verbs[verb].option_names)
         raise UserError(f"kilnlm {verb} does not take {rest[0]}.{hint}")

@@ -132,8 +132,8 @@ def explain_validation_error(error: ValidationError, known: list[str], within: s
         return UserError(f"{key} is missing. Add it.")
     if problem["type"] == "model_type" and key.startswith(SOURCE_KEYS):
         return UserError(
-            f"{key} is {quoted(value)}, which is no source. Give a path, or from Python also a list of texts or "
-            "a Dataset."
+            f"{key} is {quoted(value)}, which is no source. Give a path, or from Python also a list of texts, a "
+            "Dataset or a generator."
         )
     if problem["type"] == "model_type":
         return UserError(f"{key} is a section and takes no value. Set one of its keys, as {key}.KEY.")

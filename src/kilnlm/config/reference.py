@@ -91,10 +91,19 @@ def search(words: Sequence[str]) -> str:
         heading = ", or ".join([f"--{key}", *flags[key]])
         if default:
             heading += f" (default: {default})"
+        if archs := _architectures_with(key):
+            heading += f", for model.arch {' or '.join(archs)}"
         entries.append(
             f"{heading}\n{textwrap.indent(textwrap.fill(_meaning(fields[key]), _SEARCH_WIDTH), '    ')}"
         )
     return "\n".join(entries) + "\n"
+
+
+def _architectures_with(key: str) -> list[str]:
+    """Empty for a key that the default architecture has, or that is no part of a shape."""
+    name = key.removeprefix("model.")
+    archs = [arch for arch, shape in SHAPES.items() if name != key and name in shape.model_fields]
+    return [] if "llama" in archs else archs
 
 
 def _searchable(text: str) -> str:

@@ -63,10 +63,17 @@ class NamedSource:
 
 
 def with_named_sources(keys: dict[str, Any], key: str) -> dict[str, Any]:
-    """Takes `{"wiki": path, "code": texts}` under `key` for sources, unless it has a key of the data section."""
+    """Takes `{"wiki": path, "code": texts}` under `key` for sources, unless it has a key of the data section.
+
+    Beside other names, `train` and `val` are names too.
+    """
     value = keys.get(key)
     own_keys = DataConfig.model_fields.keys() | Source.model_fields.keys()
-    if not isinstance(value, Mapping) or not value or own_keys & value.keys():
+    if (
+        not isinstance(value, Mapping)
+        or value.keys() <= own_keys
+        or value.keys() & (own_keys - {"train", "val"})
+    ):
         return keys
     return keys | {key: [NamedSource(str(name), source) for name, source in value.items()]}
 

@@ -6,9 +6,11 @@ They are read once, into the cache. A run then shuffles and resumes over that co
 import inspect
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import partial
 from typing import Any, NamedTuple
 
+from kilnlm.config.data import Source
 from kilnlm.config.keys import quoted
 from kilnlm.data.readers.formats.conversation_records import is_message_list
 from kilnlm.runtime import console, notices
@@ -28,9 +30,14 @@ class Bounds(NamedTuple):
 
 
 def is_iterable_source(value: Any) -> bool:
-    """Also torch's map-style data sets, and a function that makes a generator."""
+    """Also torch's map-style data sets, and a function that makes any of these."""
     is_data_set = any(cls.__name__ in ("IterableDataset", "Dataset") for cls in type(value).__mro__)
-    return isinstance(value, Iterator) or is_data_set or inspect.isgeneratorfunction(value)
+    is_of_unknown_length = isinstance(value, Iterable) and not isinstance(value, Sized | Source)
+    return is_of_unknown_length or is_data_set or _is_function(value)
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, partial)
 
 
 def json_lines(key: str, source: Any, bounds: Bounds) -> Iterator[str]:
@@ -38,7 +45,8 @@ def json_lines(key: str, source: Any, bounds: Bounds) -> Iterator[str]:
     count = size = 0
     with console.progress(f"Reading {key}") as progress:
         for count, item in enumerate(_items(key, source), 1):
-            if isinstance(item, os.PathLike):
+            names_a_file = count == 1 and isinstance(item, str) and os.path.isfile(item)  # noqa: PTH113  # of any length
+            if isinstance(item, os.PathLike) or names_a_file:
                 raise UserError(f"{key} yields paths. Give them as a list, such as sorted(folder.glob(...)).")
             line = _as_json_line(key, count, item)
             yield line
@@ -65,10 +73,15 @@ def json_lines(key: str, source: Any, bounds: Bounds) -> Iterator[str]:
 
 def _items(key: str, source: Any) -> Iterator[Any]:
     try:
-        if inspect.isgeneratorfunction(source):
-            yield from source()
-        else:
-            yield from source if isinstance(source, Iterable) else map(source.__getitem__, range(len(source)))
+        if _is_function(source):
+            source = source()
+        if isinstance(source, str | Mapping) or not (
+            isinstance(source, Iterable) or is_iterable_source(source)
+        ):
+            raise UserError(
+                f"The function under {key} returned {quoted(source)}. It should yield the documents."
+            )
+        yield from source if isinstance(source, Iterable) else map(source.__getitem__, range(len(source)))
     except OSError as error:  # it would be taken for a failure to write the cache
         raise UserError(f"Reading {key} failed: {error}. Fix it, and call again.") from error
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from kilnlm.config.keys import canonical_key, quoted
 from kilnlm.config.schema import Config
-from kilnlm.reporting.comparison import describe_setting
+from kilnlm.reporting.run_comparison import describe_setting
 from kilnlm.runtime.errors import UserError
 
 MAX_RUNS = 10_000

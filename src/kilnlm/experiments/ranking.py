@@ -5,10 +5,18 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from kilnlm.reporting.comparison import comparison_warnings, describe_setting, have_one_tokenizer
 from kilnlm.reporting.history import History
+from kilnlm.reporting.run_comparison import comparison_warnings, describe_setting, have_one_tokenizer
 
 _CONFIDENCE = 0.95
+_KEYS_OF_THE_TOKENS = (
+    "data.",
+    "tokenizer",
+    "branch_from",
+    "model.init_from",
+    "model.vocab_size",
+    "model.arch",
+)
 _METRICS = ("val_loss", "val_bpb")
 
 
@@ -38,9 +46,30 @@ def rank(
     warnings = [
         text for text in comparison_warnings(histories) if metric == "val_loss" or "tokenizers" not in text
     ]
-    if len(rows) > 1 and ranked:
+    if _has_data_changed(histories, settings[0]):
+        warnings.append(
+            "The training data changed between these runs, so they do not compare. Sweep into a new --out."
+        )
+    if ranked and all(
+        row["runs"] or row["finished"] for row in rows
+    ):  # in a dry run, some have not been tried
         warnings += _edge_warnings(ranked[0]["keys"], settings)
     return {"metric": metric, "rows": rows, "notes": notes, "warnings": warnings}
+
+
+def _has_data_changed(histories: Sequence[History], varied: dict[str, Any]) -> bool:
+    """The runs' own digests see every token, and a Hub data set too."""
+    if any(key.startswith(_KEYS_OF_THE_TOKENS) for key in varied):
+        return False
+    digests = [
+        {
+            label: digest
+            for label, digest in history.record.content.items()
+            if label.startswith("training source")
+        }
+        for history in histories
+    ]
+    return any(one != digests[0] for one in digests)
 
 
 def _row(keys: dict[str, Any], folders: list[str], finished: list[History]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _HUBER_DELTA = 1e-3
 _RESAMPLES = 300
 _START_EXPONENTS = (0.15, 0.4, 0.9)
 _START_FLOORS = (0.1, 0.5, 0.9)  # E, as a fraction of the lowest loss
-_MIN_EXPONENT, _MAX_EXPONENT = 0.01, 3.0
+MIN_EXPONENT, MAX_EXPONENT = 0.01, 3.0
 _MAX_EVALUATIONS = 300
 _LOG_RANGE = 30  # of each term below the highest loss: beyond it, a term is 0 to all purposes
 
@@ -43,7 +43,8 @@ class Law(NamedTuple):
         """Where compute is 6 N D (Hoffmann et al., equation 4)."""
         product_of_both = np.divide(flops, FLOPS_PER_PARAMETER_AND_TOKEN)
         log_balance = np.log(self.alpha * self.A / (self.beta * self.B))
-        return np.exp((log_balance + self.beta * np.log(product_of_both)) / (self.alpha + self.beta))
+        log_size = (log_balance + self.beta * np.log(product_of_both)) / (self.alpha + self.beta)
+        return np.exp(np.clip(log_size, 0, np.log(product_of_both)))  # at least a parameter, and a token
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,8 @@ class _Problem:
         self._offsets = logs - self._middle[:, None]
         self._log_losses = np.log(losses)
         top = self._log_losses.max()
-        self._lower = np.array([top - _LOG_RANGE] * 3 + [_MIN_EXPONENT] * 2)
-        self._upper = np.array([top + 1] * 3 + [_MAX_EXPONENT] * 2)
+        self._lower = np.array([top - _LOG_RANGE] * 3 + [MIN_EXPONENT] * 2)
+        self._upper = np.array([top + 1] * 3 + [MAX_EXPONENT] * 2)
 
     def starts(self) -> list[Array]:
         lowest, typical = np.exp([self._log_losses.min(), self._log_losses.mean()])

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import NamedTuple
 
 from kilnlm.config.data import ReadOptions
 from kilnlm.config.keys import quoted
+from kilnlm.config.schema import kind_of
 from kilnlm.config.values import THOUSANDS_SEPARATED, parse_real
 from kilnlm.data.readers.formats.csv_tables import detect_table
 from kilnlm.data.readers.formats.text_io import TextStream, decode
 from kilnlm.data.readers.records import Location
-from kilnlm.reporting.comparison import comparison_warnings, have_one_tokenizer
 from kilnlm.reporting.history import History, read_history
+from kilnlm.reporting.run_comparison import comparison_warnings, differing_keys, have_one_tokenizer
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.run_search import find_runs
 from kilnlm.runtime import console
@@ -79,6 +81,16 @@ def _doubts_about(histories: list[History], left_out: int) -> list[str]:
         warnings.append(
             f"{repeating} run(s) repeat their data for over {_MAX_FRESH_EPOCHS} epochs, and the law counts every token "
             "as new. Give them more data."
+        )
+    by_point = defaultdict(list)
+    for history in histories:
+        by_point[history.record.parameters, history.model_scores["tokens"]].append(history)
+    keys = {key for alike in by_point.values() for key in differing_keys(alike) if key != "seed"}
+    given = [key for key in sorted(keys) if any(key in history.record.given for history in histories)]
+    if settings := [key for key in given if kind_of(key) == "identity"]:
+        warnings.append(
+            f"Runs of one size and length differ in {', '.join(settings)}, and are fitted as if they were seeds. "
+            "Name only the best of each."
         )
     if any(history.config["model.init_from"] for history in histories):
         warnings.append("Some runs start from pretrained weights, whose tokens the law does not count.")

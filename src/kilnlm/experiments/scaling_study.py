@@ -7,6 +7,8 @@ import numpy as np
 from kilnlm.experiments.scaling_law import (
     FLOPS_PER_PARAMETER_AND_TOKEN,
     INTERVAL,
+    MAX_EXPONENT,
+    MIN_EXPONENT,
     Array,
     Fit,
     Law,
@@ -22,6 +24,7 @@ MIN_LEVELS = 3  # of the sizes and of the lengths: a power law above a floor has
 _FAR_COMPUTE = 30  # times that of the largest run
 _FAR_FACTOR = 10  # beyond the sizes, or the lengths
 _MIN_RATIO_RANGE = 2  # of the tokens per parameter
+_MIN_EFFECT = 0.002  # of the loss; seeds differ by more
 _POOR_FIT = 0.03  # the residuals' RMS
 
 
@@ -68,6 +71,12 @@ def describe_fit(
             "All runs have about the same tokens per parameter, so the fit cannot tell size from length. Trust it "
             "only at that ratio, or add longer and shorter runs."
         )
+    unsettled = _unsettled_terms(fit.law, parameters, tokens)
+    if unsettled:
+        warnings.append(
+            f"These points do not show how the loss follows {' or '.join(unsettled)}, so there is no best size, and a "
+            "prediction holds only within their range. Add runs that differ more in that."
+        )
     if target:
         predicted, low, high = fit.predict(*target)
         result |= {
@@ -78,13 +87,26 @@ def describe_fit(
             "high": high,
         }
         warnings += _extrapolation("The target", *target, parameters, tokens)
-    if flops := compute or (target and FLOPS_PER_PARAMETER_AND_TOKEN * target[0] * target[1]):
+    flops = compute or (target and FLOPS_PER_PARAMETER_AND_TOKEN * target[0] * target[1])
+    if flops and not unsettled:
         best = result["optimal"] = _compute_optimal(fit, flops)
         if compute or not _extrapolation("", result["parameters"], result["tokens"], parameters, tokens):
             warnings += _extrapolation(
                 "The best size", best["parameters"], best["tokens"], parameters, tokens
             )
     return result | {"warnings": warnings}
+
+
+def _unsettled_terms(law: Law, parameters: Array, tokens: Array) -> list[str]:
+    """Those whose exponent has run into a bound of the fit, or that hardly change over the points."""
+    typical_loss = float(law.loss(parameters, tokens).mean())
+    terms = {"the parameters": (law.A, law.alpha, parameters), "the tokens": (law.B, law.beta, tokens)}
+    return [
+        name
+        for name, (factor, exponent, values) in terms.items()
+        if not 1.01 * MIN_EXPONENT < exponent < 0.99 * MAX_EXPONENT
+        or np.ptp(factor / values**exponent) < _MIN_EFFECT * typical_loss
+    ]
 
 
 def _compute_optimal(fit: Fit, flops: float) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from kilnlm.config.schema import Config, kind_of
-from kilnlm.reporting.comparison import describe_setting, short_value
+from kilnlm.reporting.run_comparison import describe_setting, short_value
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.files import check_version, read_json, write_json
@@ -20,6 +20,8 @@ from kilnlm.runtime.ownership import SWEEP_LOCK, SWEEP_LOGS, SWEEP_RECORD, is_ru
 
 FORMAT_VERSION = 1
 _MAX_NAME_CHARS = 60
+# A resume may change these, but they change a run's score.
+_SCORE_KEYS = ("train.precision", "eval.max_tokens", "checkpoint.export")
 _UNSAFE_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.,=+-]")
 
 
@@ -31,6 +33,8 @@ class SweepRecord:
     """Derived keys that were chosen once for all runs, so that their losses compare."""
     runs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By the name of its folder: the keys that the user gave each."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """By its path, a digest of each local source."""
 
 
 class SweepFolder:
@@ -83,9 +87,12 @@ class SweepFolder:
         name, before = next(iter(record.runs.items()))
         for key, (old, new) in self._differences(name, before, given, []).items():
             if key not in (*varied, *record.varied, "seed"):
+                compare = (
+                    "" if key == "data.val" else f", or to compare the two give both to --vary {key}=..."
+                )
                 raise UserError(
                     f"{self.path} holds a different sweep: {key} was {_format(old)} and is now {_format(new)}. "
-                    f"To compare the two, give both to --vary {key}=...; or choose another --out."
+                    f"Choose another --out{compare or '.'}"
                 )
 
     def find_run(self, record: SweepRecord, given: dict[str, Any], varied: list[str]) -> str | None:
@@ -111,7 +118,9 @@ class SweepFolder:
         differences = {}
         for key in sorted(old.keys() | new.keys()):
             before, now = old.get(key), new.get(key)
-            if before == now or not (key in varied or kind_of(key) in ("identity", "content")):
+            if before == now or not (
+                key in (*varied, *_SCORE_KEYS) or kind_of(key) in ("identity", "content")
+            ):
                 continue
             if key not in old and self._resolved(name).get(key) == now:
                 continue

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kilnlm.config.keys import SOURCE_KEYS
 from kilnlm.config.schema import kind_of
 from kilnlm.experiments.grid import Setting
 from kilnlm.experiments.ranking import rank
 from kilnlm.experiments.run_pool import PooledRun, run_all
 from kilnlm.experiments.slots import Sharing, share_of_this_task, total_seconds
 from kilnlm.experiments.sweep_folder import SweepFolder, SweepRecord
-from kilnlm.reporting.comparison import describe_setting
-from kilnlm.reporting.history import read_history
+from kilnlm.experiments.sweep_sources import follow_sources, source_digests
+from kilnlm.reporting.history import History, read_history
 from kilnlm.reporting.page import try_write_sweep_report
+from kilnlm.reporting.run_comparison import describe_setting
 from kilnlm.reporting.run_status import run_state
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console
-from kilnlm.runtime.errors import Stopped
+from kilnlm.runtime.errors import Stopped, UserError
 
 
 @dataclass
@@ -42,6 +44,7 @@ class SweepJob:
         self.runs = [
             _Run(setting, setting.config.seed + index) for setting in settings for index in range(seeds)
         ]
+        self.digests = source_digests(setting.config for setting in settings)
         self.errors: dict[str, str] = {}
 
     def run(self, *, plan_only: bool = False) -> dict[str, Any]:
@@ -49,15 +52,18 @@ class SweepJob:
         record = self.folder.record()
         self._find_earlier_runs(record)
         left = [run for run in share_of_this_task(self.runs) if not self._has_ended(run)]
+        if not left:
+            console.say("No run is left to train.")
         seconds = self._train(left, record.shared, plan_only) if left else 0.0
         result = self._rank()
         return result | {"planned_seconds": seconds}
 
     def _find_earlier_runs(self, record: SweepRecord) -> None:
+        follow_sources(record, self.digests, self.folder.path)
         self.folder.refuse_other_sweep(record, self.runs[0].given, self.varied)
         unclaimed = SweepRecord(runs=dict(record.runs))
         for run in self.runs:
-            run.name = self.folder.find_run(unclaimed, run.given, self.varied)
+            run.name = self.folder.find_run(unclaimed, run.given, [*self.varied, *record.varied])
             unclaimed.runs.pop(run.name or "", None)
 
     def _folder_of(self, run: _Run) -> RunFolder:
@@ -137,7 +143,8 @@ class SweepJob:
             )
 
     def _rank(self) -> dict[str, Any]:
-        folders, finished = [], []
+        folders = []
+        finished: list[list[History]] = []
         failed: dict[str, str] = {}
         for setting in self.settings:
             runs = [self._folder_of(run) for run in self.runs if run.setting is setting and run.name]
@@ -149,9 +156,16 @@ class SweepJob:
             }
             folders.append([str(run.path) for run in runs])
             name = describe_setting(setting.keys)
-            finished.append(
-                [read_history(run, name or run.path.name) for run in runs if run.events_of("export")]
-            )
+            finished.append([])
+            for run in runs:
+                try:
+                    if run.events_of("export"):
+                        finished[-1].append(read_history(run, name or run.path.name))
+                except UserError:
+                    failed[str(run.path)] = (
+                        "its files cannot be read. Delete its folder, and it is trained again"
+                    )
+                    console.warn(f"{run.path} is left out, as {failed[str(run.path)]}.")
         result = rank([setting.keys for setting in self.settings], folders, finished)
         result |= {"failed": failed | self.errors, "report": None}
         by_folder = {str(history.path): history for of_setting in finished for history in of_setting}
@@ -171,6 +185,9 @@ def _as_it_began(keys: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     record = folder.readable_record() if folder.exists() else None
     if record is None:
         return keys
-    fixed = ("identity", "content")
-    earlier = {key: value for key, value in record.given.items() if kind_of(key) in fixed}
-    return earlier | {key: value for key, value in keys.items() if kind_of(key) not in fixed}
+
+    def is_fixed(key: str) -> bool:
+        return kind_of(key) in ("identity", "content") and key not in SOURCE_KEYS  # the data may have moved
+
+    earlier = {key: value for key, value in record.given.items() if is_fixed(key)}
+    return earlier | {key: value for key, value in keys.items() if not is_fixed(key)}

@@ -13,7 +13,8 @@ from kilnlm.experiments.slots import Sharing, runs_that_fit, share_cores, share_
 from kilnlm.planning.data_probe import bpe_size, survey_sources
 from kilnlm.planning.machine import Machine
 from kilnlm.planning.planner import plan_run
-from kilnlm.reporting.comparison import describe_setting
+from kilnlm.planning.rules.hardware import openmp_threads
+from kilnlm.reporting.run_comparison import describe_setting
 from kilnlm.runtime import console, notices
 from kilnlm.runtime.errors import UserError
 from kilnlm.runtime.system import host
@@ -85,13 +86,16 @@ def _first_sharing(
     configs = [setting.config for setting in settings]
     ranks = max(config.devices or 0 for config in configs)
     has_budget = any(config.budget for config in configs)
+    threads = max(config.train.threads or 0 for config in configs) or openmp_threads()
     if machine.device_type == "cuda":
         # Under a budget, the hardware of a run must not depend on how many are left.
         usual = 1 if has_budget else max(1, machine.local_ranks // max(1, parallel or runs))
         sharing = share_gpus(machine.local_ranks, machine.cores, ranks or usual, parallel)
+        sharing.keys["train.threads"] = threads or sharing.keys["train.threads"]
     elif parallel:
-        sharing = Sharing(parallel, {"train.threads": max(1, machine.cores // (parallel * max(1, ranks)))})
-    elif threads := max(config.train.threads or 0 for config in configs):
+        threads = threads or max(1, machine.cores // (parallel * max(1, ranks)))
+        sharing = Sharing(parallel, {"train.threads": threads})
+    elif threads:
         sharing = Sharing(
             max(1, machine.cores // (threads * max(1, ranks))) if machine.device_type == "cpu" else 1
         )

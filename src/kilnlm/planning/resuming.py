@@ -5,7 +5,8 @@ import os
 from itertools import count
 from typing import Any
 
-from kilnlm.config.schema import FORMAT_VERSION, LENGTH_KEYS, Config, kind_of
+from kilnlm.config.model import IN_PROCESS
+from kilnlm.config.schema import CUSTOM, FORMAT_VERSION, LENGTH_KEYS, Config, kind_of
 from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.readers.hf_datasets import at_revision
 from kilnlm.planning.stored_run import ONE_COMMAND_KEYS, StoredRun
@@ -82,6 +83,9 @@ def _refuse_other_length(stored: StoredRun, given: dict[str, Any], changes: list
     )
     if ":" in stored.config.model.arch or stored.config.model.trust_remote_code:
         command += " --model.trust_remote_code"
+    if objects := _python_objects(stored.config):
+        keys = {"branch_from": str(run.path), key: given[key], "out": out}
+        command = f"kilnlm.train({keys!r}, {', '.join(f'{name}={name}' for name in objects)})"
     if state["progress"] >= 1:
         raise UserError(
             f"{run.path} has finished, as a different run: {'; '.join(changes)}. To train on:\n  {command}"
@@ -90,6 +94,16 @@ def _refuse_other_length(stored: StoredRun, given: dict[str, Any], changes: list
         f"{run.path} holds a different run: {'; '.join(changes)}. To resume it as it was set up:\n  "
         f"{run.resume_command()}\nTo go on with the new length:\n  {command}"
     )
+
+
+def _python_objects(config: Config) -> list[str]:
+    """The arguments of `train` that no command line can give."""
+    is_object = {
+        "model": config.model.arch.startswith(IN_PROCESS),
+        "optimizer": config.optim.name == CUSTOM,
+        "schedule": config.optim.schedule == CUSTOM,
+    }
+    return [name for name, is_given in is_object.items() if is_given]
 
 
 def _refuse_edited_config(run: RunFolder, config: Config) -> None:

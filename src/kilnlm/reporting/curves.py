@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kilnlm.reporting.comparison import shorten
 from kilnlm.reporting.history import History, Series
+from kilnlm.reporting.run_comparison import shorten
 from kilnlm.reporting.template import load_template
 from kilnlm.runtime import console
 from kilnlm.runtime.arithmetic import ceil_div
@@ -39,11 +39,7 @@ COLOURS = (
     *("#c2410c", "#0369a1", "#15803d", "#7e22ce", "#eab308", "#ec4899"),
     *("#06b6d4", "#1c1917", "#84cc16", "#9ca3af", "#7c4a21", "#818cf8"),
 )
-_DASHES = (
-    "solid",
-    "dashed",
-    "dotted",
-)  # for the runs that the colours do not reach to; CSS has the same names
+_DASHES = ("solid", "dashed", "dotted")  # once the colours run out; CSS has the same names
 STYLE: Any = {
     "text.parse_math": False,  # a `$` in a run's name stays text
     "font.size": 9,

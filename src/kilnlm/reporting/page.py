@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kilnlm.reporting.comparison import comparison_warnings, differing_keys, name_runs, shorten
 from kilnlm.reporting.curves import COLOURS, draw_curves, line_style
 from kilnlm.reporting.findings import list_findings
 from kilnlm.reporting.history import History, as_number, as_type, numbers_of, read_history
 from kilnlm.reporting.ranking_table import ranking_table
+from kilnlm.reporting.run_comparison import comparison_warnings, differing_keys, name_runs, shorten
 from kilnlm.reporting.template import load_template
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runs.logs import Row

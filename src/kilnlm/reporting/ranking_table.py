@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kilnlm.reporting.comparison import short_keys, short_value, shorten
+from kilnlm.reporting.run_comparison import short_keys, short_value, shorten
 
 _MAX_CELL_CHARS = 40
 _HEADINGS = {"val_loss": "Validation loss", "val_bpb": "Bits per byte"}

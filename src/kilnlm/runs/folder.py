@@ -65,7 +65,7 @@ class RunRecord:
     rating: Rating | None = None
     """Of each GPU: what `mfu` is a fraction of."""
     python: dict[str, Any] = field(default_factory=dict)
-    """The names of the callbacks, and values of the schedule, that the run was given from Python."""
+    """What tells again the callbacks, the schedule and the model that the run was given from Python."""
 
 
 _RECORD_TYPE = TypeAdapter(RunRecord)

@@ -18,9 +18,8 @@ def find_runs(folder: str | Path) -> list[RunFolder]:
     runs = []
     for parent, children, _ in os.walk(top):
         children[:] = sorted(name for name in children if not name.startswith("."))
-        linked = [
-            Path(parent, name) for name in children if Path(parent, name).is_symlink()
-        ]  # `walk` skips them
+        # `walk` does not enter these.
+        linked = [Path(parent, name) for name in children if Path(parent, name).is_symlink()]
         runs += [RunFolder(path) for path in (Path(parent), *linked) if is_run(path)]
         children[:] = [
             name for name in children if name not in _NEVER_HOLD_RUNS or is_run(Path(parent, name))

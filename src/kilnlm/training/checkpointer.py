@@ -47,9 +47,7 @@ class Checkpointer:
             kind: sum(tensor.nbytes for _, tensor in named.values())
             for kind, named in engine.shards_to_save().items()
         }
-        if (
-            config.optim.name == CUSTOM
-        ):  # its state may not exist before its first step, so AdamW's is assumed
+        if config.optim.name == CUSTOM:  # its state may not exist yet, so AdamW's is assumed
             sizes["optimizer"] = max(sizes["optimizer"], 2 * sizes["weights"])
         self.bytes_per_rank = sum(sizes.values())
 

@@ -29,7 +29,8 @@ from kilnlm.runtime.files import atomic_folder
 from kilnlm.runtime.system.shared_cores import sharing_cores
 from kilnlm.training.engine import Engine
 from kilnlm.training.extensions.extensions import Extensions
-from kilnlm.training.monitoring.announcement import announce_start
+from kilnlm.training.extensions.model_description import describe_given_model
+from kilnlm.training.monitoring.announcement import announce_start, note_gaps_in_expert_training
 from kilnlm.training.recovery import RolledBack, restore_latest
 from kilnlm.training.startup.branch_state import branch_state
 from kilnlm.training.startup.embedding_init import init_from_counts
@@ -69,11 +70,13 @@ class Job:
         """To the end of the run. Raises `Stopped` where it saves and stops before that."""
         devices.configure_torch(self.world.device, self.config.train.threads)
         checkpoint, state = self._starting_point()
-        if state.progress >= 1:
+        described = self.world.on_rank_zero(lambda: self.run.record().python if self.is_resuming else {})
+        if state.progress >= 1 and not self._owes_last_callback():
+            if self.extensions.optimizer:  # loading its state refuses another optimizer
+                Engine(self.config, self.world, checkpoint, self.extensions.optimizer)
             console.say(f"{self.run.path} has finished its {state.step} steps already.")
             return state
-        described = self.world.on_rank_zero(lambda: self.run.record().python if self.is_resuming else {})
-        self.extensions.check(self.config, described)
+        self.extensions.check_nothing_is_missing(self.config, described)
         spent_by_earlier_commands = state.spent
         while True:
             try:
@@ -92,6 +95,11 @@ class Job:
             gc.collect()  # the old model must be gone before the next is built
             checkpoint, state = self._starting_point()
             state.spent = spent_by_earlier_commands  # the clock has counted this command's time already
+
+    def _owes_last_callback(self) -> bool:
+        """A job that ended between the last checkpoint and the export may have ended in `on_end`."""
+        is_exported = self.world.on_rank_zero(partial(self.run.events_of, "export"))
+        return self.extensions.listens_to("on_end") and not is_exported
 
     def _starting_point(self) -> tuple[Checkpoint | None, State]:
         if self.is_resuming:
@@ -118,6 +126,7 @@ class Job:
             self._fall_back_on_fault(partial(check_fast_path, engine, training=False), is_prepared=False)
         if checkpoint is None:
             preflight(engine)
+        self.world.on_rank_zero(partial(note_gaps_in_expert_training, engine.model, self.run))
         if "train.micro_batch_size" in self.resolution.choices or self.fallback_keys:
             self._try_micro_batch(engine)
 
@@ -246,6 +255,9 @@ class Job:
         earlier = run.record() if self.is_resuming else None
         reasons = earlier.reasons if earlier else {}
         reasons |= {key: choice.reason for key, choice in resolution.choices.items()}
+        described = self.extensions.describe(resolution.expected_steps) | describe_given_model(
+            self.config.model
+        )
         record = RunRecord(
             given=resolution.given,
             reasons=reasons,
@@ -259,7 +271,7 @@ class Job:
             },
             hub_listings=self.data.hub_listings,
             rating=resolution.rating,
-            python=self.extensions.describe(resolution.expected_steps) | (earlier.python if earlier else {}),
+            python=described | (earlier.python if earlier else {}),
         )
         run.write(self.config, _with_new_notices(record))
         if tokenizer and not run.tokenizer.exists():

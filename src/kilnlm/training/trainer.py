@@ -94,13 +94,13 @@ class Trainer:
             if log_interval.is_due(state.step, result.clock) or scores or is_last or logged:
                 self.logger.write_row(state, metrics | logged)
             if self.checkpointer.save_if_due(state, result.clock, scores, is_final=is_last or stops):
-                self._call_once_saved(
-                    ["on_checkpoint", "on_end"] if is_last else ["on_checkpoint"], metrics | logged
-                )
+                self._call_once_saved("on_checkpoint", metrics | logged)
             if stops:
                 self.checkpointer.saver.wait()
                 raise self.stopper.stopped(state.step)
         self.checkpointer.saver.wait()
+        if self.extensions.listens_to("on_end"):
+            self._call_once_saved("on_end", self.world.on_rank_zero(self.run.metrics.last))
 
     def train_step(self) -> tuple[range, StepResult]:
         """One optimizer step. Returns the positions of its sequences, and what it measured."""
@@ -163,13 +163,12 @@ class Trainer:
         self.evaluate(metrics)
         self.logger.write_row(self.state, metrics | self.callbacks.take_logged())
 
-    def _call_once_saved(self, events: list[str], metrics: Row) -> None:
-        if not any(map(self.callbacks.listens_to, events)):
+    def _call_once_saved(self, event: str, metrics: Row) -> None:
+        if not self.extensions.listens_to(event):
             return
         self.checkpointer.saver.wait()
         self.world.all_gather(None)  # rank 0 is the last to finish it
-        for event in events:
-            self.callbacks.call(event, metrics)
+        self.callbacks.call(event, metrics)
         if logged := self.callbacks.take_logged():
             self.logger.write_row(self.state, metrics | logged)
 

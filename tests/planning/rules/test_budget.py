@@ -17,7 +17,8 @@ def test_a_real_run_chooses_all_but_what_is_set_and_resumes(corpus, tmp_path, ca
         "model.num_hidden_layers": 1,
         "log.every": 1,
     }
-    stopped(keys, 2)
+    with pytest.raises(kilnlm.Stopped):
+        kilnlm.train(keys | {"train.stop_at_step": 2}, verbose=True)
     said = capsys.readouterr().err
     derived = (
         "model.hidden_size",

@@ -111,6 +111,14 @@ def test_a_resume_restores_a_callbacks_state(tiny, tmp_path):
     assert "goes on without" in json.dumps(json.loads((resumed.out / "run.json").read_text())["notices"])
 
 
+def test_an_end_that_failed_is_called_again_and_one_that_passed_is_not(tiny):
+    with pytest.raises(ZeroDivisionError):
+        kilnlm.train(tiny, callbacks=at("on_end", 12, lambda run: 1 / 0))
+    run = kilnlm.train(tiny, callbacks=at("on_end", 12, lambda run: run.log(seen=run.metrics["val_loss"])))
+    assert run.metrics["seen"] == run.metrics["val_loss"] and len(run.history) == 12
+    assert kilnlm.train(tiny, callbacks=at("on_end", 12, lambda run: 1 / 0)) == run
+
+
 def test_a_rollback_takes_a_callbacks_state_back_too(tiny):
     class Ruins(kilnlm.Callback):
         has_struck = False
@@ -145,10 +153,20 @@ class Unsaveable(kilnlm.Callback):
         return {"tensor": torch.ones(1)}
 
 
+class KeyedBySteps(kilnlm.Callback):
+    def state_dict(self):
+        return {"losses": [{1: 0.5}]}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"callbacks": [Misnamed()]}, "on_step_end would never be called. Did you mean on_step"),
+        ({"callbacks": [KeyedBySteps()]}, "the key 1 would come back as a string"),
+        (
+            {"callbacks": [at("on_step", 1, lambda run: run.model.requires_grad_(False))]},
+            "frozen or unfrozen",
+        ),
         ({"callbacks": [Recorder]}, "Give instances"),
         ({"callbacks": [Unsaveable()]}, r"Unsaveable.state_dict\(\) cannot be saved"),
         ({"callbacks": [at("on_step", 1, lambda run: run.log(loss=0))]}, "a name that kilnlm uses"),

@@ -96,6 +96,24 @@ def test_a_resume_refuses_other_functions_or_none_and_loses_nothing(tiny, tmp_pa
     assert kilnlm.resume(tiny["out"], optimizer=adamw, schedule=linear).metrics["step"] == 12
 
 
+def test_a_finished_run_is_not_taken_for_that_of_other_functions(tiny):
+    tiny |= {"train.steps": 2}
+    first = kilnlm.train(tiny, optimizer=adamw, schedule=linear)
+    assert kilnlm.train(tiny, optimizer=adamw, schedule=linear) == first
+    with pytest.raises(UserError, match=r"lr was 0\.003 and is now 0\.1"):
+        kilnlm.train(tiny, optimizer=lambda model: adamw(model, 0.1), schedule=linear)
+    with pytest.raises(UserError, match="The schedule gives 1 at step 1"):
+        kilnlm.train(tiny, optimizer=adamw, schedule=lambda step, progress: 1)
+    with pytest.raises(UserError, match="To train on") as refusal:
+        kilnlm.train(tiny | {"train.steps": 5}, optimizer=adamw, schedule=linear)
+    call = str(refusal.value).splitlines()[-1]
+    assert eval(call, {"kilnlm": kilnlm, "optimizer": adamw, "schedule": linear}).metrics["step"] == 5
+
+
+def with_scheduler(model):
+    return torch.optim.lr_scheduler.LambdaLR(adamw(model), lambda step: step / 10).optimizer
+
+
 def unsaveable(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     optimizer.state[next(model.parameters())]["seen"] = set()
@@ -106,6 +124,9 @@ def unsaveable(model):
     ("arguments", "message"),
     [
         ({"optimizer": "adamw"}, "The key optim.name chooses"),
+        ({"optimizer": torch.optim.AdamW}, r"a function of \(model\)"),
+        ({"optimizer": with_scheduler}, "nothing would step"),
+        ({"schedule": lambda step, progress: None}, "gives None at step 0"),
         ({"optimizer": lambda model: None}, "should return a torch.optim.Optimizer"),
         ({"optimizer": lambda model: torch.optim.SGD(model.lm_head.parameters(), 1)}, "would never learn"),
         ({"optimizer": unsaveable}, r"holds a set \(state/0/seen\)"),

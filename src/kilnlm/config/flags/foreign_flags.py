@@ -32,6 +32,25 @@ _BETA_FLAGS = {("adam_beta1", "adam_beta2"): (0.9, 0.999), ("beta1", "beta2"): (
 _ADAMW_FLAGS = ("learning_rate", "adam_epsilon", *(flag for flags in _BETA_FLAGS for flag in flags))
 _ACCUMULATION = "gradient_accumulation_steps"
 _PER_DEVICE = "per_device_train_batch_size"
+# What these flags mean depends on other flags and keys, which a command line may change.
+_KEYS_OF_DEPENDENT_FLAGS = {
+    (_PER_DEVICE, _ACCUMULATION, "batch_size"): ("train.batch_size", "train.micro_batch_size"),
+    ("adam_beta1", "adam_beta2", "beta1", "beta2"): ("optim.betas",),
+    ("min_lr",): ("optim.final_lr_fraction",),
+}
+
+
+def with_dependent_flags_on_top(
+    base: dict[str, Any], keys: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Moves them from `base` to `keys`, to be translated with all in sight, unless `keys` sets what they would."""
+    moved = {
+        flag: base[flag]
+        for flags, set_keys in _KEYS_OF_DEPENDENT_FLAGS.items()
+        if not keys.keys() & set_keys
+        for flag in base.keys() & flags
+    }
+    return {key: value for key, value in base.items() if key not in moved}, moved | keys
 
 
 def translate_flags(
@@ -39,8 +58,12 @@ def translate_flags(
 ) -> dict[str, Any]:
     """`keys` in kilnlm's own names. `base` is what they are laid over, and `count_ranks` takes the keys of both."""
     flags = _Flags(keys, base)
+    if str(keys.get("max_steps")) == "-1":  # as transformers leaves these unset
+        del flags.keys["max_steps"]
+    if str(keys.get("warmup_steps")) == "0" and "warmup_ratio" in keys:
+        del flags.keys["warmup_steps"]
     for flag, key in RENAMED.items():
-        if flag in keys:
+        if flag in flags.keys:
             value = flags.keys.pop(flag)
             flags.set(flag, key, _VALUES.get(flag, {}).get(value, value) if isinstance(value, str) else value)
     for flag, switch in _SWITCHES.items():
@@ -97,9 +120,8 @@ def _translate_model(flags: _Flags) -> None:
     if not isinstance(name, str) and not hasattr(name, "__fspath__"):
         return
     name = str(flags.keys.pop("model"))
-    if name in (*SHAPES, "hf") or (
-        ":" in name[2:] and name.rpartition(":")[2].isidentifier()
-    ):  # past a drive
+    names_a_class = ":" in name[2:] and name.rpartition(":")[2].isidentifier()  # past a drive letter
+    if name in (*SHAPES, "hf") or names_a_class:
         flags.set("model", "model.arch", name)
         return
     flags.set("model", "model.init_from", name)
@@ -119,6 +141,10 @@ def _translate_optimizer(flags: _Flags, uses_adamw: bool) -> None:
             flags.set(names[0], "optim.betas", [default if beta is None else beta for beta, default in pairs])
     if "min_lr" in flags.keys and (lr := flags.read("optim.lr", Positive)):
         flags.set("min_lr", "optim.final_lr_fraction", (flags.take("min_lr", Real) or 0) / lr)
+    if uses_adamw and flags.merged.get("branch_from") and not flags.merged.get("optim.name"):
+        console.warn(
+            "A branch keeps its origin's optimizer. If that is Muon, AdamW's usual rates are far too low for it."
+        )
     # Under Muon, AdamW's usual rate would be some fifty times too low.
     if uses_adamw and not any(flags.merged.get(key) for key in ("optim.name", "branch_from")):
         flags.keys["optim.name"] = "adamw"
@@ -129,7 +155,7 @@ def _translate_optimizer(flags: _Flags, uses_adamw: bool) -> None:
 
 def _translate_batch(flags: _Flags, count_ranks: Callable[..., int]) -> None:
     steps, per_device = flags.take(_ACCUMULATION, Count), flags.take(_PER_DEVICE, Count)
-    if steps and "batch_size" in flags.keys:  # nanoGPT's, which counts the micro batches of all ranks
+    if steps and not per_device and "batch_size" in flags.keys:  # nanoGPT's, whose steps count all ranks
         micro_batch_size = flags.take("batch_size", Count)
         flags.set("batch_size", "train.micro_batch_size", micro_batch_size)
         flags.set(_ACCUMULATION, "train.batch_size", micro_batch_size * steps)
@@ -143,7 +169,7 @@ def _translate_batch(flags: _Flags, count_ranks: Callable[..., int]) -> None:
         flags.read(f"train.{key}", Count) for key in ("micro_batch_size", "batch_size")
     )
     if "train.micro_batch_size" in flags.keys or (micro_batch_size and not batch_size):
-        if steps or "train.batch_size" not in flags.keys:
+        if steps or not batch_size:
             flags.set(_ACCUMULATION if steps else _PER_DEVICE, "train.batch_size", micro_batch_size * passes)
     elif batch_size and batch_size % passes == 0:
         flags.keys["train.micro_batch_size"] = batch_size // passes

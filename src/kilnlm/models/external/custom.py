@@ -21,6 +21,7 @@ from kilnlm.models.external.given_model import arch_of, float32_copy, given_mode
 from kilnlm.models.external.hf import TransformersModel
 from kilnlm.models.external.logits_model import LogitsModel, logits_of
 from kilnlm.models.protocol import LanguageModel
+from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError, did_you_mean, first_line
 
 _built: WeakSet[nn.Module] = WeakSet()
@@ -142,7 +143,26 @@ def _is_what_its_config_builds(model: LanguageModel) -> bool:
     shapes = [
         {name: one.shape for name, one in stored_tensors(module).items()} for module in (original, rebuilt)
     ]
-    return repr(original) == repr(rebuilt) and shapes[0] == shapes[1]
+    is_stock = repr(original) == repr(rebuilt) and shapes[0] == shapes[1]
+    if is_stock and not any(map(_is_patched, original.modules())):
+        return True
+    notices.note(
+        f"The {type(original).__name__} has a hook or a replaced part, so the export needs its Python code to load."
+    )
+    return False
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """By a hook or a `forward` of the user's. Libraries add theirs to watch a model, or to move it."""
+    functions = [
+        *module._forward_hooks.values(),
+        *module._forward_pre_hooks.values(),
+        vars(module).get("forward"),
+    ]
+    packages = {
+        str(getattr(function, "__module__", "")).partition(".")[0] for function in functions if function
+    }
+    return not packages <= {"kilnlm", "transformers", "accelerate"}
 
 
 def build(config: ModelConfig) -> LanguageModel:

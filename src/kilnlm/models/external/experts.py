@@ -1,6 +1,6 @@
 """The routed experts of a transformers mixture-of-experts (MoE) model: their weights, their load and its balance."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ _CHOSEN = "_kilnlm_chosen_experts"
 @dataclass(frozen=True)
 class Experts:
     layers: list[nn.Module]
-    """Each holds one layer's experts: stacked in 3D tensors, or before transformers 5 as a list of modules."""
+    """Each holds weights of one layer's experts: stacked in 3D tensors, or as a list of modules."""
     count: int
     top_k: int
     balancing_weight: float
@@ -26,7 +26,7 @@ class Experts:
     @classmethod
     def find(cls, model: nn.Module, settings: dict[str, Any]) -> "Experts | None":
         """None for a dense model. `settings` is its config."""
-        layers = [module for name, module in model.named_modules() if name.endswith(".experts")]
+        layers = list(_outermost_experts(model))
         top_k = next((settings[key] for key in _TOP_K_KEYS if isinstance(settings.get(key), int)), None)
         count = _count_experts(layers[0]) if layers else 0
         if not top_k or count <= top_k:
@@ -89,6 +89,18 @@ class Experts:
             assert chosen is not None
             row.index_add_(0, chosen.flatten().clamp(max=self.count), weights)
         return counts[:, :-1] / weights.sum().clamp(min=1)
+
+
+def _outermost_experts(module: nn.Module) -> Iterator[nn.Module]:
+    for name, child in module.named_children():
+        if name == "experts" or type(child).__name__.endswith("ParallelExperts"):
+            yield child
+        else:
+            yield from _outermost_experts(child)
+
+
+def has_router(model: nn.Module) -> bool:
+    return any(type(module).__name__.endswith(("Router", "MoE", "MoeBlock")) for module in model.modules())
 
 
 def _count_experts(layer: nn.Module) -> int:

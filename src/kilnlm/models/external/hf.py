@@ -16,7 +16,7 @@ from kilnlm.config.model import ModelConfig
 from kilnlm.data.sampling.batch import IGNORE_INDEX
 from kilnlm.models.built_in import reject_unsupported_arguments
 from kilnlm.models.cross_entropy import is_half, summed_cross_entropy
-from kilnlm.models.external.experts import BALANCING_KEY, Experts
+from kilnlm.models.external.experts import BALANCING_KEY, Experts, has_router
 from kilnlm.models.external.logits_model import Wrapper
 from kilnlm.models.external.rope_keys import older_rope_keys, with_rope_keys_as_installed
 from kilnlm.models.protocol import (
@@ -121,12 +121,12 @@ class TransformersModel(Wrapper):
                 options["position_ids"] = torch.cat([positions, positions[:, -1:] + 1], 1)
         count = (labels != IGNORE_INDEX).sum()
         labels[0, -1] = labels[0, -1].where(count > 0, 0)  # a mean over nothing would be NaN
-        if self._gives_router_logits:
+        if self._gives_router_logits and self.training:
             options["output_router_logits"] = True
         output = self.inner(input_ids=inputs, labels=labels, **options)
         loss = output.loss
         metrics: dict[str, Tensor] = {}
-        if self._experts:
+        if self._experts and self.training:
             if lengths is None:
                 lengths = targets.new_full([len(targets)], targets.shape[1])
             is_token = torch.arange(inputs.shape[1], device=inputs.device) < lengths[:, None]
@@ -153,6 +153,21 @@ class TransformersModel(Wrapper):
         if self.code_files():  # remote code often has state that a stock cache lacks
             return None
         return GenerationCache()
+
+    @property
+    def balances_experts(self) -> bool:
+        return bool(self._gives_router_logits and self._experts and self._experts.balancing_weight)
+
+    def gap_in_expert_training(self) -> str | None:
+        """What a mixture of experts goes without, where its family is built in an unusual way."""
+        if self._experts is None and has_router(self.inner):
+            return (
+                "has experts in a layout that kilnlm does not know. They get no balancing loss, their load is not "
+                "logged, and all count as FLOPs"
+            )
+        if self._experts and self._experts.balancing_weight and not self._gives_router_logits:
+            return "gives no router logits, so it gets no load-balancing loss"
+        return None
 
     def may_idle(self, parameter: str) -> bool:
         return "expert" in parameter

@@ -37,10 +37,15 @@ _MAX_STATE_FRACTION = 0.5  # of a device's memory; the rest is for activations
 _MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
 
 
-def choose_threads(draft: Draft, machine: Machine) -> int:
+def openmp_threads() -> int:
+    """0 where the environment sets none."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    if limit.isdigit() and int(limit):
-        return draft.choose("train.threads", int(limit), "OMP_NUM_THREADS")
+    return int(limit) if limit.isdigit() else 0
+
+
+def choose_threads(draft: Draft, machine: Machine) -> int:
+    if limit := openmp_threads():
+        return draft.choose("train.threads", limit, "OMP_NUM_THREADS")
     return draft.choose(
         "train.threads", max(1, machine.cores // machine.local_ranks), "the cores of each rank"
     )

@@ -117,6 +117,12 @@ def choose_optimizer(
         _choose_sparse_embedding(draft, model, length, device_type)
     if not config.branch_from:
         _refuse_idle_initialisation(config, obstacle)
+        is_lr_for_muon = is_new_run and config.optim.name == "muon" and config.optim.lr
+        if is_lr_for_muon and "matrix" not in model.roles().values():
+            notices.warn(
+                "optim.lr has no effect, as the model has no hidden matrix for Muon. "
+                "Give optim.adam_lr, or optim.name adamw."
+            )
 
     lr_scale = _PRETRAINED_LR_FRACTION if config.model.init_from else 1
     if is_chat_fine_tuning(config):

@@ -11,7 +11,7 @@ from kilnlm.runtime import console
 from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer
 from kilnlm.training.engine import Engine
-from kilnlm.training.extensions.callback import Callback, RunContext
+from kilnlm.training.extensions.callback import RunContext
 from kilnlm.training.extensions.extensions import Extensions
 from kilnlm.training.monitoring.metrics_logger import BUILT_IN_METRICS
 from kilnlm.training.state import State
@@ -26,7 +26,7 @@ class CallbackRunner:
         tokenizer: Tokenizer | None,
         state: State,
     ) -> None:
-        self._callbacks = list(extensions.callbacks.values())
+        self._extensions = extensions
         self._run = run
         self._engine = engine
         self._tokenizer = tokenizer
@@ -35,14 +35,9 @@ class CallbackRunner:
         self._wants_stop = False
         extensions.restore_callbacks(state.callbacks)
 
-    def listens_to(self, event: str) -> bool:
-        return any(
-            getattr(type(callback), event) is not getattr(Callback, event) for callback in self._callbacks
-        )
-
     def call(self, event: str, metrics: Row) -> None:
         """On every rank."""
-        if not self.listens_to(event):
+        if not self._extensions.listens_to(event):
             return
         engine, state = self._engine, self._state
         context = RunContext(
@@ -59,14 +54,24 @@ class CallbackRunner:
             context.checkpoint = Checkpoint.at(self._run.checkpoints, state.step).path
         engine.model.eval()  # which also keeps a callback's shapes from being compiled
         with torch.no_grad():
-            for callback in self._callbacks:
+            for callback in self._extensions.callbacks.values():
                 getattr(callback, event)(context)
                 context.metrics |= _as_numbers(context._logged, type(callback).__name__)
         engine.model.train()
         engine.reshard()
+        self._refuse_frozen_or_unfrozen()
         engine.optimizer.zero_grad()  # a backward pass of a callback's must not reach the next step
         self._logged |= {name: context.metrics[name] for name in context._logged}
         self._wants_stop |= any(engine.world.all_gather(context._wants_stop))
+
+    def _refuse_frozen_or_unfrozen(self) -> None:
+        trained = self._engine.optimizer.parameters
+        for name, parameter in self._engine.model.named_parameters():
+            if parameter.requires_grad != (name in trained):
+                raise UserError(
+                    f"A callback has added, frozen or unfrozen {name}, but a run's optimizer keeps the parameters that "
+                    "it began with. Train in two runs, and give the second the first one's model."
+                )
 
     def take_logged(self) -> Row:
         logged, self._logged = self._logged, {}

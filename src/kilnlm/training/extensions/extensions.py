@@ -4,7 +4,8 @@ import inspect
 import json
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, SupportsFloat
 
 from kilnlm.config.keys import flatten
 from kilnlm.config.schema import CUSTOM, Config
@@ -42,6 +43,10 @@ class Extensions:
         """Of the arguments that were given."""
         return [name for name in ("callbacks", "optimizer", "schedule") if getattr(self, name)]
 
+    def listens_to(self, event: str) -> bool:
+        default = getattr(Callback, event)
+        return any(getattr(type(callback), event) is not default for callback in self.callbacks.values())
+
     def with_keys(self, keys: dict[str, Any]) -> dict[str, Any]:
         """`keys`, and those that say which functions are given."""
         added = {key: CUSTOM for name, key in _KEY_OF.items() if getattr(self, name)}
@@ -56,12 +61,12 @@ class Extensions:
 
     def lr_factor(self, step: int, progress: float) -> float:
         assert self.schedule is not None
-        factor = float(self.schedule(step, progress))
-        if not 0 <= factor < math.inf:
+        factor = self.schedule(step, progress)
+        if not (isinstance(factor, SupportsFloat) and 0 <= float(factor) < math.inf):
             raise UserError(
                 f"The schedule gives {factor} at step {step}. It must give a factor of 0 or more."
             )
-        return factor
+        return float(factor)
 
     def callback_states(self) -> dict[str, Any]:
         """A copy, as a checkpoint is written while the callbacks go on."""
@@ -70,6 +75,7 @@ class Extensions:
             state = callback.state_dict()
             try:
                 states[name] = json.loads(json.dumps(state))
+                _refuse_keys_that_json_changes(state)
             except (TypeError, ValueError) as error:
                 raise UserError(
                     f"{name}.state_dict() cannot be saved: {first_line(error)}. Give numbers, strings, lists and dicts."
@@ -91,7 +97,7 @@ class Extensions:
             ]
         return described
 
-    def check(self, config: Config, described: dict[str, Any]) -> None:
+    def check_nothing_is_missing(self, config: Config, described: dict[str, Any]) -> None:
         """Against the config, and against what `describe` gave when the run began."""
         for name, key in _KEY_OF.items():
             if config.values()[key] == CUSTOM and not getattr(self, name):
@@ -99,14 +105,26 @@ class Extensions:
                     f"{key} is {CUSTOM}: the run takes its {name} from Python. Call kilnlm.train or kilnlm.resume "
                     f"with {name}=..."
                 )
-        for step, progress, factor in described.get("schedule", ()):
+        if missing := [name for name in described.get("callbacks", ()) if name not in self.callbacks]:
+            notices.warn(f"The run began with the callbacks {', '.join(missing)}, and goes on without them.")
+
+    def check_schedule(self, described: dict[str, Any]) -> None:
+        for step, progress, factor in described.get("schedule", ()) if self.schedule else ():
             if not math.isclose(self.lr_factor(step, progress), factor):
                 raise UserError(
                     f"The schedule gives {self.lr_factor(step, progress):.4g} at step {step}, and gave {factor:.4g} "
                     "when the run began. Give the same one, which depends on its arguments alone, or another out."
                 )
-        if missing := [name for name in described.get("callbacks", ()) if name not in self.callbacks]:
-            notices.warn(f"The run began with the callbacks {', '.join(missing)}, and goes on without them.")
+
+
+def _refuse_keys_that_json_changes(state: Any) -> None:
+    if isinstance(state, dict):
+        for key in state:
+            if not isinstance(key, str):
+                raise TypeError(f"the key {key!r} would come back as a string")
+        state = list(state.values())
+    for item in state if isinstance(state, list | tuple) else ():
+        _refuse_keys_that_json_changes(item)
 
 
 def _by_name(callbacks: Sequence[Any]) -> dict[str, Callback]:
@@ -136,10 +154,9 @@ def _by_name(callbacks: Sequence[Any]) -> dict[str, Callback]:
 def _check_function(name: str, function: Any, arguments: list[str], example: str) -> None:
     if function is None:
         return
-    try:
+    with suppress(TypeError):
         inspect.signature(function).bind(*arguments)
-    except TypeError:
-        advice = f" The key {_KEY_OF[name]} chooses a built-in one." if isinstance(function, str) else ""
-        raise UserError(
-            f"{name} should be a function of ({', '.join(arguments)}), such as {example}.{advice}"
-        ) from None
+        if not hasattr(function, "step"):  # as the classes of torch's optimizers and schedulers have
+            return
+    advice = f" The key {_KEY_OF[name]} chooses a built-in one." if isinstance(function, str) else ""
+    raise UserError(f"{name} should be a function of ({', '.join(arguments)}), such as {example}.{advice}")

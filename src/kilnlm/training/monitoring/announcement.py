@@ -2,8 +2,10 @@
 
 from kilnlm.config.resolved import Resolution
 from kilnlm.config.schema import CUSTOM
+from kilnlm.models.external.hf import TransformersModel
+from kilnlm.models.protocol import EXPERT_LOAD, LanguageModel
 from kilnlm.runs.folder import RunFolder
-from kilnlm.runtime import console
+from kilnlm.runtime import console, notices
 
 
 def announce_start(run: RunFolder, resolution: Resolution, resumed_step: int | None) -> None:
@@ -14,6 +16,16 @@ def announce_start(run: RunFolder, resolution: Resolution, resumed_step: int | N
     if resumed_step is None and console.verbosity() != "verbose":
         console.say(f"  {_describe_model(resolution)}")
         console.say(f"  {_describe_steps(resolution)}. --verbose and the report give the reasons.")
+
+
+def note_gaps_in_expert_training(model: LanguageModel, run: RunFolder) -> None:
+    if not isinstance(model, TransformersModel):
+        return
+    if gap := model.gap_in_expert_training():
+        notices.warn(f"{type(model.inner).__name__} {gap}.")
+    rows = [row for row in run.metrics if row["step"]] if model.balances_experts else []
+    if rows and not any(EXPERT_LOAD in row for row in rows):
+        notices.warn("The run began under a release without the load-balancing loss, and goes on with it.")
 
 
 def _show_choices(resolution: Resolution, is_resuming: bool) -> None:

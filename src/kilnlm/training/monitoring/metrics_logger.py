@@ -68,7 +68,7 @@ class MetricsLogger:
         self._since_start = _Throughput(state)
         self._since_last_row = _Throughput(state)
         self._lr = 0.0
-        self._last_row_step: int | None = None
+        self._last_row_step = state.step if state.progress >= 1 else None  # only `on_end` is left then
         self._collapse = CollapseWatch()
         train = config.train
         self._loss_is_estimate = train.sampled_softmax > 0

@@ -42,6 +42,11 @@ class OwnOptimizer(Optimizer):
                     f"The optimizer lacks {name}, so that would never learn. Give it the parameters of the model "
                     "that the function is called with, and turn off requires_grad on those that are to stay."
                 )
+        if any("initial_lr" in group for group in groups):
+            raise UserError(
+                "The optimizer has a scheduler of torch's attached, which nothing would step. Leave that out, and give "
+                "schedule=lambda step, progress: ..."
+            )
         self._peak_lrs = [float(group.get("lr") or 0) for group in groups]
         self.peak_lr = self._peak_lrs[0]
         settings = [_encode(group, "", {}) for group in self._inner.state_dict()["param_groups"]]

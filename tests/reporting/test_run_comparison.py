@@ -10,8 +10,8 @@ from running import write_corpus
 
 import kilnlm
 from kilnlm.reporting import curves
-from kilnlm.reporting.comparison import comparison_warnings, folder_names, name_runs
 from kilnlm.reporting.history import read_history
+from kilnlm.reporting.run_comparison import comparison_warnings, folder_names, name_runs
 from kilnlm.runs.folder import RunFolder
 
 
