@@ -1,7 +1,7 @@
-"""Sweeps and scaling laws: python benchmarks/experiments.py [python] [wikitext] [sharing]
+"""Sweeps and scaling laws: python benchmarks/experiments.py [python] [sharing] [wikitext] [manual]
 
-python, wikitext  a ladder of small runs predicts the loss of one with ten times the compute of the largest
-sharing           a sweep's time, its runs side by side and one after another
+python, wikitext, manual  on that text, a ladder of small runs predicts one with ten times the compute of the largest
+sharing                   a sweep's time, its runs side by side and one after another
 """
 
 import json
@@ -13,8 +13,8 @@ import kilnlm
 
 TEXT_BYTES = 60e6
 KEYS = {"tokenizer": "bpe:1024", "train.seq_len": 256, "train.device": "cpu"}
-# From 1 to 8 tokens per parameter, around the target's 3. Below width 64 the induction initialisation is off.
-LENGTHS_OF_WIDTH = {64: ("350k", "700k", "1.4M"), 96: ("500k", "1M", "2M"), 128: ("1M",)}
+# From 1 to 12 tokens per parameter, around the target's 3. Below width 64 the induction initialisation is off.
+LENGTHS_OF_WIDTH = {64: ("500k", "1M", "2M"), 96: ("500k", "1M", "2M"), 128: ("1M",)}
 TARGET_WIDTH = 160
 COMPUTE_FACTOR = 10
 MAX_ERROR = 0.03
@@ -34,6 +34,11 @@ def wikitext(folder: Path) -> None:
     """In bytes, so that no run repeats its data."""
     train_text, test_text = (str(real_data(f"wikitext-2/{name}.txt.gz")) for name in ("train", "test"))
     ladder(folder / "wikitext", {"data": train_text, "val": test_text, "tokenizer": "bytes"})
+
+
+def manual(folder: Path) -> None:
+    train_text, val_text = (str(real_data(f"pydocs/{name}.jsonl.gz")) for name in ("train", "val"))
+    ladder(folder / "manual", {"data": train_text, "val": val_text, "tokenizer": "bytes"})
 
 
 def ladder(folder: Path, text: dict[str, str]) -> None:
@@ -82,4 +87,4 @@ def sharing(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main({"python": python, "wikitext": wikitext, "sharing": sharing})
+    main({"python": python, "sharing": sharing, "wikitext": wikitext, "manual": manual})

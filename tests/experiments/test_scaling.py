@@ -51,6 +51,13 @@ def test_points_that_do_not_follow_the_size_give_no_best_size(tmp_path):
     assert "optimal" not in law and "how the loss follows the parameters, so" in law["warnings"][0]
 
 
+def test_a_prediction_from_points_without_a_floor_is_doubted(tmp_path, no_plot):
+    lines = [f"{n:.0f},{d:.0f},{LAW.loss(n, d) - 1.8}" for n, d in GRID]
+    (tmp_path / "steep.csv").write_text("\n".join(["parameters,tokens,loss", *lines]))
+    (warning,) = kilnlm.scaling("steep.csv", parameters=6e7, tokens=6e9)["warnings"]
+    assert "no floor" in warning
+
+
 def test_it_finds_a_known_law_its_best_size_and_plots_it(tmp_path, capsys):
     words = ["scaling", str(table(tmp_path / "points.csv")), "--parameters", "100M", "--tokens", "5B"]
     assert run([*words, "--json"]) == 0

@@ -25,6 +25,7 @@ _FAR_COMPUTE = 30  # times that of the largest run
 _FAR_FACTOR = 10  # beyond the sizes, or the lengths
 _MIN_RATIO_RANGE = 2  # of the tokens per parameter
 _MIN_EFFECT = 0.002  # of the loss; seeds differ by more
+_NO_FLOOR = 0.001  # E, over the predicted loss
 _POOR_FIT = 0.03  # the residuals' RMS
 
 
@@ -87,6 +88,11 @@ def describe_fit(
             "high": high,
         }
         warnings += _extrapolation("The target", *target, parameters, tokens)
+        if fit.law.E < _NO_FLOOR * predicted and predicted < min(point.loss for point in points.points):
+            warnings.append(
+                "These points show no floor to the loss (E is about 0), so the prediction may be too low. Add longer "
+                "runs, and leave out the shortest."
+            )
     flops = compute or (target and FLOPS_PER_PARAMETER_AND_TOKEN * target[0] * target[1])
     if flops and not unsettled:
         best = result["optimal"] = _compute_optimal(fit, flops)
