@@ -108,6 +108,15 @@ def test_a_branch_that_validates_on_the_copy_paste_task_scores_it_by_distance(ti
     assert "val_by_distance" in run.metrics
 
 
+@pytest.mark.parametrize("origin_steps", [80, 10**7])
+def test_an_extension_that_will_end_short_of_its_origin_is_warned_of(trained, tmp_path, capsys, origin_steps):
+    origin = shutil.copytree(trained, tmp_path / "origin")
+    with (origin / "events.jsonl").open("a") as log:
+        print(json.dumps({"event": "export", "step": origin_steps}), file=log)
+    stopped({"from": str(origin), "budget": "10m", "out": str(tmp_path / "branch")}, 20)
+    assert ("likely to stay the better one" in capsys.readouterr().err) == (origin_steps > 80)
+
+
 def test_a_branch_of_a_budget_run_does_not_inherit_its_derived_export(tiny, tmp_path):
     stopped(tiny | {"train.steps": None, "budget": "1h"}, 3)
     branch = kilnlm.train(branch_from=tiny["out"], out=str(tmp_path / "branch"), data={"val_fraction": 0})

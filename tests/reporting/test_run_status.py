@@ -60,6 +60,7 @@ def test_every_run_below_a_folder(tiny, trained, tmp_path, capsys):
     run(["status", str(tmp_path)])
     table = capsys.readouterr().out
     assert "5/12" in table and "42%" in table and "\x1b" not in table
+    assert "run failed: At step 2 the loss is not finite" in table
 
 
 def test_the_time_left_follows_the_latest_speed_and_a_budgets_plan(run_with_logs):

@@ -96,7 +96,7 @@ def _train_as_rank(
 ) -> None:
     # These import torch, which a process that only launches the ranks can do without.
     from kilnlm.exporters.run_model import has_outlived_its_checkpoints
-    from kilnlm.planning.branching import origin_run
+    from kilnlm.planning.branching import origin_run, warn_of_short_extension
     from kilnlm.planning.data_probe import CountedData
     from kilnlm.planning.estimates.memory import refuse_oversized_model
     from kilnlm.planning.machine import Machine
@@ -133,6 +133,7 @@ def _train_as_rank(
             resolution = resolve(given, machine, probe, world, stored)
             if stored is None:
                 refuse_oversized_model(resolution, machine)
+                warn_of_short_extension(given, resolution)
             else:
                 extensions.check_schedule(stored.record.python)
                 check_given_model(resolution.config.model, stored.record.python)

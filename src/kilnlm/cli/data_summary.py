@@ -46,7 +46,7 @@ def _collect_figures(check: dict[str, Any]) -> dict[str, str]:
         figures["Document tokens"] = ", ".join(quantiles)
     figures["Sequences"] = _format_sequences(check)
     skips = [f"{count:,} {reason}" for reason, count in check["skipped"].items()]
-    figures["Skipped"] = ", ".join(skips) or "none"
+    figures["Skipped records"] = ", ".join(skips) or "none"
     if check["duplicates"] is not None:
         figures["Duplicates"] = _format_count(check["duplicates"], " (drop them with --data.drop_duplicates)")
     if check["validation_in_training"] is not None:

@@ -25,7 +25,7 @@ EXAMPLES = {
         "--data notes/ --budget 10m --out run",
         "--data notes/ --model.hidden_size 256 --train.tokens 50M --optim.lr 0.01 --out run",
         "--data chats.jsonl --model.init_from run --out bot",
-        "--from run --budget 5m --out longer",
+        "--from run --budget 20m --out longer",
     ],
     "resume": ["run", "run --devices 4 --train.time_limit 8h"],
     "status": ["", "runs/ --json"],

@@ -5,8 +5,6 @@ from typing import Any
 
 from kilnlm.runtime import console
 
-_MAX_DETAIL_CHARS = 60
-
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[console.printable(" ".join(cell.split())) for cell in row] for row in rows]
@@ -30,10 +28,9 @@ def describe_status(status: dict[str, Any], folder: str) -> str:
     def cell(value: Any, formatter: Callable[[Any], str]) -> str:
         return "-" if value is None else formatter(value)
 
-    rows = [["Run", "State", "Step", "Progress", "Time left", "Loss", "Validation loss", ""]]
+    rows = [["Run", "State", "Step", "Progress", "Time left", "Loss", "Val. loss"]]
     for run in status["runs"]:
         is_finished = run["state"] == "finished"
-        detail = run["detail"] or ""
         rows.append(
             [
                 run["path"],
@@ -43,10 +40,13 @@ def describe_status(status: dict[str, Any], folder: str) -> str:
                 cell(None if is_finished else run["seconds_left"], console.format_duration),
                 cell(run["loss"], "{:.4f}".format),
                 cell(run["val_loss"], "{:.4f}".format),
-                detail if len(detail) <= _MAX_DETAIL_CHARS else f"{detail[:_MAX_DETAIL_CHARS]}...",
             ]
         )
-    return format_table(rows)
+    # Below the table, which they would make too wide for a terminal.
+    failures = [
+        f"{run['path']} failed: {run['detail']}" for run in status["runs"] if run["state"] == "failed"
+    ]
+    return "\n".join([format_table(rows), *(console.printable(" ".join(line.split())) for line in failures)])
 
 
 def describe_scaling(law: dict[str, Any]) -> str:

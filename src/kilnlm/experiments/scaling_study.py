@@ -88,7 +88,7 @@ def describe_fit(
             "high": high,
         }
         warnings += _extrapolation("The target", *target, parameters, tokens)
-        if fit.law.E < _NO_FLOOR * predicted and predicted < min(point.loss for point in points.points):
+        if _NO_FLOOR * predicted > fit.law.E and predicted < min(point.loss for point in points.points):
             warnings.append(
                 "These points show no floor to the loss (E is about 0), so the prediction may be too low. Add longer "
                 "runs, and leave out the shortest."

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kilnlm.config.resolved import Resolution
 from kilnlm.config.schema import FORMAT_VERSION, LENGTH_KEYS, Config, kind_of, overlay
 from kilnlm.planning.stored_run import ONE_COMMAND_KEYS
 from kilnlm.runs.checkpoints import STATE, Checkpoint, list_checkpoints
 from kilnlm.runs.folder import RunFolder
+from kilnlm.runtime import notices
 from kilnlm.runtime.arithmetic import ceil_div
 from kilnlm.runtime.errors import UserError
 from kilnlm.training.startup.branch_state import branch_too_short, stored_config
@@ -64,6 +66,20 @@ def branch_config(given: Config, branch_from: str) -> Config:
     if keys.get("train.steps") is not None and keys["train.steps"] <= state.step:
         raise branch_too_short(path, state)
     return Config(**keys)
+
+
+def warn_of_short_extension(given: Config, resolution: Resolution) -> None:
+    """A budget does not show that a branch first repeats its origin's decay, which is most of that run."""
+    exports = RunFolder(given.branch_from).events_of("export") if given.branch_from and given.budget else []
+    if not exports or given.data.train or given.train.batch_size:
+        return
+    start = Checkpoint(Path(resolution.config.branch_from or "")).step
+    steps, origin_steps = start + resolution.expected_steps, exports[-1]["step"]
+    if steps < origin_steps:
+        notices.warn(
+            f"The branch starts at step {start:,}, before its origin's decay, and will end near step {steps:,}. The "
+            f"origin's model has {origin_steps:,} steps, and is likely to stay the better one. Give a longer --budget."
+        )
 
 
 def origin_run(branch_from: str | None) -> RunFolder | None:

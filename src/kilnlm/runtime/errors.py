@@ -27,9 +27,9 @@ class Stopped(KilnError):
     exit_status = 75  # EX_TEMPFAIL, so that a script does not take the run for finished
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], min_similarity: float = _MIN_SIMILARITY) -> str:
     """A sentence to append to a message, which names the nearest known word; empty where none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=_MIN_SIMILARITY)
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=min_similarity)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

@@ -51,9 +51,10 @@ def finish(run: RunFolder, state: State) -> str:
 
     skipped = f", {state.step - state.updates} of them skipped" if state.step > state.updates else ""
     epochs = f"{metrics['epochs']:.3g} epochs, " if isinstance(metrics.get("epochs"), int | float) else ""
+    whose = " Those figures include its origin's." if config.branch_from else ""
     summary = (
         f"Trained for {state.step} steps{skipped}: {console.format_count(state.tokens)} tokens, "
-        f"{epochs}in {console.format_duration(state.seconds)}. "
+        f"{epochs}in {console.format_duration(state.seconds)}.{whose} "
         f"The model of step {checkpoint.step} is in {run.model}, and the report in {run.report}."
     )
     losses = {row["step"]: row.get("val_loss") for row in run.metrics}

@@ -43,6 +43,7 @@ def test_globs_and_the_home_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("path", "message"),
     [
+        ("constraints.md", r"constraints\.md\. Check the path"),
         ("trian.txt", r"no file or folder trian\.txt\. Did you mean train\.txt"),
         ("nowhere/train.jsonl", "no file or folder"),
         ("*.csv", "No file matches"),

@@ -210,4 +210,7 @@ def _explain_missing(path: str, root: Path) -> str:
     if glob.has_magic(path):
         return f"No file matches {path}. Check the pattern; ** matches folders at any depth."
     siblings = [child.name for child in root.parent.glob("*")]
-    return f"There is no file or folder {path}.{did_you_mean(root.name, siblings) or ' Check the path.'}"
+    hint = did_you_mean(
+        root.name, siblings, min_similarity=0.65
+    )  # among many files, some are half alike by chance
+    return f"There is no file or folder {path}.{hint or ' Check the path.'}"
