@@ -19,6 +19,7 @@ from kilnlm.cli.eval_summary import describe_scores, describe_task
 from kilnlm.cli.options import parse_varied
 from kilnlm.cli.plan_summary import describe_plan
 from kilnlm.cli.tables import describe_scaling, describe_status, describe_sweep
+from kilnlm.config.schema import KEY_OF_FUNCTION
 from kilnlm.runs.logs import non_finite_to_null
 from kilnlm.runtime import console
 from kilnlm.runtime.errors import KilnError, UserError, did_you_mean
@@ -61,7 +62,7 @@ def _verbosity(arguments: Namespace) -> Keys:
 
 def _without_objects(keys: Keys) -> Keys:
     """These name Python objects in `kilnlm.train`, which a command line has none of."""
-    for name, key in (("optimizer", "optim.name"), ("schedule", "optim.schedule"), ("callbacks", None)):
+    for name, key in (*KEY_OF_FUNCTION.items(), ("callbacks", None)):
         if name in keys:
             raise UserError(
                 f"Unknown key {name}. {f'Did you mean {key}?' if key else 'They are given from Python.'}"

@@ -97,7 +97,7 @@ def unknown_key_message(key: str, known: list[str]) -> str:
     words = set(name.split("_"))
     near = [other for other, its_name in zip(known, names, strict=True) if its_name in near_names]
     near = near or [other for other in known if other.replace(".", "_") == key.replace(".", "_")]
-    near = near or [RENAMED[flag] for flag in RENAMED if flag == name and RENAMED[flag] in known]
+    near = near or [other for other in known if other == RENAMED.get(name)][:1]
     if not near:
         near = [
             other for other, its_name in zip(known, names, strict=True) if words <= set(its_name.split("_"))

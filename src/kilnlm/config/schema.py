@@ -30,6 +30,8 @@ from kilnlm.runtime.errors import UserError
 FORMAT_VERSION = 1
 CUSTOM = "custom"
 """The `optim.name` or `optim.schedule` of a run that is given a Python function for it."""
+KEY_OF_FUNCTION = {"optimizer": "optim.name", "schedule": "optim.schedule"}
+"""By the argument of `kilnlm.train` that takes the function."""
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs", "budget")
 
 _MUTUALLY_EXCLUSIVE_KEYS = (LENGTH_KEYS, ("optim.warmup_steps", "optim.warmup_fraction"))

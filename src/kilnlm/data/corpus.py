@@ -14,6 +14,7 @@ from kilnlm.config.data import FIRST_PIPELINE_VERSION, DataConfig
 from kilnlm.data import source_files
 from kilnlm.data.contamination import warn_if_trained_on
 from kilnlm.data.data_check import check_data
+from kilnlm.data.digest_labels import TRAIN_SOURCE_LABEL, VALIDATION_SOURCE_LABEL
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
 from kilnlm.data.sampling.conversation_packing import conversation_lengths
 from kilnlm.data.sampling.packing import Layout, SequencePacker
@@ -46,7 +47,6 @@ __all__ = ["MAX_PADDING", "Corpus", "Survey", "open_corpus", "resolve_tokenizer"
 
 MAX_PADDING = 0.1
 """Of sequences of packed conversations, without a notice."""
-TRAIN_SOURCE_LABEL = "training source"  # stored in `run.json`, with the source's number
 
 
 def survey(data: DataConfig) -> Survey:
@@ -200,7 +200,7 @@ class Corpus:
             digest = self._opener.stream_digest(files) if isinstance(source, TokenStream) else source.digest()
             identity[f"{TRAIN_SOURCE_LABEL} {number}"] = digest
         for number, source in enumerate(self._val_sources, 1):
-            identity[f"validation source {number}"] = source.digest()
+            identity[f"{VALIDATION_SOURCE_LABEL} {number}"] = source.digest()
         if len(self._weights) > 1:
             fractions = " ".join(f"{fraction:.9f}" for fraction in self._weight_fractions)
             identity["weights of the sources"] = hashlib.sha256(fractions.encode()).hexdigest()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from kilnlm.data.digest_labels import TRAIN_SOURCE_LABEL
 from kilnlm.reporting.history import History
 from kilnlm.reporting.run_comparison import comparison_warnings, describe_setting, have_one_tokenizer
 
@@ -65,7 +66,7 @@ def _has_data_changed(histories: Sequence[History], varied: dict[str, Any]) -> b
         {
             label: digest
             for label, digest in history.record.content.items()
-            if label.startswith("training source")
+            if label.startswith(TRAIN_SOURCE_LABEL)
         }
         for history in histories
     ]

@@ -11,12 +11,13 @@ from kilnlm.config.resolved import ResolvedConfig
 from kilnlm.config.schema import Config, is_chat_fine_tuning
 from kilnlm.config.values import parse_count
 from kilnlm.data.corpus import Corpus, Survey, open_corpus, resolve_tokenizer, survey
+from kilnlm.data.digest_labels import TOKENIZER_LABEL
 from kilnlm.data.readers.hub_pins import hub_pins
 from kilnlm.data.sampling.batch import Sampler, ValidationSet
 from kilnlm.data.source_files import BYTES_PER_TOKEN
 from kilnlm.data.store.shards import bytes_per_token_id
 from kilnlm.models.registry import architecture
-from kilnlm.planning.stored_run import TOKENIZER_LABEL, StoredRun
+from kilnlm.planning.stored_run import StoredRun
 from kilnlm.runs.folder import RunFolder
 from kilnlm.runtime import console
 from kilnlm.runtime.arithmetic import ceil_div

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from kilnlm.config.model import IN_PROCESS
-from kilnlm.config.schema import CUSTOM, FORMAT_VERSION, LENGTH_KEYS, Config, kind_of
+from kilnlm.config.schema import CUSTOM, FORMAT_VERSION, KEY_OF_FUNCTION, LENGTH_KEYS, Config, kind_of
 from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.readers.hf_datasets import at_revision
 from kilnlm.planning.stored_run import ONE_COMMAND_KEYS, StoredRun
@@ -98,12 +98,9 @@ def _refuse_other_length(stored: StoredRun, given: dict[str, Any], changes: list
 
 def _python_objects(config: Config) -> list[str]:
     """The arguments of `train` that no command line can give."""
-    is_object = {
-        "model": config.model.arch.startswith(IN_PROCESS),
-        "optimizer": config.optim.name == CUSTOM,
-        "schedule": config.optim.schedule == CUSTOM,
-    }
-    return [name for name, is_given in is_object.items() if is_given]
+    values = config.values()
+    functions = [name for name, key in KEY_OF_FUNCTION.items() if values[key] == CUSTOM]
+    return ["model", *functions] if config.model.arch.startswith(IN_PROCESS) else functions
 
 
 def _refuse_edited_config(run: RunFolder, config: Config) -> None:

@@ -10,6 +10,7 @@ from kilnlm.config.data import DataConfig, Source
 from kilnlm.config.schema import Config, kind_of
 from kilnlm.config.yaml_files import read_stored_config
 from kilnlm.data.corpus import resolve_tokenizer
+from kilnlm.data.digest_labels import TOKENIZER_LABEL
 from kilnlm.data.readers.discovery import list_files
 from kilnlm.data.readers.hf_datasets import is_hub_source
 from kilnlm.data.readers.reader_messages import abbreviate
@@ -20,7 +21,6 @@ from kilnlm.runtime.errors import UserError
 from kilnlm.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from kilnlm.tokenizers.loading import is_source_of
 
-TOKENIZER_LABEL = "the tokenizer"  # of its digest in `run.json`
 # These apply to one command, so a resume does not inherit them.
 ONE_COMMAND_KEYS = ("train.time_limit", "train.stop_at_step")
 

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from kilnlm.config.schema import kind_of
+from kilnlm.data.digest_labels import TOKENIZER_LABEL, TRAIN_SOURCE_LABEL, VALIDATION_SOURCE_LABEL
 from kilnlm.reporting.history import History
 from kilnlm.runtime import console
 from kilnlm.runtime.system.file_system import stored_name
@@ -13,7 +14,6 @@ _MAX_NAMING_KEYS = 3
 _MAX_VALUE_CHARS = 24
 _MAX_NAME_CHARS = 40
 _USUAL_NAMES = {"data.train": "data", "data.val": "val", "optim.name": "optim", "branch_from": "from"}
-_TOKENIZER_LABEL = "the tokenizer"  # in `run.json`
 
 
 def shorten(text: str, length: int) -> str:
@@ -81,7 +81,7 @@ def folder_names(paths: Sequence[PurePath]) -> list[str]:
 
 
 def have_one_tokenizer(histories: Sequence[History]) -> bool:
-    return len({history.record.content.get(_TOKENIZER_LABEL) for history in histories}) <= 1
+    return len({history.record.content.get(TOKENIZER_LABEL) for history in histories}) <= 1
 
 
 def comparison_warnings(histories: Sequence[History]) -> list[str]:
@@ -110,7 +110,7 @@ def comparison_warnings(histories: Sequence[History]) -> list[str]:
 def _validation_text(history: History, *, by_tokens: bool) -> object:
     """The digests are of token ids. Under different tokenizers, the sizes of the sources have to do."""
     has_own_source = any(source.get("role") == "validation" for source in history.sources)
-    role, label = ("validation", "validation source") if has_own_source else ("train", "training source")
+    role, label = ("validation", VALIDATION_SOURCE_LABEL) if has_own_source else ("train", TRAIN_SOURCE_LABEL)
     fraction = None if has_own_source else history.config["data.val_fraction"]
     if by_tokens:
         return fraction, sorted(

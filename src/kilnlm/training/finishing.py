@@ -32,7 +32,8 @@ def finish(run: RunFolder, state: State) -> str:
             gc.collect()  # frees the trained model, as the export loads it again to check it
         export_run_model(run, checkpoint)
 
-    metrics = run.metrics.last()
+    rows = list(run.metrics)
+    metrics = rows[-1] if rows else {}
     results = {
         "format_version": RESULTS_VERSION,
         "parameters": parameters,
@@ -57,7 +58,7 @@ def finish(run: RunFolder, state: State) -> str:
         f"{epochs}in {console.format_duration(state.seconds)}.{whose} "
         f"The model of step {checkpoint.step} is in {run.model}, and the report in {run.report}."
     )
-    losses = {row["step"]: row.get("val_loss") for row in run.metrics}
+    losses = {row["step"]: row.get("val_loss") for row in rows}
     if losses.get(0) and losses.get(checkpoint.step):
         summary += f" Its validation loss went from {losses[0]:.4f} to {losses[checkpoint.step]:.4f}."
     if checkpoint.step != state.step:

@@ -98,8 +98,9 @@ class Job:
 
     def _owes_last_callback(self) -> bool:
         """A job that ended between the last checkpoint and the export may have ended in `on_end`."""
-        is_exported = self.world.on_rank_zero(partial(self.run.events_of, "export"))
-        return self.extensions.listens_to("on_end") and not is_exported
+        if not self.extensions.listens_to("on_end"):
+            return False
+        return not self.world.on_rank_zero(partial(self.run.events_of, "export"))
 
     def _starting_point(self) -> tuple[Checkpoint | None, State]:
         if self.is_resuming:

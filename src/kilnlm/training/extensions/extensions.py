@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, SupportsFloat
 
 from kilnlm.config.keys import flatten
-from kilnlm.config.schema import CUSTOM, Config
+from kilnlm.config.schema import CUSTOM, KEY_OF_FUNCTION, Config
 from kilnlm.runtime import notices
 from kilnlm.runtime.errors import UserError, did_you_mean, first_line
 from kilnlm.training.extensions.callback import Callback
@@ -19,7 +19,6 @@ Schedule = Callable[[int, float], float]
 """From the steps done and the run's progress to the learning rate over its peak."""
 
 EVENTS = ("on_step", "on_evaluation", "on_checkpoint", "on_end")
-_KEY_OF = {"optimizer": "optim.name", "schedule": "optim.schedule"}
 _SCHEDULE_SAMPLES = 64
 
 
@@ -49,7 +48,7 @@ class Extensions:
 
     def with_keys(self, keys: dict[str, Any]) -> dict[str, Any]:
         """`keys`, and those that say which functions are given."""
-        added = {key: CUSTOM for name, key in _KEY_OF.items() if getattr(self, name)}
+        added = {key: CUSTOM for name, key in KEY_OF_FUNCTION.items() if getattr(self, name)}
         for key, value in flatten(
             {key: value for key, value in keys.items() if key.startswith("optim")}
         ).items():
@@ -99,7 +98,7 @@ class Extensions:
 
     def check_nothing_is_missing(self, config: Config, described: dict[str, Any]) -> None:
         """Against the config, and against what `describe` gave when the run began."""
-        for name, key in _KEY_OF.items():
+        for name, key in KEY_OF_FUNCTION.items():
             if config.values()[key] == CUSTOM and not getattr(self, name):
                 raise UserError(
                     f"{key} is {CUSTOM}: the run takes its {name} from Python. Call kilnlm.train or kilnlm.resume "
@@ -158,5 +157,5 @@ def _check_function(name: str, function: Any, arguments: list[str], example: str
         inspect.signature(function).bind(*arguments)
         if not hasattr(function, "step"):  # as the classes of torch's optimizers and schedulers have
             return
-    advice = f" The key {_KEY_OF[name]} chooses a built-in one." if isinstance(function, str) else ""
+    advice = f" The key {KEY_OF_FUNCTION[name]} chooses a built-in one." if isinstance(function, str) else ""
     raise UserError(f"{name} should be a function of ({', '.join(arguments)}), such as {example}.{advice}")

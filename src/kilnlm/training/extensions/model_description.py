@@ -35,9 +35,9 @@ def describe_given_model(config: ModelConfig) -> dict[str, Any]:
 
 def check_given_model(config: ModelConfig, described: dict[str, Any]) -> None:
     """After an upgrade there is only a warning, as the same model may then print otherwise."""
-    before, now = described.get("model"), describe_given_model(config).get("model")
-    if not before or not now:
+    if "model" not in described or given_model() is None:
         return
+    before, now = described["model"], describe_given_model(config)["model"]
     for old, new in zip_longest(before["lines"], now["lines"], fillvalue="nothing"):
         if old == new:
             continue

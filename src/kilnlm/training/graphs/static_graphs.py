@@ -68,9 +68,7 @@ class StaticGraphs:
 
     def run(self, run_pass: Pass, batch: Batch, scale: float) -> Output:
         arguments = model_arguments(batch, self._world.device)
-        is_captured_pass = [batch.inputs.shape] == self.shapes[-1:] and self._model.training
-        # A replay runs no Python, so it would skip a callback's hooks.
-        if self._captured and is_captured_pass and not any(map(has_hook, self._model.modules())):
+        if self._captured and self._may_replay(batch):
             return self._captured(arguments, scale)
         with self._kernels_for(batch):
             return run_pass(arguments, scale)
@@ -85,6 +83,11 @@ class StaticGraphs:
                 f"torch.compile failed, so the run goes on eagerly, which is slower: {self.compile_failure}. "
                 "`kilnlm doctor` checks the compiler, and --train.compile false skips it."
             )
+
+    def _may_replay(self, batch: Batch) -> bool:
+        """A replay runs no Python, so it would skip a callback's hooks."""
+        is_captured_pass = batch.inputs.shape == self.shapes[-1] and self._model.training
+        return is_captured_pass and not any(map(has_hook, self._model.modules()))
 
     def _capture(self, run_pass: Pass, batch: Batch) -> None:
         device = self._world.device

@@ -5,7 +5,7 @@ from pathlib import Path
 from kilnlm.config.resolved import ResolvedConfig, ResolvedOptim
 from kilnlm.config.schema import CUSTOM, Config
 from kilnlm.config.yaml_files import read_stored_config
-from kilnlm.data.corpus import TRAIN_SOURCE_LABEL
+from kilnlm.data.digest_labels import TRAIN_SOURCE_LABEL
 from kilnlm.data.sampling.batch import Sampler
 from kilnlm.runs.checkpoints import Checkpoint
 from kilnlm.runs.folder import RunFolder
